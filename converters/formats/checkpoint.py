@@ -1,0 +1,47 @@
+"""What every reader returns, and the limits that all of them keep to."""
+
+from collections.abc import Mapping
+from typing import IO, Literal
+
+import numpy as np
+
+from converters.errors import ConversionError
+
+Framework = Literal["torch", "paddle"]
+
+_CHUNK = 2**24
+
+
+class Checkpoint(dict[str, np.ndarray]):
+    """Tensors by dotted path, and what their file says about them."""
+
+    def __init__(
+        self,
+        tensors: Mapping[str, np.ndarray],
+        format: str,
+        framework: Framework | None = None,
+        aliases: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(tensors)
+        self.format = format
+        self.framework = framework
+        self.aliases = dict(aliases or {})
+        """Names of tied tensors that the writer left out, each with the name that it kept."""
+
+
+def read_into(stream: IO[bytes], array: np.ndarray) -> np.ndarray:
+    """Fills a contiguous `array` from `stream`, in chunks so that the data is never held twice."""
+    view = array.reshape(-1).view(np.uint8).data
+    for start in range(0, len(view), _CHUNK):
+        chunk = view[start : start + _CHUNK]
+        if stream.readinto(chunk) != len(chunk):  # type: ignore[attr-defined]
+            raise ConversionError("the file ends in the middle of a tensor; it may have been cut short")
+    return array
+
+
+def check_fits(what: str, declared: int, available: int) -> None:
+    """Called before allocating, so that a size in a header costs no more memory than the file has bytes."""
+    if not 0 <= declared <= available:
+        raise ConversionError(
+            f"{what} claims {declared:,} bytes but only {available:,} are there; the file is damaged or cut short"
+        )

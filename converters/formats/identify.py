@@ -1,0 +1,80 @@
+"""Tells a file's container from its first bytes, and which files in a folder are the checkpoint."""
+
+import contextlib
+from pathlib import Path
+from typing import Literal
+
+from converters.errors import ConversionError
+from converters.formats import paddle_tensors, shards, torch_save
+
+Container = Literal["zip", "torch-legacy", "safetensors", "pickle", "json", "paddle-record"]
+
+# Pickles that trainers write beside the weights.
+_TRAINER_STATE = ("training_args", "optimizer", "scheduler", "rng_state", "scaler", "trainer_state")
+
+_MISTAKES = {
+    b"version https://git-lfs": "it is a Git LFS pointer, not the file itself; run `git lfs pull`",
+    b"<": "it is an HTML or XML page, perhaps an error from a download",
+    b"\x1f\x8b": "it is compressed with gzip; unpack it first",
+    b"\x93NUMPY": "it is a single `.npy` array; read it with `numpy.load`",
+}
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as stream:
+        return stream.read(512)
+
+
+def _sniff(head: bytes) -> Container | None:
+    if head[4:9] == b"\0\0\0\0{":  # first, as its leading length can look like any magic number
+        return "safetensors"
+    if head.startswith(b"PK"):
+        return "zip"
+    if head[:1] in (b"\x80", b"L") and torch_save.is_legacy(head[:32]):
+        return "torch-legacy"
+    if head[:1] == b"\x80" and head[1:2] in (b"\2", b"\3", b"\4", b"\5"):
+        return "pickle"
+    if paddle_tensors.is_record(head):
+        return "paddle-record"
+    return "json" if head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{") else None
+
+
+def container_of(path: Path) -> Container:
+    head = _head(path)
+    if container := _sniff(head):
+        return container
+    if not head:
+        raise ConversionError("the file is empty")
+    known = "torch.save, safetensors, a shard index, paddle.save or npz"
+    causes = (cause for start, cause in _MISTAKES.items() if head.lstrip().startswith(start))
+    raise ConversionError(next(causes, f"its content is not that of {known}"))
+
+
+def _is_index(path: Path) -> bool:
+    with contextlib.suppress(ValueError):
+        return shards.weight_map(path) is not None
+    return False
+
+
+def checkpoint_in(folder: Path) -> Path | list[Path]:
+    """The one file to read, or the files of a Paddle checkpoint that has one for each variable."""
+    found: dict[Container | None, list[Path]] = {}
+    for path in sorted(folder.iterdir()):
+        if path.is_file() and not path.name.startswith((".", *_TRAINER_STATE)) and path.suffix != ".pdopt":
+            found.setdefault(_sniff(_head(path)), []).append(path)
+    indexes = [path for path in found.get("json", []) if _is_index(path)]
+    others = [*found.get("zip", []), *found.get("torch-legacy", []), *found.get("pickle", [])]
+
+    # A model hub's folder often holds the same weights in several formats.
+    safe_indexes = [path for path in indexes if "safetensors" in path.name]
+    candidates = safe_indexes or indexes or found.get("safetensors") or others
+    if "paddle-record" in found and not candidates:
+        return found["paddle-record"]
+    if len(candidates) > 1:
+        raise ConversionError(f"it holds several checkpoints; name one of {[path.name for path in candidates]}")
+    if not candidates:
+        pointers = [path.name for path in found.get(None, []) if _head(path).startswith(b"version https://git-lfs")]
+        raise ConversionError(
+            f"{pointers} are Git LFS pointers; run `git lfs pull`" if pointers else "the folder holds no checkpoint"
+        )
+    return candidates[0]

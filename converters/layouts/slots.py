@@ -1,0 +1,68 @@
+"""The vocabulary of the layout table: which Variables a source tensor fills, and how its axes lie."""
+
+import dataclasses
+
+import numpy as np
+from flax import nnx
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How a source tensor lies, as steps from the Flax array. They are data, so they can be taken either way."""
+
+    flip: tuple[int, ...] = ()
+    """First, these axes are reversed."""
+    axes: tuple[int, ...] | None = None
+    """Then the array is transposed so."""
+    shape: tuple[int, ...] | None = None
+    """Last, it is reshaped to this."""
+
+    def _transposed(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape if self.axes is None else tuple(shape[axis] for axis in self.axes)
+
+    def source_shape(self, flax_shape: tuple[int, ...]) -> tuple[int, ...]:
+        return self._transposed(flax_shape) if self.shape is None else self.shape
+
+    def to_flax(self, tensor: np.ndarray, flax_shape: tuple[int, ...]) -> np.ndarray:
+        tensor = tensor.reshape(self._transposed(flax_shape))
+        tensor = tensor if self.axes is None else tensor.transpose(np.argsort(self.axes))
+        return np.flip(tensor, self.flip) if self.flip else tensor
+
+
+SAME = Layout()
+TRANSPOSED = Layout(axes=(1, 0))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Slot:
+    """One source tensor, and the Variables that it fills. Several Variables lie end to end along its first axis."""
+
+    name: str
+    variables: tuple[nnx.Variable, ...]
+    layout: Layout = SAME
+    aliases: tuple[str, ...] = ()
+    """Other names under which the source stores the same tensor, instead or as well."""
+    optional: bool = False
+    output_axis: int = 0
+    """The source tensor's axis of output features, which spectral norm keeps apart."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.name, *self.aliases
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape that the source tensor must have."""
+        shape = self.layout.source_shape(_shape_of(self.variables[0]))
+        return (shape[0] * len(self.variables), *shape[1:]) if shape else ()
+
+    def unpack(self, tensor: np.ndarray) -> list[tuple[nnx.Variable, np.ndarray]]:
+        parts = np.split(tensor, len(self.variables)) if tensor.ndim else [tensor]
+        return [(v, self.layout.to_flax(part, _shape_of(v))) for v, part in zip(self.variables, parts, strict=True)]
+
+    def under(self, prefix: str) -> "Slot":
+        return dataclasses.replace(self, name=prefix + self.name, aliases=tuple(prefix + a for a in self.aliases))
+
+
+def _shape_of(variable: nnx.Variable) -> tuple[int, ...]:
+    return np.shape(variable.get_value())

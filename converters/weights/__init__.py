@@ -1,0 +1,111 @@
+"""Fills a module that the user wrote from a checkpoint."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from converters.errors import ConversionError
+from converters.formats.checkpoint import Checkpoint, Framework
+from converters.layouts import is_abstract
+from converters.weights.conventions import cautions
+from converters.weights.matching import Match, match
+from converters.weights.naming import Rename
+from converters.weights.report import LoadReport
+from converters.weights.sources import Source, as_checkpoint
+from fusedops.checks import check_choice
+
+
+def load_weights(
+    module: nnx.Module,
+    source: Source,
+    *,
+    prefix: str | None = None,
+    rename: Rename | None = None,
+    framework: Framework | None = None,
+    strict: bool = True,
+) -> LoadReport:
+    """Fills `module`, in place, with the weights of a PyTorch or Paddle model whose attribute paths it mirrors.
+
+    Each Variable keeps its dtype and its sharding. The module's mode stays as it is, so call `eval()` before comparing.
+
+    Args:
+      module: concrete, or from `nnx.eval_shape`.
+      source: a path that `read_checkpoint` reads, or a state dict of NumPy, torch or paddle tensors.
+      prefix: loads only the tensors below this path. Wrappers such as `state_dict.` and `module.` need not be named.
+      rename: changes the source's names, after the prefix is removed. Either a function, or a dict that replaces whole
+        dotted parts wherever they occur, such as `{"downsample.0": "shortcut"}`. None as a new name drops the tensor.
+      framework: "torch" or "paddle". By default it is told from the file, or else from the names and shapes.
+      strict: if False, loads what fits and reports the rest.
+
+    Returns:
+      A report with the lists `loaded`, `missing`, `unused`, `misshapen` and `notes`.
+
+    Raises:
+      ConversionError: if `strict` and any tensor is missing, unused or misshapen. The module is then unchanged.
+    """
+    check_choice("framework", framework, (None, "torch", "paddle"))
+    if not isinstance(module, nnx.Module):
+        raise TypeError(f"`module` must be an nnx.Module, but is a {type(module).__name__}.")
+    checkpoint = as_checkpoint(source)
+    if stated := framework or checkpoint.framework:
+        result = match(module, checkpoint, stated, prefix, rename)
+    else:
+        result = _match_either(module, checkpoint, prefix, rename)
+    report = result.report
+    if strict and not report.ok:
+        headline = f"The source, read as {report.framework} weights, does not fit the module. Nothing was loaded."
+        ways_out = "Change the module, pass `prefix` or `rename`, or pass strict=False to load what fits."
+        raise ConversionError("\n".join([headline, *report.details(), ways_out]))
+
+    # Everything that can fail, such as placing an array, comes before the first change.
+    for variable, array in [(variable, _place(value, variable)) for variable, value in result.values.values()]:
+        variable.set_value(array)
+    for layer, bias in result.new_biases:
+        if id(bias) in result.values:
+            layer.bias, layer.use_bias = bias, True
+    _seed_abstract_streams(module)
+    if any(is_abstract(variable) for variable in _variables(module)):
+        report.notes.append("What was not loaded is still abstract: replace those layers before calling the module.")
+    report.notes += cautions(module, report.framework)
+    return report
+
+
+def _match_either(module: nnx.Module, checkpoint: Checkpoint, prefix: str | None, rename: Rename | None) -> Match:
+    """The better fit, for a source that does not say where it is from."""
+    torch, paddle = (match(module, checkpoint, framework, prefix, rename) for framework in ("torch", "paddle"))
+    if len(paddle.values) != len(torch.values):
+        return paddle if len(paddle.values) > len(torch.values) else torch
+    others = {key: value for key, (_, value) in paddle.values.items()}
+    if any(key in others and value.strides != others[key].strides for key, (_, value) in torch.values.items()):
+        warnings.warn(
+            "The source fits as PyTorch's weights and as Paddle's, whose square linear weights are transposed. "
+            "It was read as PyTorch's. Pass `framework` to be sure.",
+            stacklevel=3,
+        )
+    return torch
+
+
+def _place(value: np.ndarray, variable: nnx.Variable) -> jax.Array:
+    """A copy of `value` with the dtype of `variable`, on its devices."""
+    old = variable.get_value()
+    value = np.array(value, jnp.result_type(old), order="C")  # a CPU array would otherwise share the source's memory
+    sharding = getattr(old, "sharding", None)
+    if isinstance(sharding, jax.NamedSharding) and isinstance(sharding.mesh, jax.sharding.AbstractMesh):
+        return jax.device_put(value, None if sharding.mesh.empty else sharding.spec)
+    return jax.device_put(value, sharding if is_abstract(variable) or getattr(old, "committed", False) else None)
+
+
+def _variables(module: nnx.Module) -> list[nnx.Variable]:
+    return [node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.Variable)]
+
+
+def _seed_abstract_streams(module: nnx.Module) -> None:
+    """No checkpoint holds the random streams of a module from `nnx.eval_shape`. Each gets a fixed key of its own."""
+    for index, variable in enumerate(_variables(module)):
+        if isinstance(variable, nnx.RngState) and is_abstract(variable):
+            old = variable.get_value()
+            is_key = isinstance(variable, nnx.RngKey)
+            variable.set_value(jax.random.split(jax.random.key(index), old.shape) if is_key else jnp.zeros_like(old))

@@ -1,0 +1,7 @@
+"""Differentiable Flax NNX modules that mirror the fused operators of PyTorch and Paddle."""
+
+from fusedops.attention import MultiHeadAttention
+from fusedops.batchnorm import BatchNorm, StaticBatchNorm
+from fusedops.recurrent import GRU, LSTM, SimpleRNN
+
+__all__ = ["GRU", "LSTM", "BatchNorm", "MultiHeadAttention", "SimpleRNN", "StaticBatchNorm"]

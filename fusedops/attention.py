@@ -1,0 +1,248 @@
+"""Multi-head attention with the options and masks of PyTorch and Paddle."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.typing import Dtype, PrecisionLike
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Shaped
+
+from fusedops.checks import check_broadcasts, check_choice, check_positive, check_shape
+from fusedops.kernels.attention import IMPLEMENTATIONS, attention
+from fusedops.kernels.linear import linear_dot_general
+from fusedops.kernels.scores import Masks
+from fusedops.stochastic import Stochastic
+
+
+class MultiHeadAttention(Stochastic):
+    """`torch.nn.MultiheadAttention` and, its cache aside, `paddle.nn.MultiHeadAttention`.
+
+    The projections `q_proj`, `k_proj`, `v_proj` and `out_proj` are `nnx.Linear` layers.
+
+    >>> attend = MultiHeadAttention(8, 2, rngs=nnx.Rngs(0))
+    >>> output, weights = attend(jnp.ones((3, 5, 8)), is_causal=True, return_weights=True)
+    >>> output.shape, weights.shape
+    ((3, 5, 8), (3, 5, 5))
+
+    Args:
+      embed_dim: the width of the queries and of the output.
+      num_heads: must divide `embed_dim`.
+      kdim: the width of the keys; `embed_dim` by default.
+      vdim: the width of the values; `embed_dim` by default.
+      use_bias: whether the four projections add a bias.
+      add_bias_kv: appends a learned key and value after the projections. No mask hides them.
+      add_zero_attn: appends a zero key and value after those. No mask hides them.
+      dropout_rate: applied to the attention weights.
+      batch_first: whether inputs and outputs have the batch before the sequence. PyTorch's default is False.
+      implementation: None picks the fastest that fits. "xla" is tuned and portable, "cudnn" is flash attention on a
+        GPU, and "reference" is plain autodiff, which `jvp` needs. A named one never falls back.
+      dtype: of the products and results; by default that of the inputs and the weights, promoted. The softmax runs in
+        at least float32.
+      param_dtype: of the weights.
+      precision: of the products.
+      rngs: draws the weights and, if `dropout_rate` is not zero, the dropout masks.
+    """
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        *,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        use_bias: bool = True,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
+        dropout_rate: float = 0.0,
+        batch_first: bool = True,
+        implementation: Literal["reference", "xla", "cudnn"] | None = None,
+        dtype: Dtype | None = None,
+        param_dtype: Dtype = jnp.float32,
+        precision: PrecisionLike = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        check_positive(embed_dim=embed_dim, num_heads=num_heads, kdim=kdim, vdim=vdim)
+        check_choice("implementation", implementation, IMPLEMENTATIONS)
+        if embed_dim % num_heads:
+            raise ValueError(f"`embed_dim` must be a multiple of num_heads={num_heads}, but is {embed_dim}.")
+        super().__init__(dropout_rate, rngs)
+        self.embed_dim = embed_dim
+        self.num_heads = num_heads
+        self.kdim = kdim or embed_dim
+        self.vdim = vdim or embed_dim
+        self.add_zero_attn = add_zero_attn
+        self.batch_first = batch_first
+        self.implementation = implementation
+        self.precision = precision
+
+        def projection(width: int) -> nnx.Linear:
+            return nnx.Linear(
+                width,
+                embed_dim,
+                use_bias=use_bias,
+                dtype=dtype,
+                param_dtype=param_dtype,
+                precision=precision,
+                kernel_init=nnx.initializers.xavier_uniform(),
+                dot_general=lax.dot_general if implementation == "reference" else linear_dot_general,
+                rngs=rngs,
+            )
+
+        def learned_row() -> nnx.Param[Array]:
+            return nnx.Param(jax.random.normal(rngs.params(), (embed_dim,), param_dtype) * embed_dim**-0.5)
+
+        self.q_proj = projection(embed_dim)
+        self.k_proj = projection(self.kdim)
+        self.v_proj = projection(self.vdim)
+        self.out_proj = projection(embed_dim)
+        self.bias_k = learned_row() if add_bias_kv else nnx.data(None)
+        self.bias_v = learned_row() if add_bias_kv else nnx.data(None)
+
+    def __call__(
+        self,
+        query: Float[ArrayLike, "... embed_dim"],
+        key: Float[ArrayLike, "... kdim"] | None = None,
+        value: Float[ArrayLike, "... vdim"] | None = None,
+        *,
+        mask: Shaped[ArrayLike, "..."] | None = None,
+        attn_mask: Shaped[ArrayLike, "..."] | None = None,
+        key_padding_mask: Shaped[ArrayLike, "*batch keys"] | None = None,
+        is_causal: bool = False,
+        return_weights: bool = False,
+        average_weights: bool = True,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | None = None,
+    ) -> Float[Array, "... embed_dim"] | tuple[Float[Array, "... embed_dim"], Float[Array, "... queries keys"]]:
+        """Attends from each query to the keys that every mask lets it see. One that sees none gets zero weights.
+
+        Args:
+          query: `[batch, queries, embed_dim]`, `[queries, batch, embed_dim]` without `batch_first`, or
+            `[queries, embed_dim]`. For the last, leave the batch out of all other shapes.
+          key: laid out as `query`, and `query` by default.
+          value: laid out as `query`, and `key` by default.
+          mask: as in Flax and Paddle, **True keeps** a key. Broadcasts to `[batch, heads, queries, keys]`.
+          attn_mask: as in PyTorch, **True hides** a key and floats are added to the scores. `[queries, keys]`,
+            `[batch * heads, queries, keys]`, or four axes that broadcast to `[batch, heads, queries, keys]`.
+          key_padding_mask: `[batch, keys]`, read as `attn_mask` is.
+          is_causal: hides from query `i` the keys after `i`. Needs no mask.
+          return_weights: also returns the weights after dropout, with the appended keys last.
+          average_weights: gives those as `[batch, queries, keys]` instead of `[batch, heads, queries, keys]`.
+          deterministic: if True, turns dropout off. Overrides `train()` and `eval()`.
+          rngs: draws the dropout mask instead of the module's own stream.
+
+        Returns:
+          The output, laid out as `query`, or `(output, weights)`.
+        """
+        query = jnp.asarray(query)
+        key = query if key is None else jnp.asarray(key)
+        value = key if value is None else jnp.asarray(value)
+        sizes = self._check_inputs(query, key, value)
+        masks = _collect_masks(sizes, mask, attn_mask, key_padding_mask)
+        batched = "batch" in sizes
+
+        def split_heads(x: Array) -> Array:
+            x = x[None] if not batched else x if self.batch_first else x.swapaxes(0, 1)
+            return x.reshape(*x.shape[:2], self.num_heads, self.embed_dim // self.num_heads)
+
+        with jax.named_scope(type(self).__name__):
+            projected = self.q_proj(query), self.k_proj(key), self.v_proj(value)
+            query, key, value = (split_heads(x.astype(jnp.result_type(*projected))) for x in projected)
+            # The appended keys go in front, where a causal mask only needs an offset to leave them visible.
+            key, value = self._prepend(key, self.bias_k), self._prepend(value, self.bias_v)
+            extra = key.shape[1] - sizes["keys"]
+            output, weights = attention(
+                query,
+                key,
+                value,
+                _reveal_first(masks, extra, sizes["keys"]) if extra else masks,
+                causal_offset=extra if is_causal else None,
+                dropout=self._draw_dropout(deterministic, rngs),
+                return_weights=return_weights,
+                precision=self.precision,
+                implementation=self.implementation,
+            )
+            output = self.out_proj(output.reshape(*output.shape[:2], self.embed_dim))
+
+        output = output[0] if not batched else output if self.batch_first else output.swapaxes(0, 1)
+        if weights is None:
+            return output
+        weights = jnp.roll(weights, -extra, axis=-1) if extra else weights
+        weights = weights.mean(1) if average_weights else weights
+        return output, weights if batched else weights[0]
+
+    def _check_inputs(self, query: Array, key: Array, value: Array) -> dict[str, int]:
+        """Returns the axes of the weights per head: batch (if there is one), heads, queries and keys."""
+
+        def layout(batch: dict, length: dict, width: dict) -> dict:
+            return batch | length | width if self.batch_first else length | batch | width
+
+        width = {"embed_dim": self.embed_dim}
+        check_shape("query", query, layout({"batch": None}, {"queries": None}, width), {"queries": None} | width)
+        batch = {"batch": query.shape[0 if self.batch_first else 1]} if query.ndim == 3 else {}
+        along = -2 if self.batch_first else 0
+        check_shape("key", key, layout(batch, {"keys": None}, {"kdim": self.kdim}))
+        check_shape("value", value, layout(batch, {"keys": key.shape[along]}, {"vdim": self.vdim}))
+        return batch | {"heads": self.num_heads, "queries": query.shape[along], "keys": key.shape[along]}
+
+    def _prepend(self, x: Float[Array, "batch keys heads depth"], learned: nnx.Param | None) -> Array:
+        rows = [] if learned is None else [learned[...].astype(x.dtype).reshape(1, 1, *x.shape[2:])]
+        rows += [jnp.zeros((), x.dtype)] * self.add_zero_attn
+        blank = jnp.zeros_like(x.sum(1, keepdims=True))  # one key, sharded as the others are
+        return jnp.concatenate([*(blank + row for row in rows), x], axis=1)
+
+
+def _collect_masks(
+    sizes: dict[str, int], mask: ArrayLike | None, attn_mask: ArrayLike | None, key_padding_mask: ArrayLike | None
+) -> Masks:
+    """Checks the three kinds of mask, and brings them to four axes and one meaning."""
+    batch = {"batch": sizes["batch"]} if "batch" in sizes else {}
+    keys = {"keys": sizes["keys"]}
+    keep, add = [], []
+    if mask is not None:
+        mask = jnp.asarray(mask)
+        if jnp.issubdtype(mask.dtype, jnp.inexact):
+            raise ValueError(
+                f"`mask` must be boolean, with True for the keys to keep, but has dtype {mask.dtype}. Pass a mask that "
+                "is added to the scores as `attn_mask`, or a mask of ones and zeros as `mask.astype(bool)`."
+            )
+        check_broadcasts("mask", mask, sizes)
+        keep.append(mask.astype(bool))
+
+    hiding = {}
+    if attn_mask is not None:
+        attn_mask = jnp.asarray(attn_mask)
+        if attn_mask.ndim == 4:
+            check_broadcasts("attn_mask", attn_mask, {"batch": 1} | sizes)
+        else:
+            plane, rows = {"queries": sizes["queries"]} | keys, batch.get("batch", 1)
+            check_shape("attn_mask", attn_mask, plane, {"batch*heads": rows * sizes["heads"]} | plane)
+            if attn_mask.ndim == 3:
+                attn_mask = attn_mask.reshape(rows, sizes["heads"], *plane.values())
+        hiding["attn_mask"] = attn_mask
+    if key_padding_mask is not None:
+        key_padding_mask = jnp.asarray(key_padding_mask)
+        check_shape("key_padding_mask", key_padding_mask, batch | keys)
+        hiding["key_padding_mask"] = key_padding_mask[..., None, None, :]
+    for name, array in hiding.items():
+        if array.dtype == bool:
+            keep.append(~array)
+        elif jnp.issubdtype(array.dtype, jnp.floating):
+            add.append(array)
+        else:
+            raise ValueError(
+                f"`{name}` must be boolean (True hides) or floating (added to the scores), but has dtype "
+                f"{array.dtype}. Pass integers whose ones keep a key as `mask`."
+            )
+    return jax.tree.map(lambda array: lax.broadcast_to_rank(array, 4), Masks(tuple(keep), tuple(add)))
+
+
+def _reveal_first(masks: Masks, extra: int, keys: int) -> Masks:
+    """Widens `masks` by `extra` keys in front, which they leave as they are."""
+
+    def widen(mask: Array) -> Array:
+        mask = mask.repeat(keys, axis=-1) if mask.shape[-1] != keys else mask
+        return jnp.pad(mask, [(0, 0)] * 3 + [(extra, 0)], constant_values=mask.dtype == bool)
+
+    return jax.tree.map(widen, masks)

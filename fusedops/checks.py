@@ -1,0 +1,42 @@
+"""Argument checks whose errors name the argument, what was expected and what came."""
+
+from collections.abc import Collection, Mapping
+
+from jaxtyping import Array
+
+Axes = Mapping[str, int | None]
+"""An expected shape: each axis's name and size, or None where any size will do."""
+
+
+def describe(axes: Axes) -> str:
+    return "[" + ", ".join(name if size is None else f"{name}={size}" for name, size in axes.items()) + "]"
+
+
+def check_shape(name: str, array: Array, *accepted: Axes) -> None:
+    """Raises unless `array` has one of the `accepted` shapes."""
+    for axes in accepted:
+        if array.ndim == len(axes) and all(n in (None, m) for n, m in zip(axes.values(), array.shape, strict=True)):
+            return
+    raise ValueError(f"`{name}` must have shape {' or '.join(map(describe, accepted))}, but has shape {array.shape}.")
+
+
+def check_broadcasts(name: str, array: Array, axes: Axes) -> None:
+    sizes = zip(reversed(axes.values()), reversed(array.shape), strict=False)
+    if array.ndim > len(axes) or any(size not in (1, expected) for expected, size in sizes):
+        raise ValueError(f"`{name}` must broadcast to {describe(axes)}, but has shape {array.shape}.")
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, but is {value!r}.")
+
+
+def check_positive(**sizes: int | None) -> None:
+    for name, size in sizes.items():
+        if size is not None and size < 1:
+            raise ValueError(f"`{name}` must be at least 1, but is {size}.")
+
+
+def check_fraction(name: str, value: float) -> None:
+    if value is None or not 0 <= value <= 1:
+        raise ValueError(f"`{name}` must be between 0 and 1, but is {value}.")

@@ -1,0 +1,110 @@
+"""Attention over one block of queries at a time, in memory that is linear in the lengths.
+
+The forward pass saves no weights. The backward pass computes each block's again, which on a CPU is faster than
+fetching them from memory.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.lax import PrecisionLike
+from jaxtyping import Array, Float
+
+from fusedops.kernels.devices import on_cpu, vary_together
+from fusedops.kernels.dropout import Dropout
+from fusedops.kernels.linear import materialize
+from fusedops.kernels.scores import Masks, masked_scores, softmax_parts
+
+BLOCK = 256
+
+
+@functools.partial(jax.jit, static_argnames="precision")
+def blockwise_attention(
+    query: Float[Array, "batch heads queries depth"],
+    key: Float[Array, "batch heads keys depth"],
+    value: Float[Array, "batch heads keys depth"],
+    masks: Masks,
+    dropout: Dropout | None,
+    precision: PrecisionLike,
+) -> Float[Array, "batch heads queries depth"]:
+    queries = query.shape[2]
+    blocks = math.ceil(queries / BLOCK)
+    size = math.ceil(queries / blocks)
+
+    def cut(x: Array) -> Array:
+        """`[batch, heads, queries, _]` to `[batch, heads, blocks, size, _]`."""
+        if x.shape[2] == 1:
+            return x[:, :, None]
+        x = jnp.pad(x, [(0, 0), (0, 0), (0, blocks * size - queries), (0, 0)])
+        return x.reshape(*x.shape[:2], blocks, size, x.shape[3])
+
+    # A CPU also takes one sequence and one head at a time, to stay in its cache, unless they are spread over devices.
+    sharding = jax.typeof(query).sharding.spec
+    looped = [axis for axis in (0, 1) if on_cpu() and sharding[axis] is None] + [2]
+    query = cut(query)
+    if dropout is not None:
+        counts = tuple(query.shape[axis] if axis in looped else 1 for axis in range(3))
+        dropout = Dropout(jax.random.split(dropout.key, counts), dropout.rate)
+
+    def attend(query: Array, key: Array, value: Array, masks: Masks, dropout: Dropout | None) -> Array:
+        dropout = jax.tree.map(lambda key: key.reshape(()), dropout)
+        return _attend_block(precision, *vary_together((query, key, value, masks, dropout)))
+
+    run: Callable[..., Array] = attend
+    for outer, axis in reversed(list(enumerate(looped))):
+        run = functools.partial(_loop, run, axis - outer)
+    output = run(query, key[:, :, None], value[:, :, None], jax.tree.map(cut, masks), dropout)
+    return output.reshape(*output.shape[:2], blocks * size, output.shape[-1])[:, :, :queries]
+
+
+def _loop(function: Callable[..., Array], axis: int, *operands: Any) -> Array:
+    """Maps `function` over `axis` one index at a time. Arrays of size 1 along it are shared by all indices."""
+    leaves, structure = jax.tree.flatten(operands)
+    varying = {i: jnp.moveaxis(leaf, axis, 0) for i, leaf in enumerate(leaves) if leaf.shape[axis] > 1}
+    shared = {i: leaf.squeeze(axis) for i, leaf in enumerate(leaves) if i not in varying}
+
+    def body(sliced: dict[int, Array]) -> Array:
+        return function(*structure.unflatten(leaf for _, leaf in sorted((shared | sliced).items())))
+
+    return jnp.moveaxis(lax.map(body, varying) if varying else body({})[None], 0, axis)
+
+
+def _forward(
+    precision: PrecisionLike, query: Array, key: Array, value: Array, masks: Masks, dropout: Dropout | None
+) -> tuple[Array, tuple]:
+    exponentials, shift, total = softmax_parts(masked_scores(query, key, masks, precision))
+    kept = (dropout(exponentials) if dropout else exponentials).astype(value.dtype)
+    output = jnp.matmul(kept, value, precision=precision, preferred_element_type=total.dtype) / total
+    # `shift` and `total` stay apart: beside a mask of -1e9, their log-sum-exp would round the total away.
+    return output.astype(value.dtype), (query, key, value, masks, dropout, output, shift, total)
+
+
+def _backward(precision: PrecisionLike, saved: tuple, d_output: Array) -> tuple:
+    query, key, value, masks, dropout, output, shift, total = saved
+    dot = functools.partial(jnp.matmul, precision=precision)
+
+    def sum_over_queries(per_key: Array, per_query: Array) -> Array:
+        return materialize(dot(materialize(per_query.mT), per_key.astype(per_query.dtype))).mT
+
+    scores, pull_back = jax.vjp(lambda add: masked_scores(query, key, masks._replace(add=add), precision), masks.add)
+    weights = jnp.exp(scores - shift) * (1 / total)
+    d_weights = dot(d_output, value.mT, preferred_element_type=weights.dtype)
+    kept, d_weights = (dropout(weights), dropout(d_weights)) if dropout else (weights, d_weights)
+    d_scores = weights * (d_weights - (d_output.astype(output.dtype) * output).sum(-1, keepdims=True))
+
+    d_masks = jax.tree.map(lambda _: None, masks)._replace(add=pull_back(d_scores)[0])
+    d_query = dot(d_scores.astype(key.dtype), key)
+    return d_query, sum_over_queries(d_scores, query), sum_over_queries(kept, d_output), d_masks, None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend_block(precision: PrecisionLike, *operands: Any) -> Array:
+    return _forward(precision, *operands)[0]
+
+
+_attend_block.defvjp(_forward, _backward)

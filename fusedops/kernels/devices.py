@@ -1,0 +1,36 @@
+"""Where a kernel runs: the default device, and the axes of an enclosing `shard_map`."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+Tree = TypeVar("Tree")
+
+
+def default_device() -> Any:
+    chosen = jax.config.jax_default_device  # a device, a platform's name or None
+    return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
+
+
+def on_cpu() -> bool:
+    return default_device().platform == "cpu"
+
+
+def accumulator(dtype: DTypeLike) -> jnp.dtype:
+    """The dtype for sums and state: half precision is for storage and products only."""
+    return jnp.promote_types(dtype, jnp.float32)
+
+
+def vary_together(tree: Tree) -> Tree:
+    """Under `shard_map`, marks every leaf as varying along each mesh axis that any leaf varies along.
+
+    A loop's carry and a custom gradient must keep their types. The cast's own gradient sums over the devices.
+    """
+
+    def varying(leaf: jax.Array) -> frozenset[str]:
+        return jax.typeof(leaf).manual_axis_type.varying
+
+    axes = frozenset().union(*map(varying, jax.tree.leaves(tree)))
+    return jax.tree.map(lambda leaf: jax.lax.pcast(leaf, tuple(axes - varying(leaf)), to="varying"), tree)

@@ -1,0 +1,156 @@
+"""The one recurrence: a scan over time that runs any cell, and its backward pass.
+
+Plain autodiff multiplies and accumulates both weight gradients at every step. Here the backward loop carries only the
+state's gradient, and each weight gradient is one large product after it.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.lax import PrecisionLike
+from jaxtyping import Array, Bool, Float
+
+from fusedops.kernels.cells import Carry, Cell, Gates
+from fusedops.kernels.devices import accumulator, on_cpu, vary_together
+from fusedops.kernels.linear import materialize, project
+
+IMPLEMENTATIONS = (None, "reference", "xla")
+
+Sequences = Float[Array, "steps batch _"]
+Live = Bool[Array, "steps batch 1"] | None
+
+
+class Weights(NamedTuple):
+    kernel_ih: Float[Array, "inputs gates"]
+    kernel_hh: Float[Array, "hidden gates"]
+    bias_ih: Float[Array, " gates"] | None
+    bias_hh: Float[Array, " gates"] | None
+
+
+class _Plan(NamedTuple):
+    reverse: bool
+    precision: PrecisionLike
+    hoist: bool = True
+    """Whether to multiply all inputs before the loop, or `[x, h]` by both kernels inside it."""
+    unroll: int = 1
+
+
+def scan(
+    cell: Cell,
+    weights: Weights,
+    x: Sequences,
+    carry: Carry,
+    live: Live = None,
+    *,
+    reverse: bool = False,
+    precision: PrecisionLike = None,
+    implementation: str | None = None,
+) -> tuple[Sequences, Carry]:
+    """Runs `cell` over `x`, and returns every step's hidden state and the last carry.
+
+    Where `live` is False the input is not read, the carry passes through and the output is zero.
+    """
+    if live is not None:
+        x = jnp.where(live, x, 0)
+    # The carry must enter the loop sharded as it leaves it, which is as the batch is.
+    rows = jnp.zeros_like(x[..., :1].sum(0), accumulator(x.dtype))
+    operands = vary_together((cell, weights, x, tuple(rows + part.astype(rows.dtype) for part in carry), live))
+    if implementation == "reference":
+        outputs, carry = _reference_scan(_Plan(reverse, precision), *operands)
+    else:
+        outputs, carry = _tuned_scan(_plan(cell, weights, x.shape[1], reverse, precision), *operands)
+    if live is not None:
+        outputs = jnp.where(live, outputs, 0)
+    return outputs, tuple(part.astype(x.dtype) for part in carry)
+
+
+def _plan(cell: Cell, weights: Weights, batch: int, reverse: bool, precision: PrecisionLike) -> _Plan:
+    if not on_cpu():
+        return _Plan(reverse, precision, unroll=8)  # a step is mostly the cost of launching its kernels
+    # While both kernels stay in the cache, one product per step beats writing every step's gates out first.
+    cached = weights.kernel_ih.nbytes + weights.kernel_hh.nbytes <= 2**19
+    return _Plan(reverse, precision, hoist=not (cell.additive and cached and batch >= 8))
+
+
+def _add(x: Array, *biases: Array | None) -> Array:
+    for bias in biases:
+        x = x if bias is None else x + lax.broadcast_to_rank(bias, x.ndim)
+    return x
+
+
+def _step(cell: Cell, gates: Gates, carry: Carry, live: Bool[Array, "batch 1"] | None) -> Carry:
+    updated = cell(tuple(part.astype(carry[0].dtype) for part in gates), carry)
+    return updated if live is None else jax.tree.map(functools.partial(jnp.where, live), updated, carry)
+
+
+def _forward(
+    plan: _Plan, cell: Cell, weights: Weights, x: Sequences, carry: Carry, live: Live
+) -> tuple[tuple[Sequences, Carry], tuple]:
+    dot = functools.partial(jnp.matmul, precision=plan.precision)
+    stacked = None if plan.hoist else jnp.concatenate([weights.kernel_ih, weights.kernel_hh])
+
+    def body(carry: Carry, inputs: tuple[Array, Array | None]) -> tuple[Carry, tuple]:
+        (x_t, live_t), h = inputs, carry[0].astype(x.dtype)
+        gates: Gates
+        if stacked is not None:
+            gates = (_add(dot(jnp.concatenate([x_t, h], axis=-1), stacked), weights.bias_ih, weights.bias_hh),)
+        elif cell.additive:
+            gates = (_add(x_t + dot(h, weights.kernel_hh), weights.bias_ih, weights.bias_hh),)
+        else:
+            gates = (_add(x_t, weights.bias_ih), _add(dot(h, weights.kernel_hh), weights.bias_hh))
+        updated = _step(cell, gates, carry, live_t)
+        return updated, (updated[0].astype(x.dtype), gates, carry)
+
+    inputs = (dot(x, weights.kernel_ih) if plan.hoist else x, live)
+    last, (outputs, gates, carries) = lax.scan(body, carry, inputs, reverse=plan.reverse, unroll=plan.unroll)
+    return (outputs, last), (cell, weights, x, live, gates, carries)
+
+
+def _backward(plan: _Plan, saved: tuple, cotangents: tuple[Sequences, Carry]) -> tuple:
+    cell, weights, x, live, gates, carries = saved
+    d_outputs, d_last = cotangents
+    transposed = materialize(weights.kernel_hh.T)
+
+    def body(state: tuple, inputs: tuple) -> tuple[tuple, Gates]:
+        (d_h, *d_rest), sums = state
+        d_output, gates_t, carry, live_t = inputs
+        _, pull_back = jax.vjp(functools.partial(_step, live=live_t), cell, gates_t, carry)
+        d_cell, d_gates, (d_h, *d_rest) = pull_back((d_h + d_output.astype(d_h.dtype), *d_rest))
+        d_h += jnp.matmul(d_gates[-1], transposed, precision=plan.precision).astype(d_h.dtype)
+        # The biases' gradients are summed here, while `d_gates` is still in the cache.
+        sums = jax.tree.map(lambda total, term: total + term.astype(total.dtype), sums, (d_cell, d_gates))
+        return ((d_h, *d_rest), sums), d_gates
+
+    zeros = jax.tree.map(lambda a: jnp.zeros_like(a, accumulator(a.dtype)), (cell, tuple(g.sum(0) for g in gates)))
+    (d_carry, (d_cell, d_biases)), d_gates = lax.scan(
+        body, (d_last, zeros), (d_outputs, gates, carries, live), reverse=not plan.reverse, unroll=plan.unroll
+    )
+
+    def pull_back_product(inputs: Sequences, kernel: Array, d_product: Sequences) -> tuple[Array, Array]:
+        return jax.vjp(lambda a, b: project(a, b, plan.precision), inputs, kernel)[1](d_product)
+
+    d_x, d_kernel_ih = pull_back_product(x, weights.kernel_ih, d_gates[0])
+    _, d_kernel_hh = pull_back_product(carries[0].astype(x.dtype), weights.kernel_hh, d_gates[-1])
+    d_weights = Weights(d_kernel_ih, d_kernel_hh, d_biases[0].sum(0), d_biases[-1].sum(0))
+    d_cell, d_weights = jax.tree.map(
+        lambda a, d: None if a is None else d.astype(a.dtype),
+        (cell, weights),
+        (d_cell, d_weights),
+        is_leaf=lambda a: a is None,
+    )
+    return d_cell, d_weights, d_x, d_carry, None
+
+
+def _primal(plan: _Plan, cell: Cell, weights: Weights, x: Sequences, carry: Carry, live: Live) -> tuple[Array, Carry]:
+    return _forward(plan, cell, weights, x, carry, live)[0]
+
+
+_with_own_backward = jax.custom_vjp(_primal, nondiff_argnums=(0,))
+_with_own_backward.defvjp(_forward, _backward)
+
+# Under `jit`, a call outside any `jit` of the user's compiles once and drops what only the backward pass needs.
+_reference_scan = jax.jit(_primal, static_argnums=0)
+_tuned_scan = jax.jit(_with_own_backward, static_argnums=0)

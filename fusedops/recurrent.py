@@ -1,0 +1,294 @@
+"""LSTM, GRU and the simple RNN, with the equations and state layout of PyTorch and Paddle."""
+
+from typing import Any, ClassVar, Generic, Literal, TypedDict, TypeVar, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from flax.typing import Dtype, PrecisionLike
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from fusedops.checks import check_choice, check_positive, check_shape
+from fusedops.kernels import cells
+from fusedops.kernels.scan import IMPLEMENTATIONS, Weights, scan
+from fusedops.stochastic import Stochastic
+
+Hidden = Float[Array, "cells *batch hidden"]
+State = TypeVar("State", Hidden, tuple[Hidden, Hidden])
+
+
+class _Options(TypedDict, total=False):
+    num_layers: int
+    bidirectional: bool
+    use_bias: bool
+    dropout_rate: float
+    batch_first: bool
+    implementation: Literal["reference", "xla"] | None
+    dtype: Dtype | None
+    param_dtype: Dtype
+    precision: PrecisionLike
+
+
+class CellParams(nnx.Module):
+    """The weights of one layer in one direction. Kernels are `[inputs, gates * hidden]`."""
+
+    def __init__(
+        self, inputs: int, hidden: int, gates: int, proj_size: int | None, use_bias: bool, dtype: Dtype, rngs: nnx.Rngs
+    ) -> None:
+        def uniform(*shape: int) -> nnx.Param[Array]:
+            return nnx.Param(jax.random.uniform(rngs.params(), shape, dtype, -(hidden**-0.5), hidden**-0.5))
+
+        self.kernel_ih = uniform(inputs, gates * hidden)
+        self.kernel_hh = uniform(proj_size or hidden, gates * hidden)
+        self.bias_ih = uniform(gates * hidden) if use_bias else nnx.data(None)
+        self.bias_hh = uniform(gates * hidden) if use_bias else nnx.data(None)
+        self.kernel_hr = uniform(hidden, proj_size) if proj_size else nnx.data(None)
+
+
+class Recurrent(Stochastic, Generic[State]):
+    """Layers, directions, lengths and states, around a cell that the subclass chooses."""
+
+    _gates: ClassVar[int]
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        *,
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        use_bias: bool = True,
+        proj_size: int | None = None,
+        dropout_rate: float = 0.0,
+        batch_first: bool = True,
+        implementation: Literal["reference", "xla"] | None = None,
+        dtype: Dtype | None = None,
+        param_dtype: Dtype = jnp.float32,
+        precision: PrecisionLike = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        proj_size = proj_size or None  # PyTorch and Paddle write 0 for none
+        check_positive(input_size=input_size, hidden_size=hidden_size, num_layers=num_layers, proj_size=proj_size)
+        check_choice("implementation", implementation, IMPLEMENTATIONS)
+        if proj_size and not isinstance(self, LSTM):
+            raise ValueError(f"Only an LSTM takes `proj_size`, but this is a {type(self).__name__}.")
+        super().__init__(dropout_rate, rngs)
+        self.input_size = input_size
+        self.hidden_size = hidden_size
+        self.num_layers = num_layers
+        self.bidirectional = bidirectional
+        self.use_bias = use_bias
+        self.proj_size = proj_size
+        self.batch_first = batch_first
+        self.implementation = implementation
+        self.dtype = dtype
+        self.param_dtype = param_dtype
+        self.precision = precision
+
+        widths = [input_size] + [self._directions * (proj_size or hidden_size)] * (num_layers - 1)
+        self.cells = nnx.List(
+            CellParams(width, hidden_size, self._gates, proj_size, use_bias, param_dtype, rngs)
+            for width in widths
+            for _ in range(self._directions)
+        )
+
+    def __call__(
+        self,
+        x: Float[ArrayLike, "..."],
+        state: State | None = None,
+        *,
+        lengths: Int[ArrayLike, "*batch"] | None = None,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | None = None,
+    ) -> tuple[Float[Array, "..."], State]:
+        """Runs every layer over the sequences.
+
+        Args:
+          x: `[batch, steps, input_size]`, `[steps, batch, input_size]` without `batch_first`, or `[steps, input_size]`.
+          state: the initial state, zero by default: `[num_layers * directions, batch, hidden_size]` in either layout,
+            with row `layer * directions + direction`. An LSTM takes the pair `(h, c)`.
+          lengths: `[batch]`. Past its length a sequence's input is not read, its output is zero and its state stays.
+          deterministic: if True, turns dropout off. Overrides `train()` and `eval()`.
+          rngs: draws the dropout masks instead of the module's own stream.
+
+        Returns:
+          The last layer's outputs, laid out as `x` with the directions side by side, and the final state.
+        """
+        x = jnp.asarray(x)
+        leading = ("batch", "steps") if self.batch_first else ("steps", "batch")
+        width = {"input_size": self.input_size}
+        check_shape("x", x, dict.fromkeys(leading) | width, {"steps": None} | width)
+        batch = {"batch": x.shape[leading.index("batch")]} if x.ndim == 3 else {}
+        x = x[:, None] if not batch else x.swapaxes(0, 1) if self.batch_first else x
+
+        initial = self._initial_state(state, batch, x.dtype)
+        live = None if lengths is None else _live_steps(lengths, batch, len(x))
+        with jax.named_scope(type(self).__name__):
+            x, final = self._run_layers(x, initial, live, deterministic, rngs)
+
+        if not batch:
+            x, final = x[:, 0], tuple(part[:, 0] for part in final)
+        elif self.batch_first:
+            x = x.swapaxes(0, 1)
+        return x, final if len(final) > 1 else final[0]  # type: ignore[return-value]
+
+    def _run_layers(
+        self, x: Array, initial: list[Array], live: Array | None, deterministic: bool | None, rngs: nnx.Rngs | None
+    ) -> tuple[Array, tuple[Array, ...]]:
+        dtype = self.dtype or jnp.result_type(x, self.cells[0].kernel_ih[...])
+        x, finals = x.astype(dtype), []
+        for layer in range(self.num_layers):
+            if layer and (dropout := self._draw_dropout(deterministic, rngs)):
+                x = dropout(x)
+            outputs = []
+            for direction in range(self._directions):
+                row = layer * self._directions + direction
+                params = self.cells[row]
+                *arrays, projection = (
+                    None if param is None else param[...].astype(dtype)
+                    for param in (params.kernel_ih, params.kernel_hh, params.bias_ih, params.bias_hh, params.kernel_hr)
+                )
+                output, final = scan(
+                    *self._cell(Weights._make(arrays), projection),
+                    x,
+                    tuple(part[row] for part in initial),
+                    live,
+                    reverse=direction == 1,
+                    precision=self.precision,
+                    implementation=self.implementation,
+                )
+                outputs.append(output)
+                finals.append(final)
+            x = jnp.concatenate(outputs, axis=-1)
+        return x, tuple(jnp.stack(parts) for parts in zip(*finals, strict=True))
+
+    def _initial_state(self, state: Any, batch: dict[str, int], dtype: Dtype) -> list[Array]:
+        """The parts of the state, each `[cells, batch, width]`."""
+        widths = self._state_widths()
+        if state is None:
+            return [jnp.zeros((len(self.cells), 1, width), dtype) for width in widths.values()]
+        parts = list(state) if isinstance(state, tuple | list) else [state]
+        if len(parts) != len(widths):
+            expected = "the pair (h, c)" if len(widths) == 2 else "one array"
+            raise ValueError(f"`state` must be {expected}, but got {len(parts)} of shape {jnp.shape(parts[0])}.")
+        parts = [jnp.asarray(part) for part in parts]
+        for part, (name, width) in zip(parts, widths.items(), strict=True):
+            check_shape(name, part, {"num_layers*directions": len(self.cells), **batch, "width": width})
+        return parts if batch else [part[:, None] for part in parts]
+
+    @property
+    def _directions(self) -> int:
+        return 2 if self.bidirectional else 1
+
+    def _state_widths(self) -> dict[str, int]:
+        return {"state": self.hidden_size}
+
+    def _cell(self, weights: Weights, projection: Array | None) -> tuple[cells.Cell, Weights]:
+        """The cell for one layer's weights, and the weights that are left for the scan to multiply by."""
+        raise NotImplementedError
+
+
+def _live_steps(lengths: ArrayLike, batch: dict[str, int], steps: int) -> Array:
+    """`[steps, batch, 1]`, True where a step is real."""
+    array = jnp.asarray(lengths)
+    check_shape("lengths", array, batch)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise ValueError(f"`lengths` must hold integers, but has dtype {array.dtype}.")
+    if not isinstance(array, jax.core.Tracer):
+        values = np.asarray(lengths)
+        if (outside := values[(values < 0) | (values > steps)]).size:
+            raise ValueError(f"`lengths` must be between 0 and steps={steps}, but holds {outside[0]}.")
+    return jnp.arange(steps)[:, None, None] < array.astype(int).reshape(1, -1, 1)
+
+
+class LSTM(Recurrent[tuple[Hidden, Hidden]]):
+    """`torch.nn.LSTM` and `paddle.nn.LSTM`. The state is `(h, c)`.
+
+    >>> lstm = LSTM(3, 5, num_layers=2, bidirectional=True, rngs=nnx.Rngs(0))
+    >>> outputs, (h, c) = lstm(jnp.ones((2, 7, 3)), lengths=jnp.array([7, 4]))
+    >>> outputs.shape, h.shape
+    ((2, 7, 10), (4, 2, 5))
+
+    Args:
+      input_size: the width of an input.
+      hidden_size: the width of the state.
+      num_layers: how many layers to stack.
+      bidirectional: whether each layer also runs backward in time.
+      use_bias: whether to add the two biases, of the input and of the hidden state.
+      proj_size: if given, `h` and the outputs are projected to this width; `c` stays `hidden_size` wide.
+      dropout_rate: applied to the outputs of every layer but the last.
+      batch_first: whether inputs and outputs have the batch before the steps. PyTorch's default is False.
+      implementation: None or "xla" for the tuned scan; "reference" for plain autodiff, which `jvp` needs.
+      dtype: of the products and results; by default that of the input and the weights, promoted. The state is carried
+        in at least float32.
+      param_dtype: of the weights.
+      precision: of the products.
+      rngs: draws the weights and, if `dropout_rate` is not zero, the dropout masks.
+    """
+
+    _gates = 4
+
+    def _state_widths(self) -> dict[str, int]:
+        return {"state[0]": self.proj_size or self.hidden_size, "state[1]": self.hidden_size}
+
+    def _cell(self, weights: Weights, projection: Array | None) -> tuple[cells.Cell, Weights]:
+        return cells.LSTMCell(projection, self.precision), weights
+
+
+class GRU(Recurrent[Hidden]):
+    """`torch.nn.GRU` and `paddle.nn.GRU`. Takes the arguments of `LSTM`, except `proj_size`.
+
+    Args:
+      reset_after: if True, as in both of those, the reset gate scales `h @ kernel + bias`. If False, as in the original
+        paper and ONNX's default, it scales `h` before the product.
+    """
+
+    _gates = 3
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        *,
+        reset_after: bool = True,
+        rngs: nnx.Rngs,
+        **options: Unpack[_Options],
+    ) -> None:
+        super().__init__(input_size, hidden_size, rngs=rngs, **options)
+        self.reset_after = reset_after
+
+    def _cell(self, weights: Weights, projection: Array | None) -> tuple[cells.Cell, Weights]:
+        if self.reset_after:
+            return cells.GRUCell(), weights
+        cut = [2 * self.hidden_size]
+        kernel, candidate_kernel = jnp.split(weights.kernel_hh, cut, axis=1)
+        bias, candidate_bias = (None, None) if weights.bias_hh is None else jnp.split(weights.bias_hh, cut)
+        cell = cells.ResetFirstGRUCell(candidate_kernel, candidate_bias, self.precision)
+        return cell, weights._replace(kernel_hh=kernel, bias_hh=bias)
+
+
+class SimpleRNN(Recurrent[Hidden]):
+    """`torch.nn.RNN` and `paddle.nn.SimpleRNN`. Takes the arguments of `LSTM`, except `proj_size`.
+
+    Args:
+      activation: "tanh" or "relu".
+    """
+
+    _gates = 1
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        *,
+        activation: Literal["tanh", "relu"] = "tanh",
+        rngs: nnx.Rngs,
+        **options: Unpack[_Options],
+    ) -> None:
+        check_choice("activation", activation, cells.ACTIVATIONS.keys())
+        super().__init__(input_size, hidden_size, rngs=rngs, **options)
+        self.activation = activation
+
+    def _cell(self, weights: Weights, projection: Array | None) -> tuple[cells.Cell, Weights]:
+        return cells.SimpleCell(self.activation), weights
