@@ -28,7 +28,7 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 
 def is_torch(source):
-    return hasattr(source, "load_state_dict")
+    return hasattr(source, "zero_grad")
 
 
 def to_numpy(tensor):

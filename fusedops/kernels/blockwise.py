@@ -15,7 +15,7 @@ from jax import lax
 from jax.lax import PrecisionLike
 from jaxtyping import Array, Float
 
-from fusedops.kernels.devices import on_cpu, vary_together
+from fusedops.kernels.devices import on_one_cpu, vary_together
 from fusedops.kernels.dropout import Dropout
 from fusedops.kernels.linear import materialize
 from fusedops.kernels.scores import Masks, masked_scores, softmax_parts
@@ -44,8 +44,10 @@ def blockwise_attention(
         return x.reshape(*x.shape[:2], blocks, size, x.shape[3])
 
     # A CPU also takes one sequence and one head at a time, to stay in its cache, unless they are spread over devices.
-    sharding = jax.typeof(query).sharding.spec
-    looped = [axis for axis in (0, 1) if on_cpu() and sharding[axis] is None] + [2]
+    looped = (0, 1, 2) if on_one_cpu(query) else (2,)
+    if masks.last_key is not None and 0 in looped:
+        # Were it the same for every head, JAX would lift the whole causal mask out of the loops.
+        masks = masks._replace(last_key=jnp.broadcast_to(masks.last_key, (*query.shape[:3], 1)))
     query = cut(query)
     if dropout is not None:
         counts = tuple(query.shape[axis] if axis in looped else 1 for axis in range(3))

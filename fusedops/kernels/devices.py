@@ -18,6 +18,12 @@ def on_cpu() -> bool:
     return default_device().platform == "cpu"
 
 
+def on_one_cpu(x: jax.Array) -> bool:
+    """Whether `x` lies whole on a CPU, so that merging or looping over its batch moves no data between devices."""
+    mesh = jax.typeof(x).sharding.mesh
+    return on_cpu() and not (mesh.auto_axes or mesh.explicit_axes)
+
+
 def accumulator(dtype: DTypeLike) -> jnp.dtype:
     """The dtype for sums and state: half precision is for storage and products only."""
     return jnp.promote_types(dtype, jnp.float32)

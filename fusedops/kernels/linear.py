@@ -1,6 +1,7 @@
 """A matrix product whose weight gradient is fast on the CPU."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ from jax import lax
 from jax.lax import PrecisionLike
 from jaxtyping import Array, Float
 
-from fusedops.kernels.devices import on_cpu
+from fusedops.kernels.devices import on_cpu, on_one_cpu
 
 
 def materialize(x: Array) -> Array:
@@ -17,28 +18,33 @@ def materialize(x: Array) -> Array:
     return lax.optimization_barrier(x) if on_cpu() else x
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def project(
     x: Float[Array, "*batch inputs"], kernel: Float[Array, "inputs outputs"], precision: PrecisionLike
 ) -> Float[Array, "*batch outputs"]:
     """`x @ kernel`."""
-    return jnp.tensordot(x, kernel, 1, precision=precision)
+    if not on_one_cpu(x):
+        return jnp.tensordot(x, kernel, 1, precision=precision)
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return _matmul(rows, kernel, precision).reshape(*x.shape[:-1], kernel.shape[1])
 
 
-@project.defjvp
-def _project_jvp(
-    precision: PrecisionLike, primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[Array, Array]:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _matmul(x: Array, kernel: Array, precision: PrecisionLike) -> Array:
+    return jnp.matmul(x, kernel, precision=precision)
+
+
+@_matmul.defjvp
+def _matmul_jvp(precision: PrecisionLike, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (x, kernel), (d_x, d_kernel) = primals, tangents
-    # Reverse mode transposes this rule, so the weight gradient gets `x` with its rows already last.
-    by_kernel = jnp.tensordot(materialize(jnp.moveaxis(x, -1, 0)), d_kernel, (0, 0), precision=precision)
-    return project(x, kernel, precision), jnp.tensordot(d_x, kernel, 1, precision=precision) + by_kernel
+    # Reverse mode transposes this rule. That makes the weight gradient `materialize(x.T) @ d_output`, in this order.
+    by_kernel = jnp.einsum("io,in->no", d_kernel, materialize(x.T), precision=precision)
+    return _matmul(x, kernel, precision), jnp.matmul(d_x, kernel, precision=precision) + by_kernel
 
 
 def linear_dot_general(
     x: Array, kernel: Array, dimension_numbers: Any, precision: PrecisionLike = None, out_sharding: Any = None
 ) -> Array:
     """`project` in the form that `nnx.Linear` takes as its `dot_general`."""
-    if out_sharding is None and on_cpu():
+    if out_sharding is None:
         return project(x, kernel, precision)
     return lax.dot_general(x, kernel, dimension_numbers, precision, out_sharding=out_sharding)

@@ -175,7 +175,7 @@ def test_long_attention_never_holds_all_scores():
 
     with jax.default_device(jax.devices("cpu")[0]):
         compiled = jax.jit(jax.grad(loss)).lower(jnp.zeros((1, steps, WIDTH)), jnp.zeros((1, steps), bool)).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < steps * steps  # a quarter of one head's scores
+    assert compiled.memory_analysis().temp_size_in_bytes < steps * steps  # less than a boolean mask would take
 
 
 @pytest.mark.parametrize(
