@@ -20,7 +20,7 @@ from fusedops.kernels.dropout import Dropout
 from fusedops.kernels.linear import materialize
 from fusedops.kernels.scores import Masks, masked_scores, softmax_parts
 
-BLOCK = 256
+BLOCK = 512
 
 
 @functools.partial(jax.jit, static_argnames="precision")

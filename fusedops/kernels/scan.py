@@ -5,7 +5,8 @@ state's gradient, and each weight gradient is one large product after it.
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +36,7 @@ class _Plan(NamedTuple):
     precision: PrecisionLike
     hoist: bool = True
     """Whether to multiply all inputs before the loop, or `[x, h]` by both kernels inside it."""
+    in_place: bool = False
     unroll: int = 1
 
 
@@ -58,7 +60,7 @@ def scan(
     # The carry must enter the loop sharded as it leaves it, which is as the batch is.
     rows = jnp.zeros_like(x[..., :1].sum(0), accumulator(x.dtype))
     operands = vary_together((cell, weights, x, tuple(rows + part.astype(rows.dtype) for part in carry), live))
-    if implementation == "reference":
+    if implementation == "reference" or x.size == 0:
         outputs, carry = _reference_scan(_Plan(reverse, precision), *operands)
     else:
         outputs, carry = _tuned_scan(_plan(cell, weights, x.shape[1], reverse, precision), *operands)
@@ -72,7 +74,7 @@ def _plan(cell: Cell, weights: Weights, batch: int, reverse: bool, precision: Pr
         return _Plan(reverse, precision, unroll=8)  # a step is mostly the cost of launching its kernels
     # While both kernels stay in the cache, one product per step beats writing every step's gates out first.
     cached = weights.kernel_ih.nbytes + weights.kernel_hh.nbytes <= 2**19
-    return _Plan(reverse, precision, hoist=not (cell.additive and cached and batch >= 8))
+    return _Plan(reverse, precision, hoist=not (cell.additive and cached and batch >= 8), in_place=True)
 
 
 def _add(x: Array, *biases: Array | None) -> Array:
@@ -86,14 +88,38 @@ def _step(cell: Cell, gates: Gates, carry: Carry, live: Bool[Array, "batch 1"] |
     return updated if live is None else jax.tree.map(functools.partial(jnp.where, live), updated, carry)
 
 
+def _loop(body: Callable, carry: Any, buffers: Gates, inputs: Any, plan: _Plan, in_place: bool) -> tuple:
+    """A scan of `body(carry, (rows, inputs)) -> carry, (rows, outputs)`, where the rows are those of `buffers`.
+
+    `in_place` writes the new rows over the old. That halves the memory, which a CPU pays for again on every call.
+    """
+    scan = functools.partial(lax.scan, reverse=plan.reverse, unroll=plan.unroll)
+    if not in_place:
+        return scan(body, carry, (buffers, inputs))
+
+    def read(buffers: Gates, t: Array | int) -> Gates:
+        return tuple(lax.dynamic_index_in_dim(buffer, t, keepdims=False) for buffer in buffers)
+
+    def step(state: tuple, indexed: tuple) -> tuple[tuple, Any]:
+        (carry, rows, buffers), (t, inputs) = state, indexed
+        carry, (rows, outputs) = body(carry, (rows, inputs))
+        buffers = tuple(lax.dynamic_update_index_in_dim(b, row, t, 0) for b, row in zip(buffers, rows, strict=True))
+        # Reading ahead, after the write, shows XLA that the old buffer is dead. Otherwise it may copy it at each step.
+        return (carry, read(buffers, t - 1 if plan.reverse else t + 1), buffers), outputs
+
+    start = (carry, read(buffers, -1 if plan.reverse else 0), buffers)
+    (carry, _, buffers), outputs = scan(step, start, (jnp.arange(len(buffers[0])), inputs))
+    return carry, (buffers, outputs)
+
+
 def _forward(
     plan: _Plan, cell: Cell, weights: Weights, x: Sequences, carry: Carry, live: Live
 ) -> tuple[tuple[Sequences, Carry], tuple]:
     dot = functools.partial(jnp.matmul, precision=plan.precision)
     stacked = None if plan.hoist else jnp.concatenate([weights.kernel_ih, weights.kernel_hh])
 
-    def body(carry: Carry, inputs: tuple[Array, Array | None]) -> tuple[Carry, tuple]:
-        (x_t, live_t), h = inputs, carry[0].astype(x.dtype)
+    def body(carry: Carry, inputs: tuple) -> tuple[Carry, tuple]:
+        ((x_t,), live_t), h = inputs, carry[0].astype(x.dtype)
         gates: Gates
         if stacked is not None:
             gates = (_add(dot(jnp.concatenate([x_t, h], axis=-1), stacked), weights.bias_ih, weights.bias_hh),)
@@ -102,11 +128,11 @@ def _forward(
         else:
             gates = (_add(x_t, weights.bias_ih), _add(dot(h, weights.kernel_hh), weights.bias_hh))
         updated = _step(cell, gates, carry, live_t)
-        return updated, (updated[0].astype(x.dtype), gates, carry)
+        return updated, (gates[:1], (gates[1:], updated[0].astype(x.dtype), carry))
 
-    inputs = (dot(x, weights.kernel_ih) if plan.hoist else x, live)
-    last, (outputs, gates, carries) = lax.scan(body, carry, inputs, reverse=plan.reverse, unroll=plan.unroll)
-    return (outputs, last), (cell, weights, x, live, gates, carries)
+    inputs = dot(x, weights.kernel_ih) if plan.hoist else x
+    last, (first, (rest, outputs, carries)) = _loop(body, carry, (inputs,), live, plan, plan.in_place and plan.hoist)
+    return (outputs, last), (cell, weights, x, live, first + rest, carries)
 
 
 def _backward(plan: _Plan, saved: tuple, cotangents: tuple[Sequences, Carry]) -> tuple:
@@ -114,19 +140,19 @@ def _backward(plan: _Plan, saved: tuple, cotangents: tuple[Sequences, Carry]) ->
     d_outputs, d_last = cotangents
     transposed = materialize(weights.kernel_hh.T)
 
-    def body(state: tuple, inputs: tuple) -> tuple[tuple, Gates]:
+    def body(state: tuple, inputs: tuple) -> tuple[tuple, tuple]:
         (d_h, *d_rest), sums = state
-        d_output, gates_t, carry, live_t = inputs
+        gates_t, (d_output, carry, live_t) = inputs
         _, pull_back = jax.vjp(functools.partial(_step, live=live_t), cell, gates_t, carry)
         d_cell, d_gates, (d_h, *d_rest) = pull_back((d_h + d_output.astype(d_h.dtype), *d_rest))
         d_h += jnp.matmul(d_gates[-1], transposed, precision=plan.precision).astype(d_h.dtype)
         # The biases' gradients are summed here, while `d_gates` is still in the cache.
         sums = jax.tree.map(lambda total, term: total + term.astype(total.dtype), sums, (d_cell, d_gates))
-        return ((d_h, *d_rest), sums), d_gates
+        return ((d_h, *d_rest), sums), (d_gates, None)
 
     zeros = jax.tree.map(lambda a: jnp.zeros_like(a, accumulator(a.dtype)), (cell, tuple(g.sum(0) for g in gates)))
-    (d_carry, (d_cell, d_biases)), d_gates = lax.scan(
-        body, (d_last, zeros), (d_outputs, gates, carries, live), reverse=not plan.reverse, unroll=plan.unroll
+    (d_carry, (d_cell, d_biases)), (d_gates, _) = _loop(
+        body, (d_last, zeros), gates, (d_outputs, carries, live), plan._replace(reverse=not plan.reverse), plan.in_place
     )
 
     def pull_back_product(inputs: Sequences, kernel: Array, d_product: Sequences) -> tuple[Array, Array]:
@@ -145,7 +171,7 @@ def _backward(plan: _Plan, saved: tuple, cotangents: tuple[Sequences, Carry]) ->
 
 
 def _primal(plan: _Plan, cell: Cell, weights: Weights, x: Sequences, carry: Carry, live: Live) -> tuple[Array, Carry]:
-    return _forward(plan, cell, weights, x, carry, live)[0]
+    return _forward(plan._replace(in_place=False), cell, weights, x, carry, live)[0]  # no gates to keep
 
 
 _with_own_backward = jax.custom_vjp(_primal, nondiff_argnums=(0,))

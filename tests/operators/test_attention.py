@@ -11,7 +11,7 @@ from fusedops import MultiHeadAttention
 from fusedops.kernels import devices
 
 BATCH, HEADS, WIDTH = 3, 2, 8
-SHORT, LONG = (5, 7), (301, 223)  # queries and keys; the long ones go blockwise, in blocks that need padding
+SHORT, LONG = (5, 7), (601, 113)  # queries and keys; the long ones go blockwise, in blocks that need padding
 BOTH_PATHS = pytest.mark.parametrize("lengths", [SHORT, LONG], ids=["dense", "blockwise"])
 
 
@@ -156,9 +156,9 @@ def test_dropout_scales_the_weights_that_it_keeps(rng):
 def test_blockwise_dropout_differs_between_blocks_and_is_the_same_in_the_backward_pass(rng):
     with jax.enable_x64():
         layer = MultiHeadAttention(WIDTH, HEADS, dropout_rate=0.4, param_dtype=jnp.float64, rngs=nnx.Rngs(0))
-        query, memory = np.ones((2, 512, WIDTH)), rng.normal(size=(1, 200, WIDTH)).repeat(2, 0)
+        query, memory = np.ones((2, 1024, WIDTH)), rng.normal(size=(1, 80, WIDTH)).repeat(2, 0)
         run = jax.jit(lambda query, memory: layer(query, memory, rngs=nnx.Rngs(1)))
-        assert len(np.unique(run(query, memory)[..., 0])) == 2 * 512
+        assert len(np.unique(run(query, memory)[..., 0])) == 2 * 1024
 
         cotangent, steps = rng.normal(size=query.shape), [rng.normal(size=x.shape) * 1e-6 for x in (query, memory)]
         gradients = jax.vjp(run, query, memory)[1](cotangent)

@@ -18,7 +18,8 @@ def on_axis(layer, x):
 
 @pytest.mark.parametrize("mode", ["train", "eval", "static"])
 @pytest.mark.parametrize(
-    ("rank", "axis", "scale", "bias"), [(2, -1, True, True), (3, 1, True, False), (4, -1, False, True), (5, -3, True, True)]
+    ("rank", "axis", "scale", "bias"),
+    [(2, -1, True, True), (3, 1, True, False), (4, -1, False, True), (5, -3, True, True)],
 )
 def test_trains_as_pytorch_does(torch, rng, mode, rank, axis, scale, bias):
     source = randomize(getattr(torch.nn, f"BatchNorm{max(rank - 2, 1)}d")(CHANNELS, eps=1e-2, momentum=0.3), rng)

@@ -135,7 +135,9 @@ def test_a_sequence_does_not_depend_on_its_batch_or_on_being_cut_in_two(seed):
     cut = rng.integers(1, lengths[0])
     first, state = layer(x[0, :cut])
     second, state = layer(x[0, cut : lengths[0]], state)
-    assert_close((jnp.concatenate([first, second]), state), (y[0, : lengths[0]], jax.tree.map(lambda s: s[:, 0], final)))
+    assert_close(
+        (jnp.concatenate([first, second]), state), (y[0, : lengths[0]], jax.tree.map(lambda s: s[:, 0], final))
+    )
 
 
 def test_dropout_lies_between_layers_only(torch, rng):
