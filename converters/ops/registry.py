@@ -1,0 +1,51 @@
+"""The table of graph operators."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from jaxtyping import Array
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclasses.dataclass(frozen=True)
+class Operator:
+    """A pure function with the name, the arguments and the meaning of an ATen operator.
+
+    The executor derives the in-place form (`relu_`), and fills two keyword-only parameters if the function has them:
+    `rng`, which returns a fresh key at each call, and `channels_last`, which says that the first argument has its
+    channel axis at the end, where the result must then have it too.
+    """
+
+    function: Callable[..., Any]
+    elementwise: bool = False
+    """Its tensors broadcast against each other, so it gives the same result in any order of axes."""
+    view: bool = False
+    """Its results share memory with its first argument, and only select or rearrange elements."""
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+
+class Updates(NamedTuple):
+    """Returned by an operator that also writes to some of its arguments, as batch norm does to its statistics."""
+
+    result: Any
+    arguments: Mapping[int, Array]
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(*names: str, elementwise: bool = False, view: bool = False) -> Callable[[Function], Function]:
+    """Registers a function under `names`, or under its own."""
+
+    def register(function: Function) -> Function:
+        OPERATORS.update(dict.fromkeys(names or [function.__name__], Operator(function, elementwise, view)))
+        return function
+
+    return register
