@@ -6,7 +6,6 @@ import jax
 import numpy as np
 import pytest
 
-jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of a test's time
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of a test's time
 jax.config.update("jax_numpy_rank_promotion", "raise")
