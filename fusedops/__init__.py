@@ -2,6 +2,7 @@
 
 from fusedops.attention import MultiHeadAttention
 from fusedops.batchnorm import BatchNorm, StaticBatchNorm
+from fusedops.ragged import Ragged
 from fusedops.recurrent import GRU, LSTM, SimpleRNN
 
-__all__ = ["GRU", "LSTM", "BatchNorm", "MultiHeadAttention", "SimpleRNN", "StaticBatchNorm"]
+__all__ = ["GRU", "LSTM", "BatchNorm", "MultiHeadAttention", "Ragged", "SimpleRNN", "StaticBatchNorm"]
