@@ -1,0 +1,58 @@
+"""ATen's conventions for axes, per-axis lists and options."""
+
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from converters.errors import ConversionError
+
+Ints = int | Sequence[int]
+Key = TypeVar("Key")
+Choice = TypeVar("Choice")
+
+
+def as_tuple(values: Ints) -> tuple[int, ...]:
+    return tuple(values) if isinstance(values, Sequence) else (values,)
+
+
+def per_axis(values: Ints, rank: int) -> tuple[int, ...]:
+    """One number stands for every axis."""
+    values = as_tuple(values)
+    return values * rank if len(values) == 1 else values
+
+
+def axes_of(x: Array, dim: Ints | None) -> tuple[int, ...]:
+    """The axes that `dim` names: all if it is None or empty. A tensor without axes accepts 0 and -1."""
+    named = () if dim is None else normalize_axis_tuple(as_tuple(dim), max(x.ndim, 1))
+    return named if named and x.ndim else tuple(range(x.ndim))
+
+
+def spatial_axes(x: Array, rank: int, channels_last: bool = False) -> range:
+    end = x.ndim - 1 if channels_last else x.ndim
+    return range(end - rank, end)
+
+
+def along(vector: ArrayLike, axis: int, x: Array) -> Array:
+    """`vector`, shaped to run along that axis of `x`."""
+    return jax.numpy.reshape(vector, [-1 if other == axis % x.ndim else 1 for other in range(x.ndim)])
+
+
+def choose(what: str, option: Key, choices: Mapping[Key, Choice]) -> Choice:
+    if option not in choices:
+        raise ConversionError(f"{what}={option!r} is not supported, only {', '.join(map(repr, choices))}")
+    return choices[option]
+
+
+def concrete(x: ArrayLike, what: str) -> np.ndarray:
+    """The values of `x`, for an operator whose result has a size that depends on them."""
+    if isinstance(x, jax.core.Tracer):
+        raise ConversionError(
+            f"{what} gives a result whose size depends on a tensor's values, which JAX does not know while it traces. "
+            "Call the model outside `jit` and `vmap`."
+        )
+    return np.asarray(x)

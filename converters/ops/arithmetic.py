@@ -1,0 +1,136 @@
+"""Elementwise arithmetic and mathematical functions."""
+
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy import special
+from jax.typing import ArrayLike
+from jaxtyping import Array
+
+from converters.ops.arguments import choose
+from converters.ops.promotion import (
+    Table,
+    cast,
+    is_inexact,
+    pointwise,
+    promoting,
+    register_binary,
+    register_unary,
+    result_type,
+)
+from converters.ops.registry import operator
+
+OF_FLOATS: Table = {
+    "exp": jnp.exp, "exp2": jnp.exp2, "expm1 special_expm1": jnp.expm1,
+    "log": jnp.log, "log2": jnp.log2, "log10": jnp.log10, "log1p special_log1p": jnp.log1p,
+    "sqrt": jnp.sqrt, "rsqrt": lax.rsqrt, "reciprocal": jnp.reciprocal,
+    "sin": jnp.sin, "cos": jnp.cos, "tan": jnp.tan, "sinc": jnp.sinc,
+    "asin arcsin": jnp.asin, "acos arccos": jnp.acos, "atan arctan": jnp.atan,
+    "sinh": jnp.sinh, "cosh": jnp.cosh, "tanh": jnp.tanh,
+    "asinh arcsinh": jnp.asinh, "acosh arccosh": jnp.acosh, "atanh arctanh": jnp.atanh,
+    "erf special_erf": lax.erf, "erfc special_erfc": lax.erfc, "erfinv": lax.erf_inv,
+    "lgamma": lax.lgamma, "digamma": lax.digamma, "deg2rad": jnp.deg2rad, "rad2deg": jnp.rad2deg,
+}  # fmt: skip
+OF_NUMBERS: Table = {
+    "neg negative": jnp.negative, "square": jnp.square, "sign sgn": jnp.sign,
+    "floor": jnp.floor, "ceil": jnp.ceil, "trunc fix": jnp.trunc,
+}  # fmt: skip
+
+register_unary(OF_FLOATS, floating=True)
+register_unary(OF_NUMBERS)
+register_binary({"hypot": jnp.hypot, "logaddexp": jnp.logaddexp, "xlogy": special.xlogy}, floating=True)
+register_binary({"mul multiply": jnp.multiply, "remainder": jnp.remainder, "fmod": lax.rem})
+
+
+def _scaled(x: Array, factor: float) -> Array:
+    return x if factor == 1 else x * factor
+
+
+@pointwise(operands=2)
+def add(x: Array, other: Array, alpha: float = 1) -> Array:
+    return x + _scaled(other, alpha)
+
+
+@pointwise("sub", "subtract", operands=2)
+def sub(x: Array, other: Array, alpha: float = 1) -> Array:
+    return x - _scaled(other, alpha)
+
+
+@pointwise(operands=2)
+def rsub(x: Array, other: Array, alpha: float = 1) -> Array:
+    return other - _scaled(x, alpha)
+
+
+@pointwise(operands=2, floating=True)
+def true_divide(x: Array, other: Array) -> Array:
+    return x / other
+
+
+@pointwise(operands=2)
+def floor_divide(x: Array, other: Array) -> Array:
+    x, other = lax.stop_gradient((x, other))
+    return jnp.where(other == 0, x / other, x // other) if is_inexact(x.dtype) else x // other
+
+
+def _truncating_divide(x: Array, other: Array) -> Array:
+    return jnp.trunc(x / other) if is_inexact(x.dtype) else lax.div(x, other)
+
+
+@operator("div", "divide", elementwise=True)
+def div(x: ArrayLike, other: ArrayLike, *, rounding_mode: str | None = None) -> Array:
+    divisions = {None: true_divide, "floor": floor_divide, "trunc": promoting(_truncating_divide, operands=2)}
+    return choose("div with rounding_mode", rounding_mode, divisions)(x, other)
+
+
+@operator("pow", elementwise=True)
+def power(x: ArrayLike, exponent: ArrayLike) -> Array:
+    if isinstance(exponent, int | float) and float(exponent).is_integer():
+        return lax.integer_pow(cast(x, result_type(x, exponent)), int(exponent))
+    return promoting(lambda x, exponent: x**exponent, operands=2)(x, exponent)
+
+
+@operator("abs", "absolute", elementwise=True)
+def absolute(x: ArrayLike) -> Array:
+    x = cast(x)
+    return jnp.where(x == 0, 0, jnp.abs(x))  # JAX's own gradient at zero is one
+
+
+@pointwise("atan2", "arctan2", operands=2, floating=True)
+def atan2(x: Array, other: Array) -> Array:
+    origin = (x == 0) & (other == 0)  # where PyTorch's gradient is zero and JAX's is NaN
+    x, other = (jnp.where(origin, lax.stop_gradient(side), side) for side in (x, other))
+    return jnp.atan2(x, other)
+
+
+@pointwise("round")
+def round_half_to_even(x: Array, *, decimals: int = 0) -> Array:
+    return jnp.round(x, decimals)
+
+
+@pointwise()
+def frac(x: Array) -> Array:
+    return x - jnp.trunc(x)
+
+
+@pointwise(floating=True)
+def logit(x: Array, eps: float | None = None) -> Array:
+    return special.logit(x if eps is None else jnp.clip(x, eps, 1 - eps))
+
+
+@pointwise(operands=3)
+def lerp(x: Array, end: Array, weight: Array) -> Array:
+    return jnp.where(jnp.abs(weight) < 0.5, x + weight * (end - x), end - (1 - weight) * (end - x))  # exact at the ends
+
+
+@pointwise(operands=3)
+def addcmul(x: Array, tensor1: Array, tensor2: Array, *, value: float = 1) -> Array:
+    return x + _scaled(tensor1, value) * tensor2
+
+
+@pointwise(operands=3, floating=True)
+def addcdiv(x: Array, tensor1: Array, tensor2: Array, *, value: float = 1) -> Array:
+    return x + _scaled(tensor1, value) / tensor2
+
+
+@operator(elementwise=True)
+def nan_to_num(x: Array, nan: float | None = None, posinf: float | None = None, neginf: float | None = None) -> Array:
+    return jnp.nan_to_num(x, nan=nan or 0.0, posinf=posinf, neginf=neginf)

@@ -1,0 +1,73 @@
+"""Convolutions. They compute with channels last; between layers XLA cancels the transposes."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from converters.ops.arguments import Ints, choose, per_axis
+from converters.ops.arithmetic import add
+from converters.ops.promotion import promote
+from converters.ops.registry import operator
+from fusedops.kernels.convolution import convolve
+
+
+def _mirrored(weight: Float[Array, "inputs outputs_per_group *window"], groups: int) -> Array:
+    """The weight of the plain convolution that equals a transposed one, on an input spread out by its stride."""
+    inputs, per_group, *window = weight.shape
+    swapped = weight.reshape(groups, inputs // groups, per_group, *window).swapaxes(1, 2)
+    return jnp.flip(swapped.reshape(groups * per_group, inputs // groups, *window), range(2, weight.ndim))
+
+
+@operator()
+def convolution(
+    x: Array, weight: Array, bias: Array | None, stride: Ints, padding: Ints | str, dilation: Ints,
+    transposed: bool, output_padding: Ints, groups: int, *, channels_last: bool = False,
+) -> Array:  # fmt: skip
+    x, weight = promote(x, weight)
+    if x.ndim < weight.ndim:
+        x = jnp.moveaxis(x, -1, 1) if channels_last else x
+        y = convolution(x[None], weight, bias, stride, padding, dilation, transposed, output_padding, groups)[0]
+        return jnp.moveaxis(y, 1, -1) if channels_last else y
+    rank = weight.ndim - 2
+    stride, dilation, ones = per_axis(stride, rank), per_axis(dilation, rank), (1,) * rank
+    reach = [(size - 1) * step for size, step in zip(weight.shape[2:], dilation, strict=True)]
+    if isinstance(padding, str):
+        pads = choose("padding", padding, {"valid": [(0, 0)] * rank, "same": [(r // 2, r - r // 2) for r in reach]})
+    elif transposed:
+        sides = zip(reach, per_axis(padding, rank), per_axis(output_padding, rank), strict=True)
+        pads, weight = [(r - pad, r - pad + extra) for r, pad, extra in sides], _mirrored(weight, groups)
+    else:
+        pads = [(pad, pad) for pad in per_axis(padding, rank)]
+    stride, spread = (ones, stride) if transposed else (stride, ones)
+    x, kernel = x if channels_last else jnp.moveaxis(x, 1, -1), jnp.moveaxis(weight, (0, 1), (-1, -2))
+    y = convolve(x, kernel, stride, pads, spread, dilation, feature_group_count=groups)
+    y = y if bias is None else add(y, bias)
+    return y if channels_last else jnp.moveaxis(y, -1, 1)
+
+
+@operator()
+def _convolution(
+    x: Array, weight: Array, bias: Array | None, stride: Ints, padding: Ints, dilation: Ints, transposed: bool,
+    output_padding: Ints, groups: int, benchmark: bool = False, deterministic: bool = False,
+    cudnn_enabled: bool = True, allow_tf32: bool = True, *, channels_last: bool = False,
+) -> Array:  # fmt: skip
+    return convolution(
+        x, weight, bias, stride, padding, dilation, transposed, output_padding, groups, channels_last=channels_last
+    )
+
+
+@operator("conv1d", "conv2d", "conv3d", "_convolution_mode")
+def conv(
+    x: Array, weight: Array, bias: Array | None = None, stride: Ints = 1, padding: Ints | str = 0, dilation: Ints = 1,
+    groups: int = 1, *, channels_last: bool = False,
+) -> Array:  # fmt: skip
+    return convolution(x, weight, bias, stride, padding, dilation, False, 0, groups, channels_last=channels_last)
+
+
+@operator("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+def conv_transpose(
+    x: Array, weight: Array, bias: Array | None = None, stride: Ints = 1, padding: Ints = 0, output_padding: Ints = 0,
+    groups: int = 1, dilation: Ints = 1, *, channels_last: bool = False,
+) -> Array:  # fmt: skip
+    return convolution(
+        x, weight, bias, stride, padding, dilation, True, output_padding, groups, channels_last=channels_last
+    )

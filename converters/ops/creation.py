@@ -1,0 +1,139 @@
+"""Operators that make a tensor from sizes and numbers."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array
+
+from converters.ops.arguments import concrete
+from converters.ops.dtypes import DtypeCode, to_dtype
+from converters.ops.promotion import FLOAT, cast, integer, result_type
+from converters.ops.registry import operator
+
+
+@operator()
+def full(size: Sequence[int], fill_value: ArrayLike, *, dtype: DtypeCode | None = None) -> Array:
+    return jnp.broadcast_to(cast(fill_value, to_dtype(dtype)), tuple(size))
+
+
+@operator("zeros", "empty")
+def zeros(size: Sequence[int], *, dtype: DtypeCode | None = None) -> Array:
+    return full(size, 0.0, dtype=dtype)
+
+
+@operator()
+def ones(size: Sequence[int], *, dtype: DtypeCode | None = None) -> Array:
+    return full(size, 1.0, dtype=dtype)
+
+
+@operator()
+def scalar_tensor(s: ArrayLike, *, dtype: DtypeCode | None = None) -> Array:
+    return cast(s, to_dtype(dtype, FLOAT))
+
+
+@operator()
+def new_full(x: Array, size: Sequence[int], fill_value: ArrayLike, *, dtype: DtypeCode | None = None) -> Array:
+    return full(size, fill_value, dtype=x.dtype.name if dtype is None else dtype)
+
+
+@operator("new_zeros", "new_empty")
+def new_zeros(x: Array, size: Sequence[int], *, dtype: DtypeCode | None = None) -> Array:
+    return new_full(x, size, 0, dtype=dtype)
+
+
+@operator()
+def new_ones(x: Array, size: Sequence[int], *, dtype: DtypeCode | None = None) -> Array:
+    return new_full(x, size, 1, dtype=dtype)
+
+
+@operator(elementwise=True)
+def full_like(x: Array, fill_value: ArrayLike, *, dtype: DtypeCode | None = None) -> Array:
+    return new_full(x, x.shape, fill_value, dtype=dtype)
+
+
+@operator("zeros_like", "empty_like", "zero", elementwise=True)
+def zeros_like(x: Array, *, dtype: DtypeCode | None = None) -> Array:
+    return full_like(x, 0, dtype=dtype)
+
+
+@operator(elementwise=True)
+def ones_like(x: Array, *, dtype: DtypeCode | None = None) -> Array:
+    return full_like(x, 1, dtype=dtype)
+
+
+@operator(elementwise=True)
+def fill(x: Array, value: ArrayLike) -> Array:
+    return full_like(x, value)
+
+
+@operator(elementwise=True)
+def copy(x: Array, src: ArrayLike, non_blocking: bool = False) -> Array:
+    return full_like(x, src)
+
+
+@operator()
+def arange(
+    start: ArrayLike = 0, end: ArrayLike | None = None, step: ArrayLike = 1, *, dtype: DtypeCode | None = None
+) -> Array:
+    if end is None:
+        start, end = 0, start
+    first, stop, stride = (concrete(number, "arange").item() for number in (start, end, step))
+    values = first + stride * np.arange(math.ceil((stop - first) / stride))  # in 64 bits, as PyTorch counts
+    return cast(values, to_dtype(dtype, result_type(first, stop, stride, 0)))
+
+
+@operator()
+def linspace(start: ArrayLike, end: ArrayLike, steps: int, *, dtype: DtypeCode | None = None) -> Array:
+    library = jnp if isinstance(start, jax.Array) or isinstance(end, jax.Array) else np  # NumPy has 64 bits
+    return cast(library.linspace(start, end, steps), to_dtype(dtype, FLOAT))
+
+
+@operator()
+def eye(n: int, m: int | None = None, *, dtype: DtypeCode | None = None) -> Array:
+    return jnp.eye(n, m, dtype=to_dtype(dtype, FLOAT))
+
+
+@operator()
+def tril(x: Array, diagonal: int = 0) -> Array:
+    return jnp.tril(x, diagonal)
+
+
+@operator()
+def triu(x: Array, diagonal: int = 0) -> Array:
+    return jnp.triu(x, diagonal)
+
+
+@operator()
+def hamming_window(
+    window_length: int,
+    periodic: bool = True,
+    alpha: float = 0.54,
+    beta: float = 0.46,
+    *,
+    dtype: DtypeCode | None = None,
+) -> Array:
+    if window_length == 1:
+        return ones([1], dtype=dtype)
+    phase = np.linspace(0, 2 * np.pi, window_length, endpoint=not periodic)
+    return cast(alpha - beta * np.cos(phase), to_dtype(dtype, FLOAT))
+
+
+@operator()
+def hann_window(window_length: int, periodic: bool = True, *, dtype: DtypeCode | None = None) -> Array:
+    return hamming_window(window_length, periodic, 0.5, 0.5, dtype=dtype)
+
+
+@operator()
+def one_hot(x: Array, num_classes: int = -1) -> Array:
+    if num_classes == -1:
+        num_classes = int(concrete(x, "one_hot without num_classes").max()) + 1
+    return jax.nn.one_hot(x, num_classes, dtype=integer())
+
+
+@operator()
+def meshgrid(tensors: Sequence[Array], *, indexing: str = "ij") -> list[Array]:
+    return list(jnp.meshgrid(*map(jnp.atleast_1d, tensors), indexing=indexing))

@@ -1,0 +1,111 @@
+"""Resizing, one axis at a time. Positions are found in single precision, so that they round as PyTorch's do."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from converters.errors import ConversionError
+from converters.ops.arguments import along, per_axis, spatial_axes
+from converters.ops.promotion import cast, is_inexact, result_type, widened
+from converters.ops.registry import operator
+
+Resize = Callable[[Array, int, int, float | None], Array]
+"""Takes a tensor, an axis, its new length, and the scale factor if one was given."""
+
+
+def _step(length: int, size: int, scale: float | None) -> np.float32:
+    return np.float32(1 / scale) if scale else np.float32(length) / np.float32(size)
+
+
+def _nearest(offset: float, x: Array, axis: int, size: int, scale: float | None) -> Array:
+    length = x.shape[axis]
+    positions = np.minimum(
+        ((np.arange(size, dtype=np.float32) + offset) * _step(length, size, scale)).astype(int), length - 1
+    )
+    if size % length == 0 and np.array_equal(positions, np.arange(size) * length // size):
+        return jnp.repeat(x, size // length, axis)  # its gradient is a sum, which is faster than a scatter
+    return jnp.take(x, positions, axis, mode="clip")
+
+
+def _centers(length: int, size: int, scale: float | None, align_corners: bool) -> np.ndarray:
+    """Where each output lies among the inputs."""
+    outputs = np.arange(size, dtype=np.float32)
+    if align_corners:
+        return outputs * (np.float32(length - 1) / np.float32(max(size - 1, 1)))
+    return (outputs + 0.5) * _step(length, size, scale) - 0.5
+
+
+def _blend(x: Array, axis: int, first: np.ndarray, weights: Sequence[np.ndarray]) -> Array:
+    """A weighted sum of the neighbours from `first` on. Beyond the edge, the edge repeats."""
+    positions = (np.clip(first.astype(int) + tap, 0, x.shape[axis] - 1) for tap in range(len(weights)))
+    terms = (
+        jnp.take(x, p, axis, mode="clip") * along(cast(w, x.dtype), axis, x)
+        for p, w in zip(positions, weights, strict=True)
+    )
+    return functools.reduce(jnp.add, terms)
+
+
+def _triangle(distance: np.ndarray) -> np.ndarray:
+    return np.maximum(1 - np.abs(distance), 0)
+
+
+def _keys(distance: np.ndarray, a: float = -0.75) -> np.ndarray:
+    """Keys's cubic convolution kernel."""
+    d = np.abs(distance)
+    return np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, np.where(d < 2, a * (((d - 5) * d + 8) * d - 4), 0))
+
+
+def _linear(align_corners: bool, x: Array, axis: int, size: int, scale: float | None) -> Array:
+    if size == x.shape[axis]:
+        return x
+    first, fraction = np.divmod(_centers(x.shape[axis], size, scale, align_corners), 1)
+    return _blend(x, axis, first, [1 - fraction, fraction])
+
+
+def _cubic(align_corners: bool, x: Array, axis: int, size: int, scale: float | None) -> Array:
+    below, fraction = np.divmod(_centers(x.shape[axis], size, scale, align_corners), 1)
+    return _blend(x, axis, below - 1, [_keys(fraction - tap) for tap in (-1, 0, 1, 2)])
+
+
+def _resize(
+    resize: Resize, x: Array, output_size: Sequence[int] | None, scales: Sequence[Any], named: dict[str, Any],
+    channels_last: bool,
+) -> Array:  # fmt: skip
+    """Scale factors come as one list, or one by one, and by position or by name."""
+    rank = x.ndim - 2
+    names = ["scales"] if rank == 1 else ["scales_d", "scales_h", "scales_w"][-rank:]
+    if scales and isinstance(scales[0], Sequence):
+        scales = scales[0]
+    given = dict(zip(names, named.get("scale_factors") or scales, strict=False)) | named
+    for index, (axis, name) in enumerate(zip(spatial_axes(x, rank, channels_last), names, strict=True)):
+        size = per_axis(output_size, rank)[index] if output_size else int(x.shape[axis] * given[name])
+        x = resize(x, axis, size, given.get(name))
+    return x
+
+
+def upsample_nearest(
+    offset: float, x: Array, output_size: Sequence[int] | None, *scales: Any, channels_last: bool = False, **named: Any
+) -> Array:
+    return _resize(functools.partial(_nearest, offset), cast(x), output_size, scales, named, channels_last)
+
+
+def upsample_smoothly(
+    method: Callable[..., Array], x: Array, output_size: Sequence[int] | None, align_corners: bool, *scales: Any,
+    channels_last: bool = False, **named: Any,
+) -> Array:  # fmt: skip
+    if not is_inexact(x.dtype):
+        raise ConversionError(f"Interpolating {x.dtype} values is not supported. Convert them to floats first.")
+    y = _resize(functools.partial(method, align_corners), widened(x), output_size, scales, named, channels_last)
+    return y.astype(result_type(x))
+
+
+operator(*(f"upsample_nearest{rank}d" for rank in (1, 2, 3)))(functools.partial(upsample_nearest, 0))
+operator(*(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)))(functools.partial(upsample_nearest, 0.5))
+operator("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")(
+    functools.partial(upsample_smoothly, _linear)
+)
+operator("upsample_bicubic2d")(functools.partial(upsample_smoothly, _cubic))

@@ -1,0 +1,81 @@
+"""Extremes and sorting. Where an operator gives indices, only the elements that they name get a gradient."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from converters.ops.arguments import Ints, axes_of
+from converters.ops.logic import maximum, minimum
+from converters.ops.promotion import integer, promote
+from converters.ops.registry import operator
+
+
+@operator()
+def amax(x: Array, dim: Ints = (), keepdim: bool = False) -> Array:
+    return jnp.max(x, axes_of(x, dim), keepdims=keepdim)
+
+
+@operator()
+def amin(x: Array, dim: Ints = (), keepdim: bool = False) -> Array:
+    return jnp.min(x, axes_of(x, dim), keepdims=keepdim)
+
+
+@operator()
+def argmax(x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
+    return jnp.argmax(x, dim if x.ndim else None, keepdims=keepdim)
+
+
+@operator()
+def argmin(x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
+    return jnp.argmin(x, dim if x.ndim else None, keepdims=keepdim)
+
+
+def _with_values(x: Array, indices: Array, dim: int, keepdim: bool = True) -> tuple[Array, Array]:
+    if not x.ndim:
+        return jnp.asarray(x), indices
+    values = jnp.take_along_axis(x, indices, dim)
+    return (values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim))
+
+
+@operator("max")
+def largest(
+    x: Array, dim: int | Array | None = None, keepdim: bool = False, *, other: Array | None = None
+) -> Array | tuple[Array, Array]:
+    if isinstance(dim, int):
+        return _with_values(x, argmax(x, dim, keepdim=True), dim, keepdim)
+    other = other if dim is None else dim
+    return amax(x) if other is None else maximum(x, other)
+
+
+@operator("min")
+def smallest(
+    x: Array, dim: int | Array | None = None, keepdim: bool = False, *, other: Array | None = None
+) -> Array | tuple[Array, Array]:
+    if isinstance(dim, int):
+        return _with_values(x, argmin(x, dim, keepdim=True), dim, keepdim)
+    other = other if dim is None else dim
+    return amin(x) if other is None else minimum(x, other)
+
+
+@operator()
+def argsort(x: Array, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> Array:
+    return jnp.argsort(lax.stop_gradient(x), dim, descending=descending).astype(integer())
+
+
+@operator()
+def sort(x: Array, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> tuple[Array, Array]:
+    return _with_values(x, argsort(x, dim, descending), dim)
+
+
+@operator()
+def topk(x: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Array, Array]:
+    if largest:
+        values, indices = lax.top_k(x, k, axis=dim)
+        return values, indices.astype(integer())
+    return _with_values(x, lax.slice_in_dim(argsort(x, dim), 0, k, axis=dim), dim)
+
+
+@operator()
+def bucketize(x: Array, boundaries: Array, *, out_int32: bool = False, right: bool = False) -> Array:
+    boundaries, x = promote(boundaries, x)
+    return jnp.searchsorted(boundaries, x, "right" if right else "left").astype(jnp.int32 if out_int32 else integer())

@@ -1,0 +1,147 @@
+"""Pooling over sliding and adaptive windows."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Int
+
+from converters.ops.arguments import Ints, along, as_tuple, per_axis, spatial_axes
+from converters.ops.promotion import cast, integer, is_inexact, result_type, widened
+from converters.ops.registry import operator
+
+Positions = Int[np.ndarray, "windows taps"]
+"""What each window reads along one axis. A window that is cut short repeats a position."""
+
+
+class Slide(NamedTuple):
+    """How a window moves along one axis."""
+
+    length: int
+    taps: int = 1
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+    ceil_mode: bool = False
+
+    @property
+    def extent(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def starts(self) -> np.ndarray:
+        last = self.length + self.padding - self.extent
+        if self.ceil_mode:  # a window may hang over the end, but must start inside the input
+            last = min(last + self.stride, self.length) - 1
+        if last < -self.padding:
+            raise ValueError(f"A window of {self.extent} does not fit an axis of {self.length}")
+        return np.arange(-self.padding, last + 1, self.stride)
+
+    @property
+    def pads(self) -> tuple[int, int]:
+        return self.padding, max(int(self.starts[-1]) + self.extent - self.length, 0)
+
+    @property
+    def positions(self) -> Positions:
+        positions = self.starts[:, None] + self.dilation * np.arange(self.taps)
+        inside = (positions >= 0) & (positions < self.length)
+        return np.where(inside, positions, np.take_along_axis(positions, inside.argmax(1)[:, None], 1))
+
+    def counts(self, with_padding: bool) -> np.ndarray:
+        margin = self.padding if with_padding else 0
+        return np.minimum(self.starts + self.taps, self.length + margin) - np.maximum(self.starts, -margin)
+
+
+def slides(
+    x: Array, axes: range, kernel_size: Ints, stride: Ints, padding: Ints, dilation: Ints = 1, ceil_mode: bool = False
+) -> dict[int, Slide]:
+    options = (
+        per_axis(option, len(axes)) for option in (kernel_size, as_tuple(stride) or kernel_size, padding, dilation)
+    )
+    return {
+        axis: Slide(x.shape[axis], taps, step, pad, gap, ceil_mode)
+        for axis, taps, step, pad, gap in zip(axes, *options, strict=True)
+    }
+
+
+def _reduce(x: Array, windows: dict[int, Slide], identity: float, combine: Callable[[Array, Array], Array]) -> Array:
+    every = [windows.get(axis, Slide(1)) for axis in range(x.ndim)]
+    taps, strides, pads = zip(*((slide.taps, slide.stride, slide.pads) for slide in every), strict=True)
+    return lax.reduce_window(x, np.array(identity, x.dtype), combine, taps, strides, pads)
+
+
+def _first_maxima(x: Array, windows: dict[int, Positions]) -> tuple[Array, Array]:
+    """Each window's first largest element, and its index among the flattened pooled axes."""
+    pooled = [length if axis in windows else 1 for axis, length in enumerate(x.shape)]
+    indices = jnp.broadcast_to(jnp.arange(math.prod(pooled), dtype=integer()).reshape(pooled), x.shape)
+    for axis, positions in reversed(windows.items()):
+        x, indices = jnp.take(x, positions, axis), jnp.take(indices, positions, axis)
+        best = x.argmax(axis + 1, keepdims=True)
+        x, indices = (jnp.take_along_axis(taken, best, axis + 1).squeeze(axis + 1) for taken in (x, indices))
+    return x, indices
+
+
+def max_pool_with_indices(
+    rank: int, x: Array, kernel_size: Ints, stride: Ints = (), padding: Ints = 0, dilation: Ints = 1,
+    ceil_mode: bool = False,
+) -> tuple[Array, Array]:  # fmt: skip
+    windows = slides(x, spatial_axes(x, rank), kernel_size, stride, padding, dilation, ceil_mode)
+    return _first_maxima(x, {axis: slide.positions for axis, slide in windows.items()})
+
+
+def max_pool(
+    rank: int, x: Array, kernel_size: Ints, stride: Ints = (), padding: Ints = 0, dilation: Ints = 1,
+    ceil_mode: bool = False, *, channels_last: bool = False,
+) -> Array:  # fmt: skip
+    windows = slides(x, spatial_axes(x, rank, channels_last), kernel_size, stride, padding, dilation, ceil_mode)
+    if is_inexact(x.dtype) and math.prod(as_tuple(dilation)) == 1:  # JAX cannot differentiate a dilated window
+        return _reduce(cast(x), windows, -math.inf, lax.max)
+    return _first_maxima(x, {axis: slide.positions for axis, slide in windows.items()})[0]
+
+
+def avg_pool(
+    rank: int, x: Array, kernel_size: Ints, stride: Ints = (), padding: Ints = 0, ceil_mode: bool = False,
+    count_include_pad: bool = True, divisor_override: int | None = None, *, channels_last: bool = False,
+) -> Array:  # fmt: skip
+    windows = slides(x, spatial_axes(x, rank, channels_last), kernel_size, stride, padding, ceil_mode=ceil_mode)
+    sums = _reduce(widened(x), windows, 0, lax.add)
+    counts = math.prod(along(slide.counts(count_include_pad), axis, x) for axis, slide in windows.items())
+    return (sums / (divisor_override or counts)).astype(result_type(x))
+
+
+def _adaptive(length: int, count: int) -> tuple[Positions, np.ndarray]:
+    """The positions of `count` windows that cover an axis, and how many of each window's are distinct."""
+    starts, stops = np.arange(count) * length // count, -(np.arange(1, count + 1) * -length // count)
+    return np.minimum(starts[:, None] + np.arange(max(stops - starts)), stops[:, None] - 1), stops - starts
+
+
+def adaptive_avg_pool(rank: int, x: Array, output_size: Ints, *, channels_last: bool = False) -> Array:
+    y = widened(x)
+    for axis, count in zip(spatial_axes(x, rank, channels_last), per_axis(output_size, rank), strict=True):
+        length = x.shape[axis]
+        if length % count == 0:
+            y = y.reshape(*y.shape[:axis], count, length // count, *y.shape[axis + 1 :]).mean(axis + 1)
+        else:
+            positions, sizes = _adaptive(length, count)
+            distinct = np.where(np.arange(positions.shape[1]) < sizes[:, None], positions, length)
+            y = jnp.take(y, distinct, axis, fill_value=0).sum(axis + 1) / along(sizes, axis, y)
+    return y.astype(result_type(x))
+
+
+def adaptive_max_pool(rank: int, x: Array, output_size: Ints) -> tuple[Array, Array]:
+    counts = zip(spatial_axes(x, rank), per_axis(output_size, rank), strict=True)
+    return _first_maxima(x, {axis: _adaptive(x.shape[axis], count)[0] for axis, count in counts})
+
+
+for _rank in (1, 2, 3):
+    operator(f"max_pool{_rank}d")(functools.partial(max_pool, _rank))
+    operator(f"max_pool{_rank}d_with_indices")(functools.partial(max_pool_with_indices, _rank))
+    operator(f"avg_pool{_rank}d")(functools.partial(avg_pool, _rank))
+    operator(f"adaptive_avg_pool{_rank}d")(functools.partial(adaptive_avg_pool, _rank))
+    operator(f"adaptive_max_pool{_rank}d")(functools.partial(adaptive_max_pool, _rank))
+for _rank in (2, 3):
+    operator(f"_adaptive_avg_pool{_rank}d")(functools.partial(adaptive_avg_pool, _rank))

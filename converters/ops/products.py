@@ -1,0 +1,75 @@
+"""Matrix and tensor products."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from converters.ops.arithmetic import add
+from converters.ops.promotion import align, promote
+from converters.ops.registry import operator
+from fusedops.kernels.linear import project
+
+
+@operator("matmul", "linalg_matmul")
+def matmul(x: Array, other: Array) -> Array:
+    x, other = promote(x, other)
+    if other.ndim <= 2:
+        return jnp.tensordot(x, other, 1)
+    return jnp.matmul(*align(x, other)) if x.ndim > 1 else jnp.einsum("i,...io->...o", x, other)
+
+
+@operator("mm", "bmm")
+def mm(x: Array, mat2: Array) -> Array:
+    return matmul(x, mat2)
+
+
+@operator()
+def mv(x: Array, vec: Array) -> Array:
+    return matmul(x, vec)
+
+
+@operator()
+def dot(x: Array, tensor: Array) -> Array:
+    return matmul(x, tensor)
+
+
+@operator()
+def outer(x: Array, vec2: Array) -> Array:
+    return jnp.outer(*promote(x, vec2))
+
+
+@operator()
+def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
+    x, weight = promote(x, weight)
+    y = project(x, weight.T, None) if weight.ndim == 2 else matmul(x, weight)
+    return y if bias is None else add(y, bias)
+
+
+@operator()
+def bilinear(input1: Array, input2: Array, weight: Array, bias: Array | None = None) -> Array:
+    y = einsum("...i,oij,...j->...o", [input1, weight, input2])
+    return y if bias is None else add(y, bias)
+
+
+@operator()
+def addmm(x: Array, mat1: Array, mat2: Array, *, beta: float = 1, alpha: float = 1) -> Array:
+    product = matmul(mat1, mat2)
+    product = product if alpha == 1 else alpha * product
+    return product if beta == 0 else add(product, x, beta)  # with a zero `beta`, even a NaN in `x` is ignored
+
+
+@operator()
+def baddbmm(x: Array, batch1: Array, batch2: Array, *, beta: float = 1, alpha: float = 1) -> Array:
+    return addmm(x, batch1, batch2, beta=beta, alpha=alpha)
+
+
+@operator()
+def einsum(equation: str, tensors: Sequence[Array], *, path: Sequence[int] | None = None) -> Array:
+    return jnp.einsum(equation.replace(" ", ""), *promote(*tensors))
+
+
+@operator()
+def tensordot(x: Array, other: Array, dims_self: Sequence[int], dims_other: Sequence[int]) -> Array:
+    x, other = promote(x, other)
+    return jnp.tensordot(x, other, (dims_self, dims_other))

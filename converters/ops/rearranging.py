@@ -1,0 +1,76 @@
+"""Operators that copy elements into a fixed new arrangement."""
+
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from converters.ops.arguments import Ints, as_tuple, concrete, per_axis, spatial_axes
+from converters.ops.pooling import slides
+from converters.ops.promotion import result_type
+from converters.ops.registry import operator
+
+
+@operator()
+def flip(x: Array, dims: Ints) -> Array:
+    return jnp.flip(x, as_tuple(dims) if x.ndim else ())
+
+
+@operator()
+def roll(x: Array, shifts: Ints, dims: Ints = ()) -> Array:
+    return jnp.roll(x, as_tuple(shifts), as_tuple(dims) or None)
+
+
+@operator()
+def tile(x: Array, dims: Sequence[int]) -> Array:
+    return jnp.tile(x, tuple(dims))
+
+
+@operator()
+def repeat(x: Array, repeats: Sequence[int]) -> Array:
+    return tile(x, repeats)
+
+
+@operator()
+def repeat_interleave(
+    x: Array, repeats: int | Array | None = None, dim: int | None = None, *, output_size: int | None = None
+) -> Array:
+    if repeats is None:
+        x, repeats = jnp.arange(len(x), dtype=result_type(x)), x
+    if output_size is None or isinstance(repeats, int):
+        return jnp.repeat(x, concrete(repeats, "repeat_interleave without output_size"), dim)
+    return jnp.repeat(x, repeats, dim, total_repeat_length=output_size)
+
+
+@operator()
+def pixel_shuffle(x: Array, upscale_factor: int) -> Array:
+    (*batch, channels, height, width), factor = x.shape, upscale_factor
+    blocks = jnp.reshape(x, (*batch, channels // factor**2, factor, factor, height, width))
+    return jnp.moveaxis(blocks, (-4, -3), (-3, -1)).reshape(
+        *batch, channels // factor**2, height * factor, width * factor
+    )
+
+
+@operator()
+def pixel_unshuffle(x: Array, downscale_factor: int) -> Array:
+    (*batch, channels, height, width), factor = x.shape, downscale_factor
+    blocks = jnp.reshape(x, (*batch, channels, height // factor, factor, width // factor, factor))
+    return jnp.moveaxis(blocks, (-3, -1), (-4, -3)).reshape(
+        *batch, channels * factor**2, height // factor, width // factor
+    )
+
+
+@operator("channel_shuffle", "native_channel_shuffle")
+def channel_shuffle(x: Array, groups: int) -> Array:
+    return jnp.reshape(x, (len(x), groups, x.shape[1] // groups, *x.shape[2:])).swapaxes(1, 2).reshape(x.shape)
+
+
+@operator()
+def im2col(x: Array, kernel_size: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Array:
+    x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(pad, pad) for pad in per_axis(padding, 2)])
+    rows, columns = (
+        slide.positions.T for slide in slides(x, spatial_axes(x, 2), kernel_size, stride, 0, dilation).values()
+    )
+    patches = x[..., rows[:, None, :, None], columns[None, :, None, :]]
+    return patches.reshape(*x.shape[:-3], math.prod(patches.shape[-5:-2]), math.prod(patches.shape[-2:]))

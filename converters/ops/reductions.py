@@ -1,0 +1,162 @@
+"""Sums, moments and vector norms."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from converters.ops.arguments import Ints, as_tuple, axes_of
+from converters.ops.arithmetic import absolute
+from converters.ops.dtypes import DtypeCode, to_dtype
+from converters.ops.promotion import cast, integer, is_inexact, promote, result_type, widened
+from converters.ops.registry import operator
+
+
+def _summand(x: Array, dtype: DtypeCode | None) -> Array:
+    """Booleans and short integers are counted in long ones."""
+    return cast(x, to_dtype(dtype, result_type(x) if is_inexact(x.dtype) else integer()))
+
+
+@operator("sum")
+def total(x: Array, dim: Ints | None = None, keepdim: bool = False, *, dtype: DtypeCode | None = None) -> Array:
+    x = _summand(x, dtype)
+    return x.sum(axes_of(x, dim), keepdims=keepdim).astype(x.dtype)
+
+
+@operator()
+def prod(x: Array, dim: int | None = None, keepdim: bool = False, *, dtype: DtypeCode | None = None) -> Array:
+    x = _summand(x, dtype)
+    return x.prod(axes_of(x, dim), keepdims=keepdim).astype(x.dtype)
+
+
+@operator()
+def mean(x: Array, dim: Ints | None = None, keepdim: bool = False, *, dtype: DtypeCode | None = None) -> Array:
+    return cast(x, to_dtype(dtype)).mean(axes_of(x, dim), keepdims=keepdim)
+
+
+@operator()
+def cumsum(x: Array, dim: int, *, dtype: DtypeCode | None = None) -> Array:
+    x = _summand(x, dtype)
+    return jnp.cumsum(widened(x) if is_inexact(x.dtype) else x, dim).astype(x.dtype) if x.ndim else x
+
+
+@operator()
+def cumprod(x: Array, dim: int, *, dtype: DtypeCode | None = None) -> Array:
+    x = _summand(x, dtype)
+    return jnp.cumprod(widened(x) if is_inexact(x.dtype) else x, dim).astype(x.dtype) if x.ndim else x
+
+
+@operator()
+def diff(x: Array, n: int = 1, dim: int = -1, prepend: Array | None = None, append: Array | None = None) -> Array:
+    return jnp.diff(x, n, dim, prepend, append)
+
+
+@operator()
+def logsumexp(x: Array, dim: Ints, keepdim: bool = False) -> Array:
+    return jax.nn.logsumexp(widened(x), axes_of(x, dim), keepdims=keepdim).astype(result_type(x, floating=True))
+
+
+@operator("any")
+def any_true(x: Array, dim: Ints | None = None, keepdim: bool = False) -> Array:
+    axes = () if dim is not None and not as_tuple(dim) else axes_of(x, dim)  # here an empty list names no axis
+    return jnp.any(x, axes, keepdims=keepdim).astype(x.dtype if x.dtype == jnp.uint8 else bool)
+
+
+@operator("all")
+def all_true(x: Array, dim: Ints | None = None, keepdim: bool = False) -> Array:
+    return (~any_true(x == 0, dim, keepdim)).astype(x.dtype if x.dtype == jnp.uint8 else bool)
+
+
+@operator()
+def count_nonzero(x: Array, dim: Ints | None = None) -> Array:
+    return total(x != 0, dim)
+
+
+def _root(x: Array, degree: float = 2) -> Array:
+    """PyTorch gives a norm or a deviation of zero a gradient of zero, not NaN."""
+    safe = jnp.where(x == 0, 1, x)
+    return jnp.where(x == 0, 0, jnp.sqrt(safe) if degree == 2 else safe ** (1 / degree))
+
+
+@operator()
+def var_mean(
+    x: Array, dim: Ints | None = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
+) -> tuple[Array, Array]:
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
+    axes = axes_of(x, dim)
+    freedom = math.prod(x.shape[axis] for axis in axes) - (unbiased if correction is None else correction)
+    centered = widened(x) - widened(x).mean(axes, keepdims=True)
+    variance = (centered * centered.conj()).real.sum(axes, keepdims=keepdim) / max(freedom, 0)
+    return variance.astype(jnp.finfo(result_type(x)).dtype), mean(x, dim, keepdim)
+
+
+@operator()
+def std_mean(
+    x: Array, dim: Ints | None = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
+) -> tuple[Array, Array]:
+    variance, average = var_mean(x, dim, unbiased, keepdim, correction=correction)
+    return _root(variance), average
+
+
+@operator()
+def var(
+    x: Array, dim: Ints | None = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
+) -> Array:
+    return var_mean(x, dim, unbiased, keepdim, correction=correction)[0]
+
+
+@operator()
+def std(
+    x: Array, dim: Ints | None = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
+) -> Array:
+    return std_mean(x, dim, unbiased, keepdim, correction=correction)[0]
+
+
+@operator()
+def linalg_vector_norm(
+    x: Array, ord: float = 2, dim: Ints | None = None, keepdim: bool = False, *, dtype: DtypeCode | None = None
+) -> Array:
+    magnitude = absolute(cast(x, to_dtype(dtype)))
+    axes, wide = axes_of(x, dim), widened(magnitude)
+    if math.isinf(ord):
+        result = (jnp.max if ord > 0 else jnp.min)(wide, axes, keepdims=keepdim)
+    elif ord == 0:
+        result = (wide != 0).sum(axes, keepdims=keepdim)
+    else:
+        result = _root((wide * wide if ord == 2 else wide**ord).sum(axes, keepdims=keepdim), ord)
+    return result.astype(magnitude.dtype)
+
+
+@operator()
+def norm(
+    x: Array, p: float | None = 2, dim: Ints | None = None, keepdim: bool = False, *, dtype: DtypeCode | None = None
+) -> Array:
+    return linalg_vector_norm(x, 2 if p is None else p, dim, keepdim, dtype=dtype)
+
+
+@operator()
+def frobenius_norm(x: Array, dim: Ints | None = None, keepdim: bool = False) -> Array:
+    return linalg_vector_norm(x, 2, dim, keepdim)
+
+
+@operator()
+def linalg_norm(
+    x: Array, ord: float | str | None = None, dim: Ints | None = None, keepdim: bool = False, *,
+    dtype: DtypeCode | None = None,
+) -> Array:  # fmt: skip
+    if ord is None or ord == "fro":
+        return linalg_vector_norm(x, 2, dim, keepdim, dtype=dtype)
+    if len(axes := axes_of(x, dim)) == 2:
+        return jnp.linalg.norm(cast(x, to_dtype(dtype)), ord, axes, keepdim)
+    return linalg_vector_norm(x, float(ord), dim, keepdim, dtype=dtype)
+
+
+@operator()
+def cosine_similarity(x1: Array, x2: Array, dim: int = 1, eps: float = 1e-8) -> Array:
+    def direction(x: Array) -> Array:
+        return x / jnp.maximum(linalg_vector_norm(x, 2, dim, keepdim=True), eps)
+
+    x1, x2 = jnp.broadcast_arrays(*promote(x1, x2, floating=True))
+    return (direction(widened(x1)) * direction(widened(x2))).sum(dim).astype(x1.dtype)

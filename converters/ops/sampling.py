@@ -1,0 +1,78 @@
+"""Random operators. They follow PyTorch's distributions, not its stream of numbers."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, PRNGKeyArray
+
+from converters.ops.dtypes import DtypeCode, to_dtype
+from converters.ops.promotion import FLOAT, align, cast, integer, promote, result_type
+from converters.ops.registry import operator
+
+Rng = Callable[[], PRNGKeyArray]
+
+
+@operator()
+def rand(size: Sequence[int], *, generator: None = None, dtype: DtypeCode | None = None, rng: Rng) -> Array:
+    return jax.random.uniform(rng(), tuple(size), to_dtype(dtype, FLOAT))
+
+
+@operator()
+def randn(size: Sequence[int], *, generator: None = None, dtype: DtypeCode | None = None, rng: Rng) -> Array:
+    return jax.random.normal(rng(), tuple(size), to_dtype(dtype, FLOAT))
+
+
+@operator()
+def rand_like(x: Array, *, generator: None = None, dtype: DtypeCode | None = None, rng: Rng) -> Array:
+    return jax.random.uniform(rng(), x.shape, to_dtype(dtype, result_type(x)))
+
+
+@operator()
+def randn_like(x: Array, *, generator: None = None, dtype: DtypeCode | None = None, rng: Rng) -> Array:
+    return jax.random.normal(rng(), x.shape, to_dtype(dtype, result_type(x)))
+
+
+@operator()
+def randint(
+    low: int, high: int | Sequence[int], size: Sequence[int] | None = None, *,
+    generator: None = None, dtype: DtypeCode | None = None, rng: Rng,
+) -> Array:  # fmt: skip
+    if isinstance(high, Sequence):
+        low, high, size = 0, low, high
+    return jax.random.randint(rng(), tuple(size or ()), low, high).astype(to_dtype(dtype, integer()))
+
+
+@operator()
+def randperm(n: int, *, generator: None = None, dtype: DtypeCode | None = None, rng: Rng) -> Array:
+    return jax.random.permutation(rng(), n).astype(to_dtype(dtype, integer()))
+
+
+@operator()
+def bernoulli(x: Array, p: ArrayLike | None = None, *, generator: None = None, rng: Rng) -> Array:
+    chance = jnp.broadcast_to(cast(x if p is None else p, FLOAT), x.shape)
+    return jax.random.bernoulli(rng(), chance).astype(result_type(x))
+
+
+@operator()
+def uniform(x: Array, start: float = 0, to: float = 1, *, generator: None = None, rng: Rng, **named: float) -> Array:
+    start = named.get("from", start)  # a keyword of Python's
+    return jax.random.uniform(rng(), x.shape, result_type(x), start, to)
+
+
+@operator()
+def normal(
+    mean: ArrayLike, std: ArrayLike = 1.0, size: Sequence[int] = (), *,
+    generator: None = None, dtype: DtypeCode | None = None, rng: Rng,
+) -> Array:  # fmt: skip
+    mean, std = promote(mean, std, floating=True)
+    shape = jnp.broadcast_shapes(mean.shape, std.shape, tuple(size))
+    mean, std, noise = align(mean, std, jax.random.normal(rng(), shape, mean.dtype))
+    return cast(jax.lax.stop_gradient(mean + std * noise), to_dtype(dtype))
+
+
+@operator()
+def normal_functional(x: Array, mean: float = 0, std: float = 1, *, generator: None = None, rng: Rng) -> Array:
+    """The pure form of `normal_`, whose arguments are not those of `normal`."""
+    return mean + std * randn_like(x, rng=rng)
