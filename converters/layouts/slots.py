@@ -1,6 +1,7 @@
 """The vocabulary of the layout table: which Variables a source tensor fills, and how its axes lie."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 from flax import nnx
@@ -27,6 +28,12 @@ class Layout:
         tensor = tensor.reshape(self._transposed(flax_shape))
         tensor = tensor if self.axes is None else tensor.transpose(np.argsort(self.axes))
         return np.flip(tensor, self.flip) if self.flip else tensor
+
+    def to_source(self, array: Any) -> Any:
+        """The way back, for a NumPy or a JAX array."""
+        array = array[tuple(slice(None, None, -1 if axis in self.flip else 1) for axis in range(array.ndim))]
+        array = array if self.axes is None else array.transpose(self.axes)
+        return array if self.shape is None else array.reshape(self.shape)
 
 
 SAME = Layout()
