@@ -25,6 +25,8 @@ class Operator:
     """Its tensors broadcast against each other, so it gives the same result in any order of axes."""
     view: bool = False
     """Its results share memory with its first argument, and only select or rearrange elements."""
+    passes_through: bool = False
+    """It returns its first argument itself where it has nothing to do, as a cast does."""
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -41,11 +43,33 @@ class Updates(NamedTuple):
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(*names: str, elementwise: bool = False, view: bool = False) -> Callable[[Function], Function]:
+def operator(*names: str, **traits: bool) -> Callable[[Function], Function]:
     """Registers a function under `names`, or under its own."""
 
     def register(function: Function) -> Function:
-        OPERATORS.update(dict.fromkeys(names or [function.__name__], Operator(function, elementwise, view)))
+        OPERATORS.update(dict.fromkeys(names or [function.__name__], Operator(function, **traits)))
         return function
 
     return register
+
+
+def pure_form(name: str) -> str:
+    """`relu` for `relu_` and `__and__` for `__iand__`. Any other name is returned as it is."""
+    pure = name.replace("__i", "__", 1) if name.startswith("__i") else name.removesuffix("_")
+    return pure if name not in OPERATORS and pure in OPERATORS else name
+
+
+def canonical_name(name: str) -> str:
+    """`relu` for `aten::relu` or `torch.ops.aten.relu`. An operator of another library keeps its namespace."""
+    return name.replace("::", ".").removeprefix("torch.").removeprefix("ops.").removeprefix("aten.")
+
+
+def register_operator(name: str) -> Callable[[Function], Function]:
+    """Teaches `load_model` an operator, or replaces one of its own.
+
+    The function gets the operator's arguments as the file has them, with JAX arrays for tensors, and must be pure.
+
+    Args:
+      name: as the error about unsupported operators gives it, such as "lgamma" or "my_library::scale".
+    """
+    return operator(canonical_name(name))

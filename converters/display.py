@@ -1,0 +1,51 @@
+"""A model as a tree of plain text."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from flax import nnx
+
+from converters.errors import printable
+from converters.runtime.executor import GraphModule
+
+_SIZES = "num_embeddings in_features out_features features num_features input_size hidden_size embed_dim".split()  # noqa: SIM905
+
+# Options worth showing, each with the value at which it is not.
+_OPTIONS = {
+    "kernel_size": None, "strides": 1, "feature_group_count": 1, "num_heads": None, "num_groups": None,
+    "num_layers": 1, "bidirectional": False, "proj_size": None, "batch_first": True, "rate": None, "dropout_rate": 0,
+}  # fmt: skip
+
+
+def _describe(node: Any) -> str:
+    if isinstance(node, nnx.Variable):
+        value = node.get_value()
+        return f"{type(node).__name__} {value.dtype}{list(value.shape)}" if hasattr(value, "shape") else "State"
+    if isinstance(node, GraphModule):
+        return vars(node)["_kind"]
+    fields = vars(node)
+    sizes = [str(fields[name]) for name in _SIZES if name in fields]
+    options = [
+        f"{name}={value}"
+        for name, plain in _OPTIONS.items()
+        if (value := fields.get(name)) is not None and set(value if isinstance(value, tuple) else [value]) != {plain}
+    ]
+    return f"{type(node).__name__}({', '.join(sizes + options)})"
+
+
+def _lines(node: Any, indent: str) -> Iterator[str]:
+    if not isinstance(node, GraphModule):
+        return
+    fields = vars(node)
+    kinds = nnx.Module | nnx.Variable
+    names = [name for name in dict.fromkeys((*fields["_order"], *fields)) if isinstance(fields.get(name), kinds)]
+    for name in names:
+        branch, below = ("└─ ", "   ") if name == names[-1] else ("├─ ", "│  ")
+        yield printable(f"{indent}{branch}{name}: {_describe(fields[name])}")
+        yield from _lines(fields[name], indent + below)
+
+
+def tree(model: nnx.Module) -> str:
+    count = sum(param.size for param in jax.tree.leaves(nnx.state(model, nnx.Param)))
+    return "\n".join([printable(f"{_describe(model)}, {count:,} parameters"), *_lines(model, "")])

@@ -1,0 +1,80 @@
+"""Writing and rewriting graphs."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from converters.graph.nodes import Argument, Graph, Node, Ref, Target, names, stem, substitute
+
+_SERIALS = itertools.count()
+
+
+def fresh(name: str = "") -> str:
+    return f"{stem(name)}%{next(_SERIALS)}"
+
+
+def refs(target: Target) -> Argument:
+    return substitute(target, Ref)
+
+
+class Builder:
+    """Collects nodes. `b.relu(x)` is short for `b.emit("relu", x)`."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+
+    def emit(self, op: str, /, *args: Argument, into: Target | int | None = None, **kwargs: Argument) -> Any:
+        """Adds a node and returns its result. `into` names the result, or says into how many to unpack it."""
+        target = fresh() if into is None else tuple(fresh() for _ in range(into)) if isinstance(into, int) else into
+        self.nodes.append(Node(op, args, kwargs, target))
+        return refs(target)
+
+    def __getattr__(self, op: str) -> Callable[..., Any]:
+        return functools.partial(self.emit, op)
+
+    def inline(self, graph: Graph, args: Sequence[Argument], kwargs: Mapping[str, Argument]) -> Argument:
+        """Adds the nodes of `graph` under new names, and returns its output."""
+        given = {**graph.defaults, **dict(zip(graph.inputs, args, strict=False)), **kwargs}
+        rename = functools.cache(fresh)
+
+        def change(leaf: Argument) -> Argument:
+            if not isinstance(leaf, Ref):
+                return leaf
+            return given[leaf.name] if leaf.name in graph.inputs else Ref(rename(leaf.name))
+
+        self.nodes += substitute(graph.nodes, change, rename)
+        return substitute(graph.output, change)
+
+    def graph(self, inputs: Iterable[str], output: Argument, **defaults: Argument) -> Graph:
+        return Graph(tuple(inputs), tuple(self.nodes), output, defaults)
+
+
+KEEP = object()
+
+
+def rewrite(graph: Graph, rule: Callable[[Builder, Node], Argument], blocks: bool = False) -> Graph:
+    """Offers each node to `rule`, which emits its replacement and returns the result, or returns `KEEP`."""
+    builder, results = Builder(), dict[str, Argument]()
+
+    def current(leaf: Argument) -> Argument:
+        return results.get(leaf.name, leaf) if isinstance(leaf, Ref) else leaf
+
+    def bind(target: Target, value: Argument) -> None:
+        if isinstance(target, str):
+            results[target] = value
+        elif isinstance(value, tuple) and len(value) == len(target):
+            for pair in zip(target, value, strict=True):
+                bind(*pair)
+        elif names(target):
+            builder.emit("identity", value, into=target)
+
+    for node in graph.nodes:
+        node = substitute(node, current) if results else node
+        if blocks and node.blocks:
+            node = node.replace(args=tuple(rewrite(a, rule, True) if isinstance(a, Graph) else a for a in node.args))
+        if (result := rule(builder, node)) is KEEP:
+            builder.nodes.append(node)
+        else:
+            bind(node.target, result)
+    return graph.replace(nodes=tuple(builder.nodes), output=substitute(graph.output, current))

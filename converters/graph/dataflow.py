@@ -1,0 +1,81 @@
+"""Questions about a graph that patterns ask."""
+
+import collections
+from collections.abc import Collection
+from typing import Any
+
+from converters.graph.nodes import Argument, Graph, Literal, Node, Ref, names, reads
+from converters.ops.python import PYTHON, WRITES
+from converters.ops.registry import OPERATORS, pure_form
+
+
+def is_pure(node: Node) -> bool:
+    """Whether nothing but its result comes of running `node`."""
+    known = node.op in OPERATORS or node.op in PYTHON
+    return known and node.op not in WRITES and not node.op.endswith("batch_norm") and "out" not in node.kwargs
+
+
+def prune(graph: Graph, removable: Collection[Node] = ()) -> Graph:
+    """Drops the pure nodes, and those in `removable`, whose results nothing reads."""
+    needed, kept = set(reads(graph.output)), []
+    for node in reversed(graph.nodes):
+        if needed.intersection(names(node.target)) or not (is_pure(node) or node in removable):
+            needed.update(reads(node))
+            kept.append(node)
+    return graph.replace(nodes=tuple(reversed(kept)))
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """A node's arguments under the names in its operator's signature, with the defaults."""
+    bound = OPERATORS[pure_form(node.op)].signature.bind_partial(*node.args, **node.kwargs)
+    bound.apply_defaults()
+    return bound.arguments
+
+
+def number(argument: Argument) -> float | None:
+    """The value of a constant scalar. Tracing turns some into tensors."""
+    value = argument.values if isinstance(argument, Literal) else argument
+    return value if isinstance(value, int | float) else None
+
+
+class Dataflow:
+    """Who makes and who reads each value among the top-level nodes of a graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.position = {node: index for index, node in enumerate(graph.nodes)}
+        self._producers = {name: node for node in graph.nodes for name in names(node.target)}
+        self._users = collections.defaultdict[str, list[Node]](list)
+        self.returned = set(reads(graph.output))
+        for node in graph.nodes:
+            for name in dict.fromkeys(reads(node)):
+                self._users[name].append(node)
+
+    def producer(self, argument: Argument, *ops: str) -> Node | None:
+        """The node that makes `argument`, provided that it is one of `ops` if any are given."""
+        node = self._producers.get(argument.name) if isinstance(argument, Ref) else None
+        return node if node is not None and (not ops or node.op in ops) else None
+
+    def users(self, node: Node) -> list[Node]:
+        return list(dict.fromkeys(user for name in names(node.target) for user in self._users[name]))
+
+    def only_user(self, node: Node) -> Node | None:
+        users = self.users(node)
+        return users[0] if len(users) == 1 and self.returned.isdisjoint(names(node.target)) else None
+
+    def writes_between(self, first: Node, last: Node, ignored: Collection[Node] = ()) -> bool:
+        """Whether a node between these two may change a tensor that is read elsewhere, or the gradient mode."""
+        between = self.graph.nodes[self.position[first] + 1 : self.position[last]]
+        return any(node not in ignored and self._may_write(node) for node in between)
+
+    def _may_write(self, node: Node) -> bool:
+        if node.op == "call":
+            return node.args[0].module.layer is None
+        if node.op == "if":
+            return any(not is_pure(n) and n.op not in ("if", "raise") for b in node.blocks for n in b.walk())
+        if is_pure(node):
+            return False
+        if pure_form(node.op) == node.op or (maker := self.producer(node.args[0])) is None:
+            return True
+        made = OPERATORS.get(maker.op)
+        return made is None or made.view or made.passes_through or self.only_user(maker) is not node

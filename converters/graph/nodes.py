@@ -1,0 +1,155 @@
+"""Graphs, their nodes, and the arguments that a node can have.
+
+An argument is a Python constant, one of the classes below, or a tuple of arguments. Every name is assigned once.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+Argument = Any
+Target = str | tuple["Target", ...]
+"""The name that a result gets, or names to unpack it into."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Ref:
+    """An input of the graph, or a result of an earlier node."""
+
+    name: str
+
+
+class Items(tuple):
+    """A list. Each use makes a new one."""
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+
+@dataclasses.dataclass(frozen=True)
+class Literal:
+    """A tiny constant tensor. It stays concrete under `jit`, so sizes can be computed from it."""
+
+    values: Any
+    dtype: str
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Literal":
+        return cls(tuple(array.tolist()) if array.ndim else array.item(), array.dtype.name)
+
+    @property
+    def array(self) -> np.ndarray:
+        return np.array(self.values, self.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    """True unless the running module has set `flag`, as `eval()` does."""
+
+    flag: str = "deterministic"
+
+
+@dataclasses.dataclass(frozen=True)
+class Callee:
+    """The first argument of a `call` node."""
+
+    module: Any
+    """A `Unit` during conversion, and its path from the running module afterwards."""
+    method: str = "forward"
+    channel_axis: int | None = None
+    """Set for a layer that wants its channels last: the axis on which the graph has them."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Node:
+    op: str
+    args: tuple[Argument, ...] = ()
+    kwargs: Mapping[str, Argument] = dataclasses.field(default_factory=dict)
+    target: Target = ()
+
+    def replace(self, **changes: Any) -> "Node":
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def blocks(self) -> list["Graph"]:
+        """The branches of an `if` or `cond`, or the body of a `loop`. They see the names around them."""
+        return [arg for arg in self.args if isinstance(arg, Graph)]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[str, ...]
+    nodes: tuple[Node, ...]
+    output: Argument
+    defaults: Mapping[str, Argument] = dataclasses.field(default_factory=dict)
+
+    def replace(self, **changes: Any) -> "Graph":
+        return dataclasses.replace(self, **changes)
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, with those in blocks."""
+        for node in self.nodes:
+            yield node
+            for block in node.blocks:
+                yield from block.walk()
+
+    # `jit` hashes and compares a module's graphs at every call. The text also tells 1 from 1.0, and equates NaNs.
+    @functools.cached_property
+    def _text(self) -> str:
+        return repr(self)
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Graph) and self._text == other._text
+
+
+def leaves(part: Any) -> Iterator[Argument]:
+    """The arguments in a node, a graph or a nest of them."""
+    match part:
+        case tuple():
+            for item in part:
+                yield from leaves(item)
+        case Node():
+            yield from leaves((part.args, *part.kwargs.values()))
+        case Graph():
+            yield from leaves((part.nodes, part.output))
+        case _:
+            yield part
+
+
+def substitute(part: Any, change: Callable[[Argument], Argument], rename: Callable[[str], str] | None = None) -> Any:
+    """`part` with `change` applied to each of its leaves, and `rename` to each name that it defines."""
+
+    def retarget(target: Target) -> Any:
+        return target if rename is None else rename(target) if isinstance(target, str) else tuple(map(retarget, target))
+
+    def visit(part: Any) -> Any:
+        match part:
+            case tuple():
+                return type(part)(map(visit, part))
+            case Node():
+                kwargs = {name: visit(value) for name, value in part.kwargs.items()}
+                return Node(part.op, visit(part.args), kwargs, retarget(part.target))
+            case Graph():
+                return Graph(retarget(part.inputs), visit(part.nodes), visit(part.output), part.defaults)
+        return change(part)
+
+    return visit(part)
+
+
+def names(target: Target) -> list[str]:
+    return list(leaves(target))
+
+
+def reads(part: Any) -> list[str]:
+    return [leaf.name for leaf in leaves(part) if isinstance(leaf, Ref)]
+
+
+def stem(name: str) -> str:
+    """A value's name in the source. Whatever follows a `%` only makes it unique."""
+    return name.partition("%")[0]

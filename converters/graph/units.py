@@ -1,0 +1,111 @@
+"""A model while it is being converted: a tree of units, whose graphs refer to tensors and units directly."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from converters.formats.checkpoint import Framework
+from converters.graph import nodes
+from converters.graph.nodes import Graph
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Tensor:
+    """A stored tensor, in the source's layout. A tied one is one object in several units."""
+
+    name: str
+    array: np.ndarray
+    kind: Literal["parameter", "buffer", "constant"]
+
+
+def constant(name: str, array: np.ndarray) -> Tensor | nodes.Literal:
+    """A scalar or a short list of sizes goes into the graph itself. Anything larger may be a weight."""
+    is_sizes = array.ndim == 1 and array.size <= 16 and array.dtype.kind in "iu"
+    return nodes.Literal.of(array) if array.ndim == 0 or is_sizes else Tensor(name, array, "constant")
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class State:
+    """An attribute that scripted code assigns to. `get_state` and `set_state` nodes reach it."""
+
+    initial: Any
+
+
+class Part(NamedTuple):
+    """One of `count` equal pieces along `axis`."""
+
+    axis: int = 0
+    piece: int = 0
+    pieces: int = 1
+
+
+class Binding(NamedTuple):
+    """Fills the slot that the layout table calls `slot` for `framework`, in a layer or in its child `owner`."""
+
+    slot: str
+    tensor: Tensor
+    framework: Framework = "torch"
+    owner: str = ""
+    part: Part = Part()
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """A Flax layer that is yet to be built. A bias or a scale that no binding fills is left out."""
+
+    cls: type
+    arguments: tuple[tuple[str, Any], ...]
+    bindings: tuple[Binding, ...]
+
+    @classmethod
+    def of(cls, kind: type, /, *bindings: Binding, **arguments: Any) -> "Layer":
+        return cls(kind, tuple(arguments.items()), tuple(b for b in bindings if b.tensor is not None))
+
+    @property
+    def tensors(self) -> set[Tensor]:
+        return {binding.tensor for binding in self.bindings}
+
+
+Shape = tuple[int | str | None, ...]
+"""Each size is a number, a symbol that stands for the same size wherever it occurs, or unknown."""
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Unit:
+    """A module of the source. It has graphs, or a pass has made it a `layer`."""
+
+    kind: str = ""
+    members: dict[str, "Unit | Tensor | State"] = dataclasses.field(default_factory=dict)
+    methods: dict[str, Graph] = dataclasses.field(default_factory=dict)
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The source module's plain attributes, where the file has them."""
+    shapes: Mapping[str, Shape] = dataclasses.field(default_factory=dict)
+    """The shapes of the values in its graphs, where the file has them."""
+    layer: Layer | None = None
+    moved: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    """Children that are now inside a fused layer, with their new paths."""
+
+    @property
+    def children(self) -> dict[str, "Unit"]:
+        return {name: member for name, member in self.members.items() if isinstance(member, Unit)}
+
+    def walk(self, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], "Unit"]]:
+        """This unit and all below it, children first."""
+        for name, child in self.children.items():
+            yield from child.walk((*path, name))
+        yield path, self
+
+    def descend(self, path: list[str]) -> "Unit":
+        """The unit at `path`, made if it is not there."""
+        unit = self
+        for name in path:
+            child = unit.members.setdefault(name, Unit(shapes=self.shapes))
+            if not isinstance(child, Unit):
+                raise ValueError(f"{name!r} names both a tensor and a module")
+            unit = child
+        return unit
+
+    def calls(self) -> Iterator[nodes.Callee]:
+        return (node.args[0] for graph in self.methods.values() for node in graph.walk() if node.op == "call")

@@ -1,0 +1,43 @@
+"""Thin subclasses of stock layers, for what PyTorch's and Paddle's can do and Flax's cannot."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+
+class Embed(nnx.Embed):
+    """An embedding whose padding row gets no gradient, and that gives NaN for a negative id as for a large one."""
+
+    def __init__(self, num_embeddings: int, features: int, *, padding_idx: int | None = None, **options: Any) -> None:
+        super().__init__(num_embeddings, features, **options)
+        self.padding_idx = padding_idx
+
+    def __call__(self, inputs: Int[Array, "*batch"], *args: Any, **kwargs: Any) -> Float[Array, "*batch features"]:
+        ids = jnp.asarray(inputs)
+        rows = super().__call__(jnp.where(ids < 0, self.num_embeddings, ids), *args, **kwargs)
+        if self.padding_idx is None:
+            return rows
+        return jnp.where(ids[..., None] == self.padding_idx, jax.lax.stop_gradient(rows), rows)
+
+
+class PaddedConv(nnx.Conv):
+    """A convolution that first pads its input by `margins`, in one of the modes of `jnp.pad`."""
+
+    def __init__(self, *args: Any, margins: tuple[tuple[int, int], ...], mode: str, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.margins = margins
+        self.mode = mode
+
+    def __call__(self, inputs: Array, *args: Any, **kwargs: Any) -> Array:
+        widths = [(0, 0)] * (inputs.ndim - len(self.margins) - 1) + [*self.margins, (0, 0)]
+        return super().__call__(jnp.pad(inputs, widths, self.mode), *args, **kwargs)
+
+
+class Identity(nnx.Module):
+    """The output projection of attention whose source has none in the same module."""
+
+    def __call__(self, x: Array) -> Array:
+        return x

@@ -1,0 +1,112 @@
+"""Attention as a function, and what the graph needs around a fused `MultiHeadAttention`."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Shaped
+
+from converters.ops.registry import operator
+from converters.ops.training import Rng
+from fusedops.kernels.attention import attention
+from fusedops.kernels.dropout import Dropout
+from fusedops.kernels.scores import Masks
+
+
+@operator()
+def scaled_dot_product_attention(
+    query: Float[Array, "*batch queries depth"],
+    key: Float[Array, "*batch keys depth"],
+    value: Float[Array, "*batch keys width"],
+    attn_mask: Shaped[Array, "*#batch #queries #keys"] | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    train: bool = True,
+    rng: Rng,
+) -> Float[Array, "*batch queries width"]:
+    if enable_gqa:
+        key, value = (x.repeat(query.shape[-3] // x.shape[-3], axis=-3) for x in (key, value))
+    if scale is not None:
+        query = query * (scale * math.sqrt(query.shape[-1]))
+    batch = jnp.broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
+
+    def four_axes(x: Array) -> Array:
+        if len(batch) <= 2:
+            return lax.broadcast_to_rank(x, 4)
+        x = lax.broadcast_to_rank(x, len(batch) + 2)
+        return jnp.broadcast_to(x, (*batch[:-1], *x.shape[-3:])).reshape(math.prod(batch[:-1]), *x.shape[-3:])
+
+    dtype = jnp.result_type(query, key, value)
+    operands = (jnp.broadcast_to(x.astype(dtype), (*batch, *x.shape[-2:])) for x in (query, key, value))
+    query, key, value = (four_axes(x).swapaxes(1, 2) for x in operands)
+    masks = () if attn_mask is None else (four_axes(jnp.asarray(attn_mask)),)
+    output, _ = attention(
+        query,
+        key,
+        value,
+        Masks(keep=masks) if masks and masks[0].dtype == bool else Masks(add=masks),
+        causal_offset=0 if is_causal else None,
+        dropout=Dropout(rng(), dropout_p) if train and dropout_p else None,
+        precision=jax.config.jax_default_matmul_precision,
+    )
+    return output.swapaxes(1, 2).reshape(*batch, output.shape[1], output.shape[3])
+
+
+@operator("fusedops.scores_mask")
+def scores_mask(mask: Array | None, form: str, heads: int | None, appended: int) -> Array | None:
+    """A mask as floats to add to scores of `[batch, heads, queries, keys]`.
+
+    Args:
+      mask: broadcasts to the scores of the source.
+      form: "add", "hide" (True hides), or "keep" (True keeps, and floats are added).
+      heads: given if the source had batch and heads on one axis.
+      appended: the number of keys at the end that the layer appends itself, and that the mask leaves visible.
+    """
+    if mask is None:
+        return None
+    mask = jnp.asarray(mask)
+    if form == "hide" or (form == "keep" and mask.dtype == bool):
+        mask = jnp.where(mask, *((-jnp.inf, 0.0) if form == "hide" else (0.0, -jnp.inf)))
+    if heads and mask.ndim == 3 and len(mask) > 1:
+        mask = mask.reshape(-1, heads, *mask.shape[1:])
+    mask = lax.broadcast_to_rank(mask.astype(jnp.result_type(mask, float)), 4)
+    return mask[..., :-appended] if appended else mask
+
+
+@operator("fusedops.match_batches")
+def match_batches(inputs: list[Array], axis: int) -> list[Array]:
+    """A product broadcasts a batch of one, such as learned queries. The fused layer does not."""
+    size = max(x.shape[axis] for x in inputs)
+    return [x.repeat(size, axis) if x.shape[axis] == 1 < size else x for x in inputs]
+
+
+class Nested(NamedTuple):
+    """The padded form of the nested tensor that `nn.TransformerEncoder` makes on its fast path."""
+
+    values: Float[Array, "batch steps width"]
+    padding: Bool[Array, "batch steps"]
+
+
+@operator("_nested_tensor_from_mask")
+def nest(values: Array, real: Array, mask_check: bool = True) -> Nested:
+    return Nested(values, jnp.arange(real.shape[1])[None] >= real.sum(1, keepdims=True))
+
+
+@operator("fusedops.unnest")
+def unnest(x: Nested | Array) -> tuple[Array, Array]:
+    return (x.values, x.padding) if isinstance(x, Nested) else (x, jnp.zeros(x.shape[:2], bool))
+
+
+@operator("fusedops.nest_like")
+def nest_like(values: Array, model: Nested | Array) -> Nested | Array:
+    return Nested(values, model.padding) if isinstance(model, Nested) else values
+
+
+@operator()
+def to_padded_tensor(x: Nested, padding: float, output_size: list[int] | None = None) -> Array:
+    return jnp.where(x.padding[..., None], padding, x.values)

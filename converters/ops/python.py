@@ -1,0 +1,157 @@
+"""What scripted code does to Python numbers, strings, lists and dicts. One name often serves tensors too."""
+
+import collections
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from converters.errors import ConversionError, InputError, printable
+
+MAX_LENGTH = 1_000_000
+"""Of a list or a string that a model builds, and of an integer in bits."""
+
+
+def _check_length(length: float) -> None:
+    if length > MAX_LENGTH:
+        raise ConversionError(f"it builds a list, a string or a number longer than {MAX_LENGTH:,}")
+
+
+def _length(value: Any) -> int:
+    return value.bit_length() if isinstance(value, int) else len(value) if isinstance(value, Sequence) else 0
+
+
+def _add(a: Any, b: Any, alpha: float = 1) -> Any:
+    _check_length(_length(a) + _length(b))
+    return a + (b if alpha == 1 else alpha * b)
+
+
+def _multiply(a: Any, b: Any) -> Any:
+    a, b = (b, a) if isinstance(b, Sequence) else (a, b)
+    _check_length(len(a) * b if isinstance(a, Sequence) else _length(a) + _length(b))
+    return a * b
+
+
+def _divide(a: float, b: float, rounding_mode: str | None = None) -> float:
+    if rounding_mode is None:
+        return a / b
+    return a // b if rounding_mode == "floor" or (a < 0) == (b < 0) else -(-a // b)
+
+
+def _extend(items: list, more: list) -> list:
+    items[:] = _add(items, list(more))
+    return items
+
+
+def _format(template: str, *values: Any) -> str:
+    """TorchScript knows only `{}`. Python's own `format` would let a file reach attributes."""
+    pieces = template.split("{}", len(values))
+    text = "".join(piece + str(value) for piece, value in zip(pieces, (*values, ""), strict=False))
+    _check_length(len(text))
+    return text
+
+
+def _raise(message: str, kind: str | None = None) -> None:
+    raise InputError(f"The model's own code refuses this input: {printable(str(message))}")
+
+
+def _unsupported(what: str) -> None:
+    raise ConversionError(f"{printable(what)} is not supported")
+
+
+def _field(record: Any, name: str) -> Any:
+    return record[name] if isinstance(record, dict) else record[record._fields.index(name)]
+
+
+@functools.cache
+def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple(name if name.isidentifier() else "Output", fields, rename=True)
+
+
+@jax.tree_util.register_pytree_node_class
+class Fields(dict):
+    """Stands for an output class of the source, such as those of Transformers. Read it by name or by position."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    def __missing__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            raise KeyError(key)
+        return tuple(self.values())[key]
+
+    def tree_flatten(self) -> tuple[tuple, tuple]:
+        return tuple(self.values()), tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, keys: tuple, values: tuple) -> "Fields":
+        return cls(zip(keys, values, strict=True))
+
+
+ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "add": _add,
+    "sub": lambda a, b, alpha=1: a - alpha * b,
+    "rsub": lambda a, b, alpha=1: b - alpha * a,
+    "mul": _multiply,
+    "div": _divide,
+    "floor_divide": operator.floordiv,
+    "remainder": lambda a, b: _format(a.replace("%s", "{}").replace("%d", "{}"), b) if isinstance(a, str) else a % b,
+    "neg": operator.neg,
+}
+
+_MUTATORS: dict[str, Callable[..., Any]] = {
+    "append": lambda items, item: items.append(item) or items,
+    "add_": _extend,
+    "extend": _extend,
+    "insert": list.insert,
+    "pop": lambda container, *key: container.pop(*key),
+    "clear": lambda container: container.clear(),
+    "reverse": list.reverse,
+    "update": dict.update,
+    "_set_item": lambda container, key, value: operator.setitem(container, key, value) or container,
+    "delete": operator.delitem,
+}
+
+WRITES = frozenset({*_MUTATORS, "raise", "unsupported", "check_sizes", "check_constant", "_assert"})
+"""Operators that must run even if nothing reads their result."""
+
+MUTATORS = frozenset(_MUTATORS)
+
+PYTHON: dict[str, Callable[..., Any]] = {
+    **ARITHMETIC,
+    **_MUTATORS,
+    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "getitem", "floordiv")},
+    **{f"__{name}__": getattr(operator, f"__{name}__") for name in ("and", "or", "xor", "not", "contains")},
+    **{name: getattr(math, name) for name in ("floor", "ceil", "trunc", "sqrt", "exp", "log", "sin", "cos", "pow")},
+    **{call.__name__: call for call in (int, float, bool, str, len, list, abs, min, max, sum, any, all, sorted)},
+    "__is__": operator.is_,
+    "__isnot__": operator.is_not,
+    "__range_length": lambda start, stop, step: len(range(start, stop, step)),
+    "__derive_index": lambda index, start, step: start + index * step,
+    "round": lambda number: float(round(number)),
+    "identity": lambda value: value,
+    "copy": lambda container: container.copy(),
+    "index": lambda items, item: items.index(item),
+    "slice": lambda items, start=None, end=None, step=1: items[start:end:step],
+    "list_with_default": lambda sizes, defaults: list(sizes),
+    "dict": lambda pairs=(): dict(pairs),
+    "keys": lambda table: list(table),
+    "values": lambda table: list(table.values()),
+    "items": lambda table: list(table.items()),
+    "get": dict.get,
+    "field": _field,
+    "fields": Fields,
+    "named_tuple": lambda name, fields, values: _named_tuple(name, tuple(fields))(*values),
+    "format": _format,
+    "device": lambda name, index=None: "cpu",
+    "type": lambda device: "cpu",
+    "is_autocast_enabled": lambda *device: False,
+    "raise": _raise,
+    "unsupported": _unsupported,
+    "_assert": lambda holds, message="": holds or _raise(message),
+}

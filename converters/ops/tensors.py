@@ -1,0 +1,88 @@
+"""A tensor's shape and dtype, copies and casts, and the ways between tensors and Python numbers."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from converters.ops.dtypes import CODES, DtypeCode, narrow, to_dtype
+from converters.ops.registry import operator
+
+QUERIES = {
+    "size": lambda x, dim=None: list(x.shape) if dim is None else x.shape[dim],
+    "dim": lambda x: x.ndim,
+    "numel": lambda x: x.size,
+    "len": lambda x: x.shape[0],
+    "is_floating_point": lambda x: bool(jnp.issubdtype(x.dtype, jnp.floating)),
+    "is_complex": lambda x: bool(jnp.issubdtype(x.dtype, jnp.complexfloating)),
+    "device": lambda x: "cpu",
+    "is_cpu": lambda x: True,
+    "is_cuda": lambda x: False,
+    "is_nested": lambda x: False,
+    "is_sparse": lambda x: False,
+    "requires_grad": lambda x: bool(jnp.issubdtype(x.dtype, jnp.inexact)),
+}
+"""Operators that read no element."""
+
+for _name, _query in QUERIES.items():
+    operator(_name)(_query)
+
+
+@operator()
+def dtype(x: Array) -> int:
+    # Without 64 bits in JAX, a tensor of indices is int32 here and was int64 in the source.
+    name = "int64" if x.dtype == to_dtype("int64") else x.dtype.name
+    return next(code for code, known in CODES.items() if known == name)
+
+
+def _concrete(x: Array) -> np.ndarray:
+    return np.asarray(jax.core.concrete_or_error(None, x))
+
+
+operator("item", "_local_scalar_dense")(lambda x: _concrete(x).item())
+operator("tolist")(lambda x: _concrete(x).tolist())
+operator("int")(lambda x: int(_concrete(x).item()))
+operator("float")(lambda x: float(_concrete(x).item()))
+operator("bool", "is_nonzero")(lambda x: bool(_concrete(x).item()))
+
+
+@operator("NumToTensor")
+def from_number(value: int | float) -> np.ndarray:
+    return np.array(value)
+
+
+@operator("tensor", "as_tensor")
+def tensor(data: Any, dtype: DtypeCode | None = None) -> np.ndarray | Array:
+    if isinstance(data, jax.Array | np.ndarray):
+        return to(data, dtype)
+    array = narrow(np.array(data), "A constant")
+    return array.astype(to_dtype(dtype, np.float32 if array.dtype.kind == "f" else array.dtype))
+
+
+@operator("clone", "lift_fresh_copy", "alias_copy")
+def clone(x: Array, *, channels_last: bool = False) -> Array:
+    return x
+
+
+@operator("alias", "lift_fresh", "cpu", "cuda", "resolve_conj", "resolve_neg", passes_through=True)
+def alias(x: Array, *ignored: Any, channels_last: bool = False) -> Array:
+    return x
+
+
+@operator("to", "type_as", passes_through=True)
+def to(x: Array, *how: Any, dtype: DtypeCode | None = None, copy: bool = False, channels_last: bool = False) -> Array:
+    """`how` is a device, a dtype, both, or a tensor to match, and then the flags `non_blocking` and `copy`."""
+    flags = [argument for argument in how if isinstance(argument, bool)]
+    codes = [argument for argument in how if type(argument) is int]
+    models = [argument.dtype for argument in how if hasattr(argument, "dtype")]
+    wanted = to_dtype(codes[0] if codes else dtype, models[0] if models else x.dtype)
+    if wanted != x.dtype:
+        return x.astype(wanted)
+    return x.copy() if copy or flags[1:2] == [True] else x
+
+
+@operator("_to_copy")
+def to_copy(x: Array, *, dtype: DtypeCode | None = None, channels_last: bool = False) -> Array:
+    return to(x, dtype=dtype)

@@ -1,0 +1,65 @@
+"""Operators that behave differently in training: batch norm and the dropouts. Passes turn most into layers."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from converters.ops.registry import Updates, operator
+from fusedops.kernels.devices import accumulator
+from fusedops.kernels.dropout import Dropout
+from fusedops.kernels.normalization import PerChannel, center, center_on_batch, gain, rescale
+
+Rng = Callable[[], PRNGKeyArray]
+
+
+@operator()
+def batch_norm(
+    x: Float[Array, "*shape"],
+    weight: PerChannel | None,
+    bias: PerChannel | None,
+    running_mean: PerChannel | None,
+    running_var: PerChannel | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool = False,
+    *,
+    unbiased: bool = True,
+    channels_last: bool = False,
+) -> Updates:
+    axis, wide, updates = x.ndim - 1 if channels_last else 1, x.astype(accumulator(x.dtype)), {}
+    if training or running_mean is None or running_var is None:
+        centered, mean, var = center_on_batch(wide, axis, None)
+        count = x.size // x.shape[axis]
+        if running_mean is not None and running_var is not None:
+            spread = var * (count / (count - unbiased))
+            for index, old, new in ((3, running_mean, mean), (4, running_var, spread)):
+                updates[index] = (1 - momentum) * old + momentum * jax.lax.stop_gradient(new)
+    else:
+        centered, var = center(wide, running_mean, axis), running_var.astype(wide.dtype)
+    return Updates(rescale(centered, gain(var, weight, eps), bias, axis).astype(x.dtype), updates)
+
+
+@operator(passes_through=True)
+def dropout(x: Array, p: float, train: bool, *, rng: Rng, channels_last: bool = False) -> Array:
+    return Dropout(rng(), p)(x) if train and p else x
+
+
+@operator(passes_through=True)
+def feature_dropout(x: Array, p: float, train: bool, *, rng: Rng) -> Array:
+    """Drops whole channels."""
+    return x * Dropout(rng(), p)(jnp.ones(x.shape[:2] + (1,) * (x.ndim - 2), x.dtype)) if train and p else x
+
+
+@operator(passes_through=True)
+def alpha_dropout(x: Array, p: float, train: bool, *, rng: Rng) -> Array:
+    """Sets elements to the floor of SELU, and restores the mean and the variance."""
+    if not (train and p):
+        return x
+    if p == 1:
+        return jnp.zeros_like(x)
+    floor = -1.7580993408473766
+    kept = jnp.where(jax.random.bernoulli(rng(), 1 - p, x.shape), x, floor)
+    return (kept - floor * p) * ((1 - p) * (1 + p * floor**2)) ** -0.5

@@ -1,0 +1,1 @@
+"""Runs graphs in Python while JAX traces."""

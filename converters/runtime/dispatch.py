@@ -1,0 +1,117 @@
+"""Applies one operator to handles: in place or as a view, channels last if it can, and concretely if it is tiny."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from converters.errors import ConversionError
+from converters.ops.dtypes import narrow
+from converters.ops.python import ARITHMETIC, PYTHON
+from converters.ops.registry import OPERATORS, Operator, Updates, pure_form
+from converters.ops.tensors import QUERIES
+from converters.runtime.handles import Handle, handles, nested_map, unwrap, wrap
+
+_MAX_CONCRETE = 64
+
+
+def is_supported(op: str) -> bool:
+    return op in PYTHON or pure_form(op) in OPERATORS
+
+
+def apply(op: str, args: tuple, kwargs: dict[str, Any], rng: Callable[[], Any], with_gradients: bool = True) -> Any:
+    name = pure_form(op)
+    if op in PYTHON and (name not in OPERATORS or not any(isinstance(arg, Handle) for arg in args)):
+        return PYTHON[op](*args, **kwargs)
+    if name not in OPERATORS:
+        raise ConversionError("this operator is not supported; add it with `converters.register_operator`")
+    if name in QUERIES and isinstance(args[0], Handle):
+        return QUERIES[name](args[0].outline(), *args[1:], **kwargs)
+    operator = OPERATORS[name]
+    destination = args[0] if name != op else kwargs.pop("out", None)
+    if operator.view:
+        return _view(name, operator, args, kwargs, in_place=name != op)
+    if "rng" in operator.signature.parameters:
+        kwargs["rng"] = rng
+    result = _size_arithmetic(name, args, kwargs) or _compute(operator, args, kwargs)
+    if destination is None:
+        return result if with_gradients or (args and result is args[0]) else without_gradients(result)
+    if result is not destination:
+        destination.write(result, with_gradients)
+    return destination
+
+
+def without_gradients(value: Any) -> Any:
+    def stop(handle: Handle) -> Handle:
+        array = handle.stored()
+        return Handle(jax.lax.stop_gradient(array), handle.channels_last) if isinstance(array, jax.Array) else handle
+
+    return unwrap(value, stop)
+
+
+def _view(name: str, operator: Operator, args: tuple, kwargs: dict[str, Any], in_place: bool) -> Any:
+    base, (rest, options) = args[0], unwrap((args[1:], kwargs))
+
+    def take(array: Any, index: int | None = None) -> Any:
+        views = operator.function(array, *rest, **options)
+        return views if index is None else views[index]
+
+    if in_place:
+        base.become(name, take)
+        return base
+    views = take(base.read())
+    if isinstance(views, list):
+        return [base.view(name, functools.partial(take, index=index), view) for index, view in enumerate(views)]
+    return base.view(name, take, views)
+
+
+def _size_arithmetic(name: str, args: tuple, kwargs: dict[str, Any]) -> Handle | None:
+    """A trace computes its sizes with scalar tensors of 64 bits. Python does that exactly, and compiles nothing."""
+    if name not in ARITHMETIC:
+        return None
+    operands = [np.array(arg) if isinstance(arg, int | float) else arg.stored() for arg in args if arg is not None]
+    if not all(isinstance(x, np.ndarray) and x.shape == () and x.dtype in (np.int64, np.float64) for x in operands):
+        return None
+    if name in ("div", "floor_divide", "remainder") and operands[1] == 0:
+        return None
+    return Handle(np.array(ARITHMETIC[name](*(x.item() for x in operands), **kwargs)))
+
+
+def _compute(operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
+    inputs = list(handles((args, kwargs)))
+    takes_flag = "channels_last" in operator.signature.parameters
+    movable = inputs if operator.elementwise else list(handles(args[:1])) if takes_flag else []
+    rank = max((len(handle.shape) for handle in movable), default=0)
+    last = any(handle.channels_last and len(handle.shape) == rank for handle in movable)
+    last &= operator.elementwise or all(len(handle.shape) == rank for handle in movable)
+
+    def read(handle: Handle) -> Any:
+        array = handle.read_channels_last(rank) if last and handle in movable else handle.read()
+        return narrow(array, "A constant") if isinstance(array, np.ndarray) else array
+
+    arrays, options = unwrap((args, kwargs), read)
+    run = functools.partial(operator.function, *arrays, **options, **({"channels_last": last} if takes_flag else {}))
+    result = run()
+    if isinstance(result, Updates):
+        for index, array in result.arguments.items():
+            args[index].write(Handle(array))
+        result = result.result
+    if operator.passes_through and result is arrays[0]:
+        return args[0]
+    if "rng" not in kwargs and all(isinstance(handle.stored(), np.ndarray) for handle in inputs):
+        result = _concretely(run, result)
+    reordered = bool(movable) and any(handle.reordered for handle in inputs)
+    return wrap(result, channels_last=last, reordered=reordered)
+
+
+def _concretely(run: Callable[[], Any], result: Any) -> Any:
+    """`result` as a NumPy array if it could be a size or a list of sizes, which must stay known under `jit`."""
+    if not isinstance(result, jax.Array):
+        return nested_map(lambda leaf: np.asarray(leaf) if isinstance(leaf, np.generic) else leaf, result)
+    if result.size > (1 if jnp.issubdtype(result.dtype, jnp.inexact) else _MAX_CONCRETE):
+        return result
+    with jax.ensure_compile_time_eval():
+        return np.asarray(run() if isinstance(result, jax.core.Tracer) else result)

@@ -1,0 +1,277 @@
+"""The one executor: it walks a graph, and calls the modules and operators that its nodes name."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from converters.errors import ConversionError, InputError, printable
+from converters.graph.nodes import Argument, Callee, Graph, Items, Literal, Node, Ref, Target, Training
+from converters.ops.dtypes import narrow
+from converters.runtime import dispatch
+from converters.runtime.handles import Handle, nested_map, unwrap, wrap
+from converters.runtime.variables import Member, Path, Static, Weight
+
+MAX_ITERATIONS = 100_000
+"""Of all scripted loops in one call together."""
+
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+
+
+class GraphModule(nnx.Module):
+    """What the executor needs of a module that has graphs."""
+
+    _methods: tuple[tuple[str, Graph], ...]
+    dtype: Any
+    precision: Any
+    rngs: nnx.RngStream | None
+
+
+class Run:
+    """What one call of a model shares among the graphs that it reaches."""
+
+    def __init__(self) -> None:
+        self.with_gradients = True
+        self.taps: dict[int, Any] = {}
+        self.iterations = 0
+        self.opened: dict[int, tuple[nnx.Variable, Any, Any]] = {}
+        """For each Variable that was read: itself, its value now, and what that held at first."""
+
+    def open(self, variable: nnx.Variable, dtype: Any) -> Any:
+        if id(variable) not in self.opened:
+            value = variable.get_value()
+            if dtype is not None and isinstance(variable, nnx.Param):
+                value = value.astype(dtype)
+            plain = nested_map(lambda leaf: leaf.value if isinstance(leaf, Static) else leaf, value)
+            self.opened[id(variable)] = variable, wrap(plain), plain
+        return self.opened[id(variable)][1]
+
+    def close(self) -> None:
+        """Stores what the graphs assigned or wrote to."""
+        for variable, value, before in self.opened.values():
+            after = to_arrays(value)
+            (old, old_nesting), (new, new_nesting) = jax.tree.flatten(before), jax.tree.flatten(after)
+            if old_nesting != new_nesting or any(a is not b for a, b in zip(old, new, strict=True)):
+                if isinstance(variable, nnx.Param):
+                    after = after.astype(variable.dtype)
+                variable.set_value(to_state(after))
+
+
+def to_state(value: Any) -> Any:
+    return nested_map(lambda leaf: Static(leaf) if isinstance(leaf, int | float | str) else leaf, value)
+
+
+def to_arrays(value: Any) -> Any:
+    """Handles as the JAX arrays that a layer or the user gets."""
+
+    def read(handle: Handle) -> jax.Array:
+        array = handle.read()
+        return jnp.asarray(narrow(array, "A constant")) if isinstance(array, np.ndarray) else array
+
+    return unwrap(value, read)
+
+
+class Frame:
+    """One method of one module, running."""
+
+    def __init__(self, run: Run, module: GraphModule, path: Path = ()) -> None:
+        self.run, self.module, self.path = run, module, path
+        self.values: dict[str, Any] = {}
+
+    def call(self, method: str, args: tuple, kwargs: dict[str, Any]) -> Any:
+        methods = dict(self.module._methods)
+        # A trace names the second call of a module `forward1`, and a script its overloads `forward__0`.
+        name = method if method in methods else next((name for name in methods if name.startswith("forward")), None)
+        if name is None:
+            raise InputError(f"{self._place()} has no code: the source holds it but never calls it.")
+        graph = methods[name]
+        given = dict(zip(graph.inputs, args, strict=False))
+        self.values = {name: self.evaluate(value) for name, value in graph.defaults.items()} | given | kwargs
+        if len(args) > len(graph.inputs) or given.keys() & kwargs.keys() or self.values.keys() != set(graph.inputs):
+            came = f"{len(args)} by position" + (f" and {list(kwargs)} by name" if kwargs else "")
+            raise TypeError(f"{self._place()} takes the inputs {list(graph.inputs)}, but got {came}.")
+        with _precision(self.module.precision):
+            return self.block(graph)
+
+    def block(self, graph: Graph) -> Any:
+        for node in graph.nodes:
+            control = CONTROL.get(node.op)
+            with self._blaming(node):
+                self.bind(node.target, control(self, node) if control else self._operator(node))
+        return self.evaluate(graph.output)
+
+    def bind(self, target: Target, value: Any) -> None:
+        if isinstance(target, str):
+            self.values[target] = value
+        elif target:
+            for pair in zip(target, value, strict=True):
+                self.bind(*pair)
+
+    def evaluate(self, argument: Argument) -> Any:
+        match argument:
+            case Ref(name):
+                return self.values[name]
+            case tuple():
+                return (list if isinstance(argument, Items) else tuple)(map(self.evaluate, argument))
+            case Member(path):
+                return self.run.open(self._follow(path), self.module.dtype)
+            case Weight(paths, layout, axis):
+                parts = [layout.to_source(self._follow(path)[...]) for path in paths]
+                whole = jnp.concatenate(parts, axis) if len(parts) > 1 else parts[0]
+                handle = Handle(whole.astype(self.module.dtype or whole.dtype))
+                handle.writable = False
+                return handle
+            case Literal():
+                return Handle(argument.array)
+            case Training(flag):
+                return not getattr(self.module, flag)
+        return argument
+
+    def _follow(self, path: Path) -> Any:
+        try:
+            return functools.reduce(getattr, path, self.module)
+        except AttributeError:
+            raise ConversionError(f"it needs `{'.'.join(path)}`, which has been removed or replaced") from None
+
+    def _keywords(self, node: Node) -> dict[str, Any]:
+        return {name: self.evaluate(value) for name, value in node.kwargs.items()}
+
+    def _operator(self, node: Node) -> Any:
+        args, rng = self.evaluate(node.args), self.module.rngs
+        return dispatch.apply(node.op, args, self._keywords(node), rng, self.run.with_gradients)  # type: ignore[arg-type]
+
+    def _call(self, node: Node) -> Any:
+        callee: Callee = node.args[0]
+        module, args, kwargs = self._follow(callee.module), self.evaluate(node.args[1:]), self._keywords(node)
+        with jax.named_scope(".".join(callee.module)):
+            if isinstance(module, GraphModule):
+                return Frame(self.run, module, self.path + callee.module).call(callee.method, args, kwargs)
+            function = module if callee.method.startswith("forward") else getattr(module, callee.method)
+            if callee.channel_axis is None:
+                result = wrap(function(*to_arrays(args), **to_arrays(kwargs)))
+            else:
+                result = _channels_last(function, args[0], callee.channel_axis)
+        return result if self.run.with_gradients else dispatch.without_gradients(result)
+
+    def _if(self, node: Node) -> Any:
+        condition, then, otherwise = node.args
+        return self.block(then if self._truth(condition) else otherwise)
+
+    def _truth(self, condition: Argument) -> bool:
+        return bool(unwrap(self.evaluate(condition)))
+
+    def _cond(self, node: Node) -> Any:
+        """Unlike `if`, it may branch on a traced value."""
+        condition, opened = unwrap(self.evaluate(node.args[0])), self.run.opened
+        if not isinstance(condition, jax.core.Tracer):
+            return self._if(node)
+
+        def branch(graph: Graph) -> Any:
+            self.run.opened = dict(opened)  # what a branch opens must not outlive its trace
+            return to_arrays(self.block(graph))
+
+        result = jax.lax.cond(condition.reshape(()), *(functools.partial(branch, graph) for graph in node.blocks))
+        self.run.opened = opened
+        return wrap(result)
+
+    def _loop(self, node: Node) -> Any:
+        """The body takes the index and the carried values, and returns whether to go on and their next values."""
+        count, going, carried = self.evaluate(node.args[:3])
+        body, index = node.args[3], 0
+        while (count is None or index < count) and unwrap(going):
+            self.run.iterations += 1
+            if max(self.run.iterations, count or 0) > MAX_ITERATIONS:
+                raise ConversionError(f"its loops run over {MAX_ITERATIONS:,} times, and each turn is unrolled")
+            self.bind(body.inputs, (index, *carried))
+            going, *carried = self.block(body)
+            index += 1
+        return carried
+
+    def _set_state(self, node: Node) -> None:
+        variable = self._follow(node.args[0].path)
+        self.run.open(variable, None)
+        self.run.opened[id(variable)] = variable, self.evaluate(node.args[1]), self.run.opened[id(variable)][2]
+
+    def _set_grad_enabled(self, node: Node) -> None:
+        self.run.with_gradients = self.evaluate(node.args[0])
+
+    def _tap(self, node: Node) -> None:
+        self.run.taps[node.args[0]] = to_arrays(self.evaluate(node.args[1]))
+
+    def _tapped(self, node: Node) -> Any:
+        if node.args[0] not in self.run.taps:
+            raise ConversionError(f"the output {node.args[1]!r} was not computed for these inputs")
+        return wrap(self.run.taps[node.args[0]])
+
+    def _is_instance(self, node: Node) -> bool:
+        kinds = {"Tensor": Handle, "List": list, "Tuple": tuple, "Dict": dict, "NoneType": type(None)}
+        kinds |= {kind.__name__: kind for kind in (int, float, bool, str, list, tuple, dict)}
+        return type(self.evaluate(node.args[0])) in [kinds.get(name) for name in node.args[1]]
+
+    def _place(self) -> str:
+        return printable(f"`{'.'.join(self.path)}`") if self.path else "The model"
+
+    @contextlib.contextmanager
+    def _blaming(self, node: Node) -> Iterator[None]:
+        """Names the innermost layer in any error."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, InputError) or hasattr(error, "is_blamed"):
+                raise
+            action = ".".join(node.args[0].module) if node.op == "call" else node.op
+            where = printable(f"{self._place()} failed at `{action}`")
+            if isinstance(error, _NEEDS_VALUES):
+                blamed: Exception = ConversionError(
+                    f"{where}: it needs a value that is not known under `jit`. Close over Python numbers instead of "
+                    "passing them to `jit`. If a branch or a shape depends on the data, call the model without `jit`."
+                )
+            elif isinstance(error, OverflowError):
+                blamed = ConversionError(f"{where}: an integer does not fit in 32 bits. Set `jax_enable_x64` first.")
+            elif isinstance(error, ConversionError):
+                blamed = ConversionError(f"{where}: {str(error).rstrip('.')}.")
+            else:
+                error.add_note(f"{where}.")
+                error.is_blamed = True  # type: ignore[attr-defined]
+                raise
+            blamed.is_blamed = True  # type: ignore[attr-defined]
+            raise blamed from error
+
+
+CONTROL = {
+    "call": Frame._call,
+    "if": Frame._if,
+    "cond": Frame._cond,
+    "loop": Frame._loop,
+    "get_state": lambda frame, node: frame.evaluate(node.args[0]),
+    "set_state": Frame._set_state,
+    "is_grad_enabled": lambda frame, node: frame.run.with_gradients,
+    "set_grad_enabled": Frame._set_grad_enabled,
+    "isinstance": Frame._is_instance,
+    "tap": Frame._tap,
+    "tapped": Frame._tapped,
+}
+"""The nodes that need more than their arguments."""
+
+
+def _precision(precision: Any) -> contextlib.AbstractContextManager:
+    if precision is None:
+        return contextlib.nullcontext()
+    return jax.default_matmul_precision(precision.name.lower() if isinstance(precision, jax.lax.Precision) else precision)
+
+
+def _channels_last(layer: Any, x: Handle, axis: int) -> Handle:
+    rank = len(x.shape)
+    if rank > 2 and axis % rank == 1:
+        return Handle(layer(jnp.asarray(x.read_channels_last(rank))), channels_last=True)
+    return Handle(jnp.moveaxis(layer(jnp.moveaxis(x.read(), axis, -1)), -1, axis))

@@ -1,0 +1,168 @@
+"""Tensors that can be written to and viewed, on top of arrays that cannot."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from converters.errors import ConversionError
+
+# These share memory with their input only if its strides allow it.
+_MAY_COPY = frozenset({"reshape", "reshape_as", "flatten", "contiguous"})
+_REORDER = frozenset("permute transpose swapaxes swapdims t numpy_T mT movedim moveaxis".split())  # noqa: SIM905
+_DETACH = frozenset({"detach", "data"})
+
+_AMBIGUOUS = (
+    "a tensor is written to, and whether that changes its reshaped twin depends on strides that the file does not "
+    "record; call `.clone()` before the write"
+)
+
+
+class Handle:
+    """One tensor of the source while a graph runs.
+
+    A view remembers how it was taken from its base. It is taken again once the base has changed, and a write to it is
+    scattered into the base.
+    """
+
+    def __init__(self, array: Any, channels_last: bool = False, reordered: bool = False) -> None:
+        self._array = array
+        self.channels_last = channels_last
+        """Axis 1 is stored last. Convolutions pass it on so, and the transposes between them never happen."""
+        self.reordered = reordered
+        """The source may have held it in another order than row by row."""
+        self.writable = True
+        self._base: Handle | None = None
+        self._ambiguous = self._viewed = False
+
+    def __str__(self) -> str:
+        return f"a tensor of shape {self.shape}"
+
+    def view(self, op: str, take: Callable[[Any], Any], array: Any) -> "Handle":
+        """The view that `take` has just made of this tensor."""
+        view = Handle(array, reordered=self.reordered or op in _REORDER)
+        view._base, view._op, view._take, view._seen = self, op, take, self.stored()
+        self._viewed = True
+        return view
+
+    def stored(self) -> Any:
+        if self._base is not None and self._base.stored() is not self._seen:
+            shares = self._shares_memory()
+            if shares:
+                self._array, self._seen = self._take(self._base.read()), self._base.stored()
+            else:
+                self._base, self._ambiguous = None, shares is None
+        if self._ambiguous:
+            raise ConversionError(_AMBIGUOUS)
+        return self._array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self._array.shape
+        return (shape[0], shape[-1], *shape[1:-1]) if self.channels_last else shape
+
+    def outline(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self._array.dtype)
+
+    def read(self) -> Any:
+        return jnp.moveaxis(self.stored(), -1, 1) if self.channels_last else self.stored()
+
+    def read_channels_last(self, rank: int) -> Any:
+        """The array with `rank` axes and axis 1 last. A scalar stays one, to keep its weak say in promotion."""
+        if not self.shape or (self.channels_last and len(self.shape) == rank):
+            return self.stored()
+        return jnp.moveaxis(self.read().reshape((1,) * (rank - len(self.shape)) + self.shape), 1, -1)
+
+    def write(self, new: "Handle", tracked: bool = True) -> None:
+        """Takes the elements of `new`. Unless `tracked`, gradients flow as if nothing had been written."""
+        old = self.stored()
+        if not self.writable:
+            raise ConversionError("it writes to a weight that a layer holds; pass fuse=False")
+        if new.shape != self.shape:
+            raise ValueError(f"a result of shape {new.shape} cannot be written to a tensor of shape {self.shape}")
+        if self._base is None and tracked:
+            self._array, self.channels_last = new.stored().astype(old.dtype), new.channels_last
+            return
+        array = new.read().astype(old.dtype)
+        if not tracked and jnp.issubdtype(old.dtype, jnp.inexact):
+            finite = jnp.where(jnp.isfinite(before := self.read()), before, 0)
+            array = jax.lax.stop_gradient(array) + (finite - jax.lax.stop_gradient(finite))
+        self._array, self.channels_last = array, False
+        if (base := self._base) is None:
+            return
+        if shares := self._shares_memory():
+            base.write(Handle(self._scatter(base.read())), self._op not in _DETACH)
+            self._seen = base.stored()
+        else:
+            self._base = None
+            if shares is None:
+                base._root()._ambiguous = True
+
+    def become(self, op: str, take: Callable[[Any], Any]) -> None:
+        """Turns into a view of what it was, as `squeeze_` makes a tensor do."""
+        if self._viewed:
+            raise ConversionError("it changes the shape of a tensor in place while other views of it exist")
+        former = Handle(None)
+        vars(former).update(vars(self))
+        vars(self).update(vars(former.view(op, take, take(former.read()))))
+
+    def _root(self) -> "Handle":
+        return self if self._base is None else self._base._root()
+
+    def _positions(self) -> np.ndarray:
+        """Each element's place in the root's memory. NumPy copies and strides them just as PyTorch does the data."""
+        if self._base is None:
+            return np.arange(self._array.size, dtype=np.int32).reshape(self.shape)
+        return self._take(self._base._positions())
+
+    def _shares_memory(self) -> bool | None:
+        assert self._base is not None
+        if self._op not in _MAY_COPY:
+            return True
+        if self._root().reordered:
+            return None
+        positions = self._base._positions()
+        return np.may_share_memory(positions, self._take(positions))
+
+    def _scatter(self, base: Any) -> Any:
+        places = self._take(np.arange(base.size, dtype=np.int32).reshape(base.shape))
+        if places.size == base.size and (places.ravel() == np.arange(base.size)).all():
+            return self._array.reshape(base.shape)
+        if isinstance(base, np.ndarray) and isinstance(self._array, np.ndarray):
+            base = base.copy()
+            base.flat[places] = self._array
+            return base
+        # Computed again by XLA, so that they are no constant in the program.
+        places = self._take(jnp.arange(base.size).reshape(base.shape))
+        return jnp.ravel(base).at[places].set(self._array).reshape(base.shape)
+
+
+def nested_map(change: Callable[[Any], Any], value: Any) -> Any:
+    """Applies `change` inside lists, tuples and dicts. Unlike `jax.tree.map`, it keeps the order of keys."""
+    if isinstance(value, dict):
+        return type(value)({key: nested_map(change, item) for key, item in value.items()})
+    if isinstance(value, list | tuple):
+        items = (nested_map(change, item) for item in value)
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+    return change(value)
+
+
+def handles(value: Any) -> Iterator[Handle]:
+    if isinstance(value, Handle):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from handles(item)
+
+
+def wrap(value: Any, **traits: bool) -> Any:
+    def one(leaf: Any) -> Any:
+        return Handle(leaf, **traits) if isinstance(leaf, jax.Array | np.ndarray) else leaf
+
+    return nested_map(one, value)
+
+
+def unwrap(value: Any, read: Callable[[Handle], Any] = Handle.read) -> Any:
+    return nested_map(lambda leaf: read(leaf) if isinstance(leaf, Handle) else leaf, value)

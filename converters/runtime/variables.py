@@ -1,0 +1,49 @@
+"""The Variables of a converted model, and the arguments by which a finished graph refers to them."""
+
+import dataclasses
+
+import jax
+from flax import nnx
+
+from converters.graph.units import Part
+from converters.layouts.slots import SAME, Layout
+
+Path = tuple[str, ...]
+
+
+class Buffer(nnx.Variable):
+    """A tensor that is not trained: a buffer, a constant, or state that scripted code assigns to."""
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Static:
+    """A Python number or string inside a `Buffer`. `jit` does not trace it, so scripted code can branch on it."""
+
+    value: int | float | str
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Each Variable's `origin` metadata: the source tensor that it came from, and how."""
+
+    name: str
+    dtype: str
+    layout: Layout = SAME
+    part: Part = Part()
+
+
+@dataclasses.dataclass(frozen=True)
+class Member:
+    """The Variable at a path from the running module."""
+
+    path: Path
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    """A source tensor that now lies in layers, put together again from the Variables at these paths."""
+
+    paths: tuple[Path, ...]
+    layout: Layout
+    axis: int
