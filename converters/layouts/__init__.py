@@ -7,6 +7,7 @@ import jax
 from flax import nnx
 
 from converters.formats.checkpoint import Framework
+from converters.layouts import mmdnn as mmdnn  # adds its layers to the table
 from converters.layouts.slots import Slot
 from converters.layouts.table import layer_slots
 

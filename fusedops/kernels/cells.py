@@ -4,6 +4,7 @@ A cell is a pytree. Arrays among its fields are weights that the step itself nee
 """
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import ClassVar
 
 import jax
@@ -60,11 +61,19 @@ class GRUCell(Cell):
     """Gates in the order reset, update, candidate. The reset gate scales the hidden state's product."""
 
     additive: ClassVar[bool] = False
+    order: ClassVar[tuple[int, int, int]] = (0, 1, 2)
+    """Where the reset gate, the update gate and the candidate lie."""
 
     def __call__(self, gates: Gates, carry: Carry) -> Carry:
-        (x_r, x_z, x_n), (h_r, h_z, h_n) = (jnp.split(part, 3, axis=-1) for part in gates)
+        (x_r, x_z, x_n), (h_r, h_z, h_n) = (itemgetter(*self.order)(jnp.split(part, 3, axis=-1)) for part in gates)
         n = jnp.tanh(x_n + sigmoid(x_r + h_r) * h_n)
         return (n + sigmoid(x_z + h_z) * (carry[0] - n),)
+
+
+class GRNNCell(GRUCell):
+    """Paddle-Lite's GRU, whose gates are in the order candidate, reset, update."""
+
+    order: ClassVar[tuple[int, int, int]] = (1, 2, 0)
 
 
 class ResetFirstGRUCell(Cell):
