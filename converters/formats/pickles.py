@@ -1,6 +1,5 @@
 """Unpickling that runs nothing: a few known names build data, and every other name builds a placeholder."""
 
-import functools
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import IO, Any, ClassVar
@@ -76,11 +75,13 @@ class PickledArray(Placeholder):
             self.value = array.astype(resolved.newbyteorder("="), copy=False)
 
 
-def _array_from_buffer(data: bytes, dtype: _Dtype, shape: tuple[int, ...], order: str) -> PickledArray:
+def _array_from_buffer(
+    data: bytes, dtype: _Dtype, shape: tuple[int, ...], order: str, axes: tuple[int, ...] | None = None
+) -> PickledArray:
     array = PickledArray()
     if (resolved := dtype.resolve()) is not None:
         flat = np.frombuffer(data, resolved).astype(resolved.newbyteorder("="), copy=False)
-        array.value = flat.reshape(shape, order="F" if order == "F" else "C")
+        array.value = flat.reshape(shape, order="F" if order == "F" else "C").transpose(axes or range(len(shape)))
     return array
 
 
@@ -108,6 +109,19 @@ _COMMON: Globals = {
 _RENAMED = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 
 
+class _Sealed:
+    """A function that a pickle can call. Handed the function itself, it could also set attributes on it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._function(*arguments)
+
+    def __setstate__(self, state: Any) -> None:
+        raise ConversionError("the pickle tries to alter a function")
+
+
 class _Unpickler(pickle.Unpickler):
     def __init__(self, stream: IO[bytes], known: Globals, load_persistent: Callable[[Any], Any] | None) -> None:
         super().__init__(stream, encoding="latin-1")  # Python 2 wrote an array's bytes as a string
@@ -119,8 +133,7 @@ class _Unpickler(pickle.Unpickler):
         if origin not in self._known:
             return type("Placeholder", (Placeholder,), {"origin": origin})
         known = self._known[origin]
-        # A pickle can set attributes on whatever it is handed, so it gets a wrapper of its own.
-        return functools.partial(known) if callable(known) else known
+        return _Sealed(known) if callable(known) else known
 
     def persistent_load(self, pid: Any) -> Any:
         if self._load_persistent is None:

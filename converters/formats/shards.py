@@ -17,6 +17,8 @@ def weight_map(path: Path) -> dict[str, str] | None:
 def read(path: Path, read_shard: Callable[[Path], Checkpoint]) -> Checkpoint:
     if (places := weight_map(path)) is None:
         raise ConversionError("it is JSON, but not an index of shards: it has no `weight_map`")
+    if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
+        raise ConversionError("its `weight_map` must map each tensor's name to a file's name")
     files = dict.fromkeys(places.values())
     # By name alone, as the Hugging Face cache links each shard to a file elsewhere.
     if outside := [file for file in files if Path(file).anchor or ".." in Path(file).parts]:
