@@ -9,6 +9,7 @@ import optax
 from flax import nnx
 
 from converters import load_weights
+from converters.weights.sources import framework_of
 
 DATA = Path(__file__).parent / "data"
 RATE = 0.05
@@ -28,7 +29,7 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 
 def is_torch(source):
-    return hasattr(source, "zero_grad")
+    return framework_of(source) == "torch"
 
 
 def to_numpy(tensor):
@@ -75,7 +76,7 @@ def outputs_and_gradients(module, call, inputs, seed=0):
 
 def assert_trains_alike(source, module, run_source, run_module, inputs, steps=2):
     """`run_*` take the model and then `inputs`, and return arrays in the same order."""
-    framework = "torch" if is_torch(source) else "paddle"
+    framework = framework_of(source)
     library = sys.modules[framework]
     if is_torch(source):
         optimizer, to_tensor = library.optim.SGD(source.parameters(), lr=RATE), library.tensor
