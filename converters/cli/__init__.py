@@ -1,0 +1,17 @@
+"""The `fusedops` command. Each subcommand has a file, and imports JAX only when it runs."""
+
+import typer
+
+from converters.cli.demo import demo
+from converters.cli.inspect import inspect
+from converters.cli.terminal import plain_errors
+
+app = typer.Typer(
+    help="Fine-tune PyTorch and Paddle models in Flax.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+for command in (demo, inspect):
+    app.command()(plain_errors()(command))

@@ -1,0 +1,35 @@
+"""`fusedops demo`."""
+
+from typing import Annotated
+
+import numpy as np
+import typer
+from rich.progress import track
+
+from converters.cli.terminal import console
+
+
+def demo(steps: Annotated[int, typer.Option(min=1, help="How many steps to fine-tune for.")] = 300) -> None:
+    """Load a small PyTorch model into Flax, compare their outputs, and fine-tune it. Runs offline."""
+    from converters.cli import digits
+
+    data, model = digits.load_data(), digits.build_model()
+    console.print("[bold]Loaded[/] a PyTorch digit classifier: convolution, batch norm, LSTM, attention.")
+
+    logits = digits.predict(model, data["test_images"])
+    difference = np.abs(logits - data["torch_logits"]).max()
+    console.print(f"  Largest difference from PyTorch's logits on {len(logits)} unseen digits: [cyan]{difference:.1e}")
+
+    def show_accuracy(label: str, images: np.ndarray) -> None:
+        accuracy = (digits.predict(model, images).argmax(-1) == data["test_labels"]).mean()
+        console.print(f"  {label}: [cyan]{accuracy:.1%}")
+
+    show_accuracy("Accuracy", data["test_images"])
+
+    console.print("\n[bold]A new task:[/] the same digits, lying on their side.")
+    train_images, test_images = (np.rot90(data[name], axes=(2, 3)) for name in ("train_images", "test_images"))
+    show_accuracy("Accuracy before", test_images)
+    losses = digits.fine_tune(model, train_images, data["train_labels"], steps)
+    for _ in track(losses, "  Fine-tuning", total=steps, console=console):
+        pass
+    show_accuracy("Accuracy after", test_images)

@@ -1,0 +1,57 @@
+import re
+import zipfile
+
+import numpy as np
+import pytest
+from parity import DATA, assert_close
+from typer.testing import CliRunner
+
+from converters.cli import app, digits
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
+
+
+def test_inspect_shows_the_format_and_a_tree():
+    result = run("inspect", DATA / "files" / "torch_state_dict_zip" / "model.pt")
+    assert result.exit_code == 0
+    assert "torch-zip: 21 tensors" in result.stdout
+    assert "└── fc\n    ├── weight  [5, 6]  float32\n    └── bias  [5]  float32\n" in result.stdout
+
+
+def test_text_from_a_file_stays_text(tmp_path):
+    path = tmp_path / "[red].npz"
+    np.savez(path, **{"[bold]a.:smile:\x1b[2J": np.ones(2), "[blink]": np.array([None])})
+    result = run("inspect", path)
+    assert all(text in result.stdout for text in ("[red].npz", "[bold]a", r":smile:\x1b[2J"))
+    assert result.stderr.startswith("Warning: Skipped '[blink]'")
+
+
+def test_an_error_is_one_line_without_a_traceback(tmp_path):
+    result = run("inspect", tmp_path / "[b]absent.pt")
+    assert result.exit_code == 1
+    assert result.stderr == f"Error: Cannot read {tmp_path / '[b]absent.pt'}: No such file or directory.\n"
+
+
+def test_the_demo_matches_pytorch_and_learns():
+    result = run("demo", "--steps", 100)
+    assert result.exit_code == 0
+    assert float(re.search(r"unseen digits: (\S+)", result.stdout)[1]) < 1e-5
+    original, before, after = map(float, re.findall(r"Accuracy.*: (\S+)%", result.stdout))
+    assert before < 30 < 90 < min(original, after)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_the_demos_recorded_logits_are_pytorchs(torch):
+    data, traced = digits.load_data(), torch.jit.load(digits.FOLDER / "traced.pt")
+    assert_close(dict(traced.state_dict()), dict(torch.load(digits.FOLDER / "checkpoint.pt")), 0)
+    with torch.no_grad():
+        assert_close(data["torch_logits"], traced(torch.tensor(data["test_images"])))
+
+
+def test_the_demos_files_are_small_and_hold_no_debug_records():
+    for name in ("checkpoint.pt", "traced.pt"):
+        assert (digits.FOLDER / name).stat().st_size < 500_000
+        with zipfile.ZipFile(digits.FOLDER / name) as archive:
+            assert not [member for member in archive.namelist() if "debug" in member]
