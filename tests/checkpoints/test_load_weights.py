@@ -231,9 +231,18 @@ def test_sharding_is_kept(rng, abstract, axis_type):
     np.testing.assert_array_equal(layer.kernel.get_value(), weight.T)
 
 
-def test_defaults_that_differ_from_the_sources_are_noted():
-    report = load_weights(nnx.LayerNorm(3, rngs=nnx.Rngs(0)), {"weight": np.ones(3), "bias": np.ones(3)})
-    assert "epsilon=1e-6" in report.notes[0]
+@pytest.mark.parametrize(
+    ("make", "note"),
+    [
+        (lambda rngs: nnx.LayerNorm(3, rngs=rngs), "epsilon=1e-6"),
+        (lambda rngs: nnx.BatchNorm(3, rngs=rngs), "momentum=0.99"),
+        (lambda rngs: BatchNorm(3, unbiased=False), "unbiased=True"),
+        (lambda rngs: nnx.Conv(3, 4, (3, 3), (1, 2), rngs=rngs), "padding='SAME'"),
+    ],
+)
+def test_defaults_that_differ_from_the_sources_are_noted(make, note):
+    layer = nnx.eval_shape(lambda: make(nnx.Rngs(0)))
+    assert note in repr(load_weights(layer, {}, framework="torch", strict=False))
 
 
 def test_wrong_arguments_are_named(net, state):

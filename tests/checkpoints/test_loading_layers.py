@@ -12,7 +12,7 @@ from converters import ConversionError, load_weights
 from fusedops import GRU, LSTM, MultiHeadAttention
 
 P = functools.partial
-TRANSPOSED = P(nnx.ConvTranspose, 4, 6, (2, 3), (2, 3), padding="VALID")
+TRANSPOSED = P(nnx.ConvTranspose, 4, 6, (2, 3), (2, 3), padding=[(1, 1), (1, 2)])
 
 # The layer in Flax, in PyTorch and in Paddle, and the shape of an input whose channels, if any, come first.
 LAYERS = {
@@ -39,8 +39,8 @@ LAYERS = {
     **{
         f"transposed-{mirrored}": (
             P(TRANSPOSED, transpose_kernel=mirrored),
-            lambda nn: nn.ConvTranspose2d(4, 6, (2, 3), (2, 3)),
-            lambda nn: nn.Conv2DTranspose(4, 6, (2, 3), (2, 3)),
+            lambda nn: nn.ConvTranspose2d(4, 6, (2, 3), (2, 3), padding=(0, 1), output_padding=(0, 1)),
+            lambda nn: nn.Conv2DTranspose(4, 6, (2, 3), (2, 3), padding=(0, 1), output_padding=(0, 1)),
             (2, 4, 5, 7),
         )
         for mirrored in (False, True)
