@@ -1,0 +1,53 @@
+"""Runs the examples in the docstrings, the README and docs/.
+
+A page's `python` blocks run in order, in one namespace and an empty folder. The page stops, as skipped, at the first
+block that imports an optional package which is not installed. A fence that says `python notest` is left out.
+"""
+
+import doctest
+import importlib
+import re
+from pathlib import Path
+
+import jax
+import pytest
+
+ROOT = Path(__file__).parents[1]
+OPTIONAL = {"torch", "paddle", "onnx", "onnxruntime", "sklearn"}
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text("utf-8"))
+]
+MODULES = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    for package in ("fusedops", "converters")
+    for path in sorted((ROOT / package).rglob("*.py"))
+    if ">>> " in path.read_text("utf-8")
+]
+
+
+@pytest.fixture(autouse=True)
+def as_a_user(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_docstrings(name):
+    results = doctest.testmod(importlib.import_module(name), verbose=False)
+    assert results.attempted
+    assert not results.failed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_pages(page):
+    text, namespace = page.read_text("utf-8"), {"__name__": "__main__"}
+    for block in BLOCK.finditer(text):
+        source = "\n" * text.count("\n", 0, block.start(1)) + block[1]  # so that a trace gives the page's line
+        try:
+            exec(compile(source, page, "exec"), namespace)
+        except ModuleNotFoundError as error:
+            if error.name not in OPTIONAL:
+                raise
+            pytest.skip(f"the rest of the page needs {error.name}")
