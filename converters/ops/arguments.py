@@ -32,9 +32,13 @@ def axes_of(x: Array, dim: Ints | None) -> tuple[int, ...]:
     return named if named and x.ndim else tuple(range(x.ndim))
 
 
-def spatial_axes(x: Array, rank: int, channels_last: bool = False) -> range:
-    end = x.ndim - 1 if channels_last else x.ndim
-    return range(end - rank, end)
+def stored_axis(x: Array, axis: int, channels_last: bool) -> int:
+    return [0, x.ndim - 1, *range(1, x.ndim - 1)][axis] if channels_last else axis
+
+
+def spatial_axes(x: Array, rank: int, channels_last: bool = False) -> list[int]:
+    """Where the source's last `rank` axes lie. Without a batch, axis 1 is one of them, and may have been moved."""
+    return [stored_axis(x, axis, channels_last) for axis in range(x.ndim - rank, x.ndim)]
 
 
 def along(vector: ArrayLike, axis: int, x: Array) -> Array:
@@ -48,7 +52,7 @@ def choose(what: str, option: Key, choices: Mapping[Key, Choice]) -> Choice:
     return choices[option]
 
 
-def concrete(x: ArrayLike, what: str) -> np.ndarray:
+def concrete(x: ArrayLike | Sequence[int], what: str) -> np.ndarray:
     """The values of `x`, for an operator whose result has a size that depends on them."""
     if isinstance(x, jax.core.Tracer):
         raise ConversionError(

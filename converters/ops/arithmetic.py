@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from converters.ops.arguments import choose
+from converters.ops.logic import clamp
 from converters.ops.promotion import (
     Table,
     cast,
@@ -31,7 +32,7 @@ OF_FLOATS: Table = {
     "lgamma": lax.lgamma, "digamma": lax.digamma, "deg2rad": jnp.deg2rad, "rad2deg": jnp.rad2deg,
 }  # fmt: skip
 OF_NUMBERS: Table = {
-    "neg negative": jnp.negative, "square": jnp.square, "sign sgn": jnp.sign,
+    "neg negative": jnp.negative, "square": jnp.square, "sign": jnp.sign,
     "floor": jnp.floor, "ceil": jnp.ceil, "trunc fix": jnp.trunc,
 }  # fmt: skip
 
@@ -81,17 +82,26 @@ def div(x: ArrayLike, other: ArrayLike, *, rounding_mode: str | None = None) -> 
     return choose("div with rounding_mode", rounding_mode, divisions)(x, other)
 
 
+def _power(x: Array, exponent: Array) -> Array:
+    return jnp.where((x == 0) & (exponent == 0), jnp.ones_like(x), x) ** exponent  # there JAX's gradient is NaN
+
+
 @operator("pow", elementwise=True)
 def power(x: ArrayLike, exponent: ArrayLike) -> Array:
     if isinstance(exponent, int | float) and float(exponent).is_integer():
         return lax.integer_pow(cast(x, result_type(x, exponent)), int(exponent))
-    return promoting(lambda x, exponent: x**exponent, operands=2)(x, exponent)
+    return promoting(_power, operands=2)(x, exponent)
 
 
 @operator("abs", "absolute", elementwise=True)
 def absolute(x: ArrayLike) -> Array:
     x = cast(x)
     return jnp.where(x == 0, 0, jnp.abs(x))  # JAX's own gradient at zero is one
+
+
+@pointwise()
+def sgn(x: Array) -> Array:
+    return jnp.where(x == 0, 0, x / jnp.abs(jnp.where(x == 0, 1, x))) if jnp.iscomplexobj(x) else jnp.sign(x)
 
 
 @pointwise("atan2", "arctan2", operands=2, floating=True)
@@ -113,7 +123,7 @@ def frac(x: Array) -> Array:
 
 @pointwise(floating=True)
 def logit(x: Array, eps: float | None = None) -> Array:
-    return special.logit(x if eps is None else jnp.clip(x, eps, 1 - eps))
+    return special.logit(x if eps is None else clamp(x, eps, 1 - eps))
 
 
 @pointwise(operands=3)

@@ -71,6 +71,20 @@ def _cubic(align_corners: bool, x: Array, axis: int, size: int, scale: float | N
     return _blend(x, axis, below - 1, [_keys(fraction - tap) for tap in (-1, 0, 1, 2)])
 
 
+def _antialiased(
+    kernel: Callable[[np.ndarray], np.ndarray], align_corners: bool, x: Array, axis: int, size: int, scale: float | None
+) -> Array:
+    """As Pillow resizes: the kernel widens when the axis shrinks, and is renormalised where the edge cuts it."""
+    length = x.shape[axis]
+    if size == length:
+        return x
+    step = _step(length, size, scale) if not align_corners else np.float32(length - 1) / (size - 1) if size > 1 else 0
+    weights = kernel((np.arange(length)[:, None] + 0.5 - step * (np.arange(size) + 0.5)) / max(step, 1))
+    return jnp.moveaxis(
+        jnp.tensordot(x, cast(weights / weights.sum(0), x.dtype), (axis, 0), precision="highest"), -1, axis
+    )
+
+
 def _resize(
     resize: Resize, x: Array, output_size: Sequence[int] | None, scales: Sequence[Any], named: dict[str, Any],
     channels_last: bool,
@@ -109,3 +123,5 @@ operator("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")(
     functools.partial(upsample_smoothly, _linear)
 )
 operator("upsample_bicubic2d")(functools.partial(upsample_smoothly, _cubic))
+for _name, _kernel in {"bilinear": _triangle, "bicubic": functools.partial(_keys, a=-0.5)}.items():
+    operator(f"_upsample_{_name}2d_aa")(functools.partial(upsample_smoothly, functools.partial(_antialiased, _kernel)))

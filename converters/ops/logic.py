@@ -33,6 +33,12 @@ def isclose(x: Array, other: Array, rtol: float = 1e-5, atol: float = 1e-8, equa
     return jnp.isclose(x, other, rtol, atol, equal_nan)
 
 
+@operator()
+def isin(elements: ArrayLike, test_elements: ArrayLike, *, assume_unique: bool = False, invert: bool = False) -> Array:
+    elements, test_elements = promote(elements, test_elements)
+    return jnp.isin(elements, test_elements, invert=invert)
+
+
 @pointwise(operands=2)
 def maximum(x: Array, other: Array) -> Array:
     return jnp.maximum(x, other)

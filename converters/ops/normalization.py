@@ -59,10 +59,10 @@ def rms_norm(x: Array, normalized_shape: Sequence[int], weight: Array | None = N
 def native_group_norm(
     x: Array, weight: Array | None, bias: Array | None, N: int, C: int, HxW: int, group: int, eps: float
 ) -> tuple[Array, Array, Array]:
-    y, mean, gain = native_layer_norm(
-        widened(x).reshape(N, group, C // group * HxW), [C // group * HxW], None, None, eps
-    )
-    return _affine(y.reshape(x.shape), weight, bias, 1).astype(result_type(x)), mean[..., 0], gain[..., 0]
+    centered, mean, variance = _moments(x.reshape(N, group, C // group * HxW), [2])
+    gain = lax.rsqrt(variance + eps)
+    y = _affine((centered * gain).reshape(x.shape), weight, bias, 1)
+    return y.astype(result_type(x)), mean[..., 0], gain[..., 0]
 
 
 @operator()

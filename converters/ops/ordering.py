@@ -59,7 +59,9 @@ def smallest(
 
 @operator()
 def argsort(x: Array, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> Array:
-    return jnp.argsort(lax.stop_gradient(x), dim, descending=descending).astype(integer())
+    return (
+        jnp.argsort(lax.stop_gradient(jnp.atleast_1d(x)), dim, descending=descending).reshape(x.shape).astype(integer())
+    )
 
 
 @operator()

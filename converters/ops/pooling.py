@@ -57,8 +57,9 @@ class Slide(NamedTuple):
 
 
 def slides(
-    x: Array, axes: range, kernel_size: Ints, stride: Ints, padding: Ints, dilation: Ints = 1, ceil_mode: bool = False
-) -> dict[int, Slide]:
+    x: Array, axes: list[int], kernel_size: Ints, stride: Ints, padding: Ints, dilation: Ints = 1,
+    ceil_mode: bool = False,
+) -> dict[int, Slide]:  # fmt: skip
     options = (
         per_axis(option, len(axes)) for option in (kernel_size, as_tuple(stride) or kernel_size, padding, dilation)
     )

@@ -73,3 +73,9 @@ def einsum(equation: str, tensors: Sequence[Array], *, path: Sequence[int] | Non
 def tensordot(x: Array, other: Array, dims_self: Sequence[int], dims_other: Sequence[int]) -> Array:
     x, other = promote(x, other)
     return jnp.tensordot(x, other, (dims_self, dims_other))
+
+
+@operator("fusedops.affine")
+def affine(x: Array, weight: Array, bias: Array | None = None) -> Array:
+    """`linear` for a weight of `[inputs, outputs]`."""
+    return linear(x, weight.T, bias)

@@ -156,7 +156,8 @@ def linalg_norm(
 @operator()
 def cosine_similarity(x1: Array, x2: Array, dim: int = 1, eps: float = 1e-8) -> Array:
     def direction(x: Array) -> Array:
-        return x / jnp.maximum(linalg_vector_norm(x, 2, dim, keepdim=True), eps)
+        length = linalg_vector_norm(x, 2, dim, keepdim=True)
+        return x / (length + jax.lax.stop_gradient(jnp.maximum(eps - length, 0)))  # PyTorch hides the floor too
 
     x1, x2 = jnp.broadcast_arrays(*promote(x1, x2, floating=True))
     return (direction(widened(x1)) * direction(widened(x2))).sum(dim).astype(x1.dtype)

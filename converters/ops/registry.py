@@ -53,9 +53,14 @@ def operator(*names: str, **traits: bool) -> Callable[[Function], Function]:
     return register
 
 
+_OTHER_ARGUMENTS = {"normal_": "normal_functional", "bernoulli_": "fusedops.bernoulli"}
+"""In-place operators whose namesake would take `x` for the mean or the chance."""
+
+
 def pure_form(name: str) -> str:
     """`relu` for `relu_` and `__and__` for `__iand__`. Any other name is returned as it is."""
     pure = name.replace("__i", "__", 1) if name.startswith("__i") else name.removesuffix("_")
+    pure = _OTHER_ARGUMENTS.get(name, pure)
     return pure if name not in OPERATORS and pure in OPERATORS else name
 
 

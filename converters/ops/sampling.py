@@ -55,6 +55,11 @@ def bernoulli(x: Array, p: ArrayLike | None = None, *, generator: None = None, r
     return jax.random.bernoulli(rng(), chance).astype(result_type(x))
 
 
+@operator("fusedops.bernoulli")
+def bernoulli_functional(x: Array, p: ArrayLike = 0.5, *, generator: None = None, rng: Rng) -> Array:
+    return bernoulli(x, p, rng=rng)
+
+
 @operator()
 def uniform(x: Array, start: float = 0, to: float = 1, *, generator: None = None, rng: Rng, **named: float) -> Array:
     start = named.get("from", start)  # a keyword of Python's

@@ -67,7 +67,10 @@ def _on_axes(
     norm: str | None = None,
 ) -> Array:  # fmt: skip
     axes = range(-len(s or x.shape), 0) if dim is None else as_tuple(dim)
-    sizes = s and [x.shape[axis] if size == -1 else size for axis, size in zip(axes, s, strict=True)]
+    defaults = [x.shape[axis] for axis in axes]
+    if transform is jnp.fft.irfftn:
+        defaults[-1] = 2 * (defaults[-1] - 1)
+    sizes = s and [default if size == -1 else size for size, default in zip(s, defaults, strict=True)]
     return transform(widened(x), sizes, tuple(axes), norm)
 
 

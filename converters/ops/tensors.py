@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import concrete_or_error
 from jaxtyping import Array
 
 from converters.ops.dtypes import CODES, DtypeCode, narrow, to_dtype
@@ -38,7 +39,7 @@ def dtype(x: Array) -> int:
 
 
 def _concrete(x: Array) -> np.ndarray:
-    return np.asarray(jax.core.concrete_or_error(None, x))
+    return np.asarray(concrete_or_error(None, x))
 
 
 operator("item", "_local_scalar_dense")(lambda x: _concrete(x).item())
@@ -72,17 +73,22 @@ def alias(x: Array, *ignored: Any, channels_last: bool = False) -> Array:
 
 
 @operator("to", "type_as", passes_through=True)
-def to(x: Array, *how: Any, dtype: DtypeCode | None = None, copy: bool = False, channels_last: bool = False) -> Array:
+def to(
+    x: Array, *how: Any, dtype: DtypeCode | None = None, non_blocking: bool = False, copy: bool = False,
+    channels_last: bool = False,
+) -> Array:  # fmt: skip
     """`how` is a device, a dtype, both, or a tensor to match, and then the flags `non_blocking` and `copy`."""
     flags = [argument for argument in how if isinstance(argument, bool)]
     codes = [argument for argument in how if type(argument) is int]
     models = [argument.dtype for argument in how if hasattr(argument, "dtype")]
-    wanted = to_dtype(codes[0] if codes else dtype, models[0] if models else x.dtype)
+    wanted = models[0] if models else to_dtype(codes[0] if codes else dtype, x.dtype)
     if wanted != x.dtype:
         return x.astype(wanted)
     return x.copy() if copy or flags[1:2] == [True] else x
 
 
 @operator("_to_copy")
-def to_copy(x: Array, *, dtype: DtypeCode | None = None, channels_last: bool = False) -> Array:
+def to_copy(
+    x: Array, *, dtype: DtypeCode | None = None, non_blocking: bool = False, channels_last: bool = False
+) -> Array:
     return to(x, dtype=dtype)

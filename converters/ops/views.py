@@ -12,6 +12,8 @@ from jaxtyping import Array
 from numpy.lib.array_utils import normalize_axis_index
 
 from converters.errors import ConversionError
+from converters.ops.arguments import concrete, stored_axis
+from converters.ops.promotion import result_type
 from converters.ops.registry import operator
 
 Sizes = Sequence[int]
@@ -124,7 +126,7 @@ def narrow(x: Array, dim: int, start: int, length: int) -> Array:
 @operator("split", "unsafe_split", "split_with_sizes", "unsafe_split_with_sizes", view=True)
 def split(x: Array, sizes: int | Sizes, dim: int = 0) -> list[Array]:
     if isinstance(sizes, int):
-        sizes = [min(sizes, x.shape[dim] - start) for start in range(0, x.shape[dim], sizes)]
+        sizes = [min(sizes, x.shape[dim] - start) for start in range(0, x.shape[dim], sizes)] or [0]
     if sum(sizes) != x.shape[dim]:
         raise ValueError(f"the sizes {list(sizes)} do not add up to axis {dim} of shape {x.shape}")
     return _library(x).split(x, list(itertools.accumulate(sizes[:-1])), dim)
@@ -132,17 +134,20 @@ def split(x: Array, sizes: int | Sizes, dim: int = 0) -> list[Array]:
 
 @operator("chunk", "unsafe_chunk", view=True)
 def chunk(x: Array, chunks: int, dim: int = 0) -> list[Array]:
-    return split(x, math.ceil(x.shape[dim] / chunks), dim)
+    return split(x, math.ceil(x.shape[dim] / chunks) or [0] * chunks, dim)
 
 
 @operator(view=True)
-def tensor_split(x: Array, sections: int | Sizes, dim: int = 0) -> list[Array]:
-    return _library(x).array_split(x, sections, dim)
+def tensor_split(x: Array, sections: int | Sizes | Array, dim: int = 0) -> list[Array]:
+    cuts = concrete(sections, "tensor_split").tolist()
+    if isinstance(cuts, int):
+        return _library(x).array_split(x, cuts, dim)
+    return [slice_along(x, dim, start, end) for start, end in itertools.pairwise([0, *cuts, None])]
 
 
 @operator(view=True)
 def unbind(x: Array, dim: int = 0) -> list[Array]:
-    return [squeeze(piece, dim) for piece in split(x, 1, dim)]
+    return list(_library(x).moveaxis(x, dim, 0))
 
 
 @operator(view=True)
@@ -171,13 +176,20 @@ def detach(x: Array) -> Array:
 
 @operator("cat", "concat", "concatenate")
 def cat(tensors: Sequence[Array], dim: int = 0, *, channels_last: bool = False) -> Array:
-    tensors = [x for x in tensors if x.shape != (0,)] or tensors  # PyTorch lets an empty vector join any shape
-    dim = _axis(tensors[0], dim)
-    if channels_last and dim:
-        dim = -1 if dim == 1 else dim - 1
-    return _library(*tensors).concatenate(tensors, dim)
+    dtype = result_type(*tensors)
+    parts = [x.astype(dtype) for x in tensors if x.shape != (0,)]  # PyTorch lets an empty vector join any shape
+    if not parts:
+        return tensors[0].astype(dtype)
+    return _library(*parts).concatenate(parts, stored_axis(parts[0], _axis(parts[0], dim), channels_last))
 
 
 @operator()
 def stack(tensors: Sequence[Array], dim: int = 0) -> Array:
-    return _library(*tensors).stack(tensors, dim)
+    dtype = result_type(*tensors)
+    return _library(*tensors).stack([x.astype(dtype) for x in tensors], dim)
+
+
+@operator()
+def broadcast_tensors(tensors: Sequence[Array]) -> list[Array]:
+    shape = np.broadcast_shapes(*(x.shape for x in tensors))
+    return [expand(x, shape) for x in tensors]
