@@ -18,6 +18,7 @@ from converters.runtime.executor import Frame, GraphModule, Run, to_arrays
 from converters.runtime.handles import nested_map, wrap
 from converters.runtime.variables import Path
 from converters.weights.sources import framework_of, to_numpy
+from fusedops.ragged import Ragged
 
 
 class Model(GraphModule):
@@ -61,6 +62,8 @@ class Model(GraphModule):
     def _admit(self, value: Any) -> Any:
         if isinstance(value, np.generic):
             return value.item()
+        if isinstance(value, Ragged):
+            return jax.tree.map(self._admit, value)
         if isinstance(value, np.ndarray) or (framework_of(value) and hasattr(value, "shape")):
             value = jnp.asarray(narrow(to_numpy(value), "An input"))
         if self.dtype is not None and isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.floating):

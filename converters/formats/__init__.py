@@ -6,7 +6,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from converters.errors import ConversionError, printable
-from converters.formats import npz, paddle_save, paddle_tensors, safetensors_file, shards, torch_save
+from converters.formats import (
+    npz,
+    paddle_model,
+    paddle_save,
+    paddle_tensors,
+    pt2,
+    safetensors_file,
+    shards,
+    torch_save,
+    torchscript,
+)
 from converters.formats.archives import open_archive
 from converters.formats.checkpoint import Checkpoint
 from converters.formats.identify import checkpoint_in, container_of
@@ -17,7 +27,8 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
 
     Args:
       path: a file from `torch.save` or `paddle.save`, a safetensors or `.npz` file, an index of shards, or a folder
-        that holds one of these or Paddle's one file per variable. The format is told by content.
+        that holds one of these or Paddle's one file per variable; or the program, the weights, the prefix or the
+        folder of a Paddle inference model. The format is told by content.
 
     Returns:
       A dict from each tensor's dotted path in the file to a NumPy array of the stored dtype. Tensors that shared
@@ -28,6 +39,8 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     """
     path = Path(path).expanduser()
     with blaming(path):
+        if program := paddle_model.find_program(path):
+            return paddle_model.read(program)
         found = checkpoint_in(path) if path.is_dir() else path
         if isinstance(found, list):
             return paddle_tensors.read_variables(found)
@@ -78,8 +91,12 @@ def _read_archive(path: Path) -> Checkpoint:
         if all(name.endswith(".npy") for name in archive.namelist()):
             return npz.read(archive)
         contents = torch_save.TorchArchive(archive)
-        if {"constants.pkl", "archive_format"} & contents.members.keys():
-            raise ConversionError("it is a TorchScript or torch.export program; save its `state_dict()` instead")
+        if "constants.pkl" in contents.members:
+            return torchscript.read(contents)
+        if "archive_format" in contents.members:
+            return pt2.read(contents)
+        if any(name.endswith("serialized_exported_program.json") for name in archive.namelist()):
+            raise ConversionError(pt2.OUTDATED)
         if "data.pkl" not in contents.members:
             raise ConversionError("it is a zip archive, but not one from torch.save or NumPy; unpack it first")
         return torch_save.read_zip(contents)

@@ -20,7 +20,7 @@ _MISTAKES = {
 }
 
 
-def _head(path: Path) -> bytes:
+def head_of(path: Path) -> bytes:
     with path.open("rb") as stream:
         return stream.read(512)
 
@@ -40,7 +40,7 @@ def _sniff(head: bytes) -> Container | None:
 
 
 def container_of(path: Path) -> Container:
-    head = _head(path)
+    head = head_of(path)
     if container := _sniff(head):
         return container
     if not head:
@@ -61,7 +61,7 @@ def checkpoint_in(folder: Path) -> Path | list[Path]:
     found: dict[Container | None, list[Path]] = {}
     for path in sorted(folder.iterdir()):
         if path.is_file() and not path.name.startswith((".", *_TRAINER_STATE)) and path.suffix != ".pdopt":
-            found.setdefault(_sniff(_head(path)), []).append(path)
+            found.setdefault(_sniff(head_of(path)), []).append(path)
     indexes = [path for path in found.get("json", []) if _is_index(path)]
     others = [*found.get("zip", []), *found.get("torch-legacy", []), *found.get("pickle", [])]
 
@@ -73,7 +73,7 @@ def checkpoint_in(folder: Path) -> Path | list[Path]:
     if len(candidates) > 1:
         raise ConversionError(f"it holds several checkpoints; name one of {[path.name for path in candidates]}")
     if not candidates:
-        pointers = [path.name for path in found.get(None, []) if _head(path).startswith(b"version https://git-lfs")]
+        pointers = [path.name for path in found.get(None, []) if head_of(path).startswith(b"version https://git-lfs")]
         raise ConversionError(
             f"{pointers} are Git LFS pointers; run `git lfs pull`" if pointers else "the folder holds no checkpoint"
         )

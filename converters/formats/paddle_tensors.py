@@ -19,6 +19,10 @@ DTYPES = {
 }  # fmt: skip
 
 
+def dtype_name(code: int) -> str:
+    return np.dtype(DTYPES[code]).name if code in DTYPES else f"type {code}"
+
+
 def is_record(head: bytes) -> bool:
     """A zero version, no LoD levels, another zero version, a length, and the tag of a `TensorDesc`'s first field."""
     return head[:16] == bytes(16) and head[20:21] == b"\x08"
@@ -55,7 +59,7 @@ def read_variables(paths: Iterable[Path]) -> Checkpoint:
         if len(records) != 1:
             raise ConversionError(
                 f"{path.name!r} holds {len(records)} Paddle tensors without their names, which only its program has; "
-                "save the weights with `paddle.save(layer.state_dict(), path)`"
+                "put the `.pdmodel` or `.json` beside it, under the same prefix"
             )
         tensors[path.name] = records[0]
     return Checkpoint(tensors, "paddle-vars", "paddle")

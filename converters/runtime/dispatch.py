@@ -101,7 +101,8 @@ def _compute(operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
         result = result.result
     if operator.passes_through and result is arrays[0]:
         return args[0]
-    if "rng" not in kwargs and all(isinstance(handle.stored(), np.ndarray) for handle in inputs):
+    stored = jax.tree.leaves(unwrap((args, kwargs), Handle.stored))  # with the arrays in a `Ragged`
+    if "rng" not in kwargs and not any(isinstance(leaf, jax.Array) for leaf in stored):
         result = _concretely(run, result)
     reordered = bool(movable) and any(handle.reordered for handle in inputs)
     return wrap(result, channels_last=last, reordered=reordered)

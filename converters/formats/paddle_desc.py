@@ -1,0 +1,70 @@
+"""ProgramDesc, the protobuf in which Paddle 1.x and 2.x write programs."""
+
+import re
+from typing import Any
+
+from converters.formats import paddle_proto
+from converters.formats.paddle_program import Operation, Program, Slots, Variable, declared_shape, shortest
+from converters.formats.paddle_tensors import dtype_name
+
+_TENSOR = 7
+
+# The field that holds an attribute of each kind.
+_FIELDS = (
+    "int", "float", "string", "ints", "floats", "strings", "bool", "bools", "block", "long", "blocks", "longs",
+    "doubles", "var", "vars", "double", "scalar", "scalars",
+)  # fmt: skip
+_DECODERS = {
+    "float": shortest,
+    "string": lambda text: text.decode(errors="replace"),
+    "scalar": lambda scalar: getattr(scalar, ("bool", "long", "double")[scalar.kind - 1]),
+}
+
+
+def is_program(head: bytes) -> bool:
+    """There is no magic number, but a program starts with block 0, whose parent is -1."""
+    return re.match(rb"\n[\x80-\xff]{0,4}[\0-\x7f]\x08\0\x10\xff", head) is not None
+
+
+def _value(attribute: Any) -> Any:
+    field = _FIELDS[attribute.kind]
+    value, decode = getattr(attribute, field), _DECODERS.get(field.removesuffix("s"), lambda value: value)
+    return list(map(decode, value)) if field.endswith("s") else decode(value)
+
+
+def _slots(slots: Any) -> Slots:
+    return {slot.name: tuple(slot.variables) for slot in slots if slot.variables}
+
+
+def _operation(op: Any) -> Operation:
+    inputs, attributes = dict(_slots(op.inputs)), {}
+    for attribute in op.attrs:
+        if _FIELDS[attribute.kind] in ("var", "vars"):  # an attribute that is computed is an input
+            inputs[attribute.name] = tuple(attribute.vars) or (attribute.var,)
+        elif attribute.name != "op_callstack":
+            attributes[attribute.name] = _value(attribute)
+    return Operation(op.type, inputs, _slots(op.outputs), attributes)
+
+
+def _variable(var: Any) -> Variable:
+    dense = var.type.dense
+    shape, dtype = declared_shape(dense.tensor.dims), dtype_name(dense.tensor.data_type)
+    return Variable(shape, dtype, dense.lod_level, var.persistable, var.is_parameter)
+
+
+def assemble(format: str, operations: list[Operation], variables: dict[str, Variable]) -> Program:
+    """Takes the inputs and outputs from the `feed` and `fetch` operations, which may come in any order."""
+
+    def ends(kind: str) -> list[Operation]:
+        return sorted((op for op in operations if op.type == kind), key=lambda op: op.attributes["col"])
+
+    inputs = tuple(op.outputs["Out"][0] for op in ends("feed"))
+    outputs = tuple(op.inputs["X"][0] for op in ends("fetch"))
+    body = tuple(op for op in operations if op.type not in ("feed", "fetch"))
+    return Program(format, inputs, outputs, body, variables)
+
+
+def parse(data: bytes) -> Program:
+    blocks = paddle_proto.parse("ProgramDesc", data).blocks
+    variables = {var.name: _variable(var) for block in blocks[::-1] for var in block.vars if var.type.kind == _TENSOR}
+    return assemble("paddle-programdesc", list(map(_operation, blocks[0].ops)), variables)

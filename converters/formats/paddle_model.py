@@ -1,0 +1,95 @@
+"""A Paddle inference model: a program, the weights beside it, and perhaps their structured names."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from converters.errors import ConversionError
+from converters.formats import paddle_desc, paddle_pir, paddle_tensors, pickles
+from converters.formats.checkpoint import Checkpoint
+from converters.formats.identify import head_of
+from converters.formats.paddle_program import Program
+
+_DIALECTS = (paddle_desc, paddle_pir)
+_COMBINED = ("__params__", "params")
+"""What Paddle 1.x models call the one file of their weights."""
+
+
+def _parser(path: Path) -> Callable[[bytes], Program] | None:
+    head = head_of(path) if path.is_file() else b""
+    return next((dialect.parse for dialect in _DIALECTS if dialect.is_program(head)), None)
+
+
+def _with_prefix(prefix: Path) -> Path | None:
+    return next(filter(_parser, (Path(f"{prefix}{suffix}") for suffix in (".pdmodel", ".json"))), None)
+
+
+def _in_folder(folder: Path) -> Path | None:
+    programs = {path.stem: path for path in sorted(folder.iterdir()) if _parser(path)}  # one may be in both dialects
+    if len(programs) > 1:
+        raise ConversionError(f"it holds several programs; name one of {[path.name for path in programs.values()]}")
+    return next(iter(programs.values()), None)
+
+
+def find_program(path: Path) -> Path | None:
+    """The program file of the model that `path` is the program, the weights, the prefix or the folder of."""
+    if path.is_dir():
+        return _in_folder(path)
+    if not path.exists():
+        return _with_prefix(path)
+    if _parser(path):
+        return path
+    if not paddle_tensors.is_record(head_of(path)):
+        return None
+    return _in_folder(path.parent) if path.name in _COMBINED else _with_prefix(path.with_suffix(""))
+
+
+def _records(path: Path, names: list[str]) -> list[np.ndarray]:
+    folder = path.parent
+    combined = [path.with_suffix(".pdiparams"), *(folder / name for name in _COMBINED)]
+    if found := next(filter(Path.is_file, combined), None):
+        return paddle_tensors.read_records(found)
+    if outside := [name for name in names if Path(name).anchor or ".." in Path(name).parts]:
+        raise ConversionError(f"the variable {outside[0]!r} names a file outside the model's folder")
+    if missing := [name for name in names if not (folder / name).is_file()]:
+        raise ConversionError(
+            f"its weights are missing: beside it is neither {combined[0].name!r} nor a file named {missing[0]!r}"
+        )
+    return [record for name in names for record in paddle_tensors.read_records(folder / name)]
+
+
+def _weights(path: Path, program: Program) -> dict[str, np.ndarray]:
+    """Records have no names, so only their number and their sizes can show that they belong to another program."""
+    names = program.stored
+    records = _records(path, names) if names else []
+    if len(records) != len(names):
+        raise ConversionError(f"it needs {len(names)} tensors, but the weights beside it hold {len(records)}")
+    for name, record in zip(names, records, strict=True):
+        shape = program.variables[name].shape
+        if None not in shape and [size for size in shape if size != 1] != list(record.squeeze().shape):
+            raise ConversionError(f"it declares {name!r} as {shape}, but the weights beside it have {record.shape}")
+    return dict(zip(names, records, strict=True))
+
+
+def _structured_names(path: Path) -> dict[str, str]:
+    info = path.with_suffix(".pdiparams.info")
+    if not info.is_file():
+        return {}
+    with info.open("rb") as stream:
+        entries = pickles.unpickle(stream, {})
+    return {name: str(entry["structured_name"]) for name, entry in entries.items() if "structured_name" in entry}
+
+
+def read_program(path: Path) -> Program:
+    """The program in the file that `find_program` found, with its weights."""
+    parse = _parser(path)
+    assert parse is not None
+    program = parse(path.read_bytes())
+    return dataclasses.replace(program, weights=_weights(path, program), structured_names=_structured_names(path))
+
+
+def read(path: Path) -> Checkpoint:
+    program = read_program(path)
+    return Checkpoint(program.weights, program.format, "paddle")

@@ -1,0 +1,93 @@
+"""PIR, the JSON in which Paddle 3 writes programs."""
+
+import collections
+import json
+import re
+from typing import Any
+
+from converters.formats.paddle_program import PIR_PREFIX, Operation, Program, Slots, Variable, declared_shape, shortest
+
+_DTYPES = {
+    "bool": "bool", "i8": "int8", "ui8": "uint8", "i16": "int16", "i32": "int32", "i64": "int64", "f16": "float16",
+    "bf16": "bfloat16", "f32": "float32", "f64": "float64", "c64": "complex64", "c128": "complex128",
+}  # fmt: skip
+_NOT_FINITE = {"INF": float("inf"), "-INF": float("-inf"), "NaN": float("nan")}
+
+
+def is_program(head: bytes) -> bool:
+    return re.match(rb'\s*\{\s*"base_code"\s*:\s*\{\s*"magic"\s*:\s*"pir"', head) is not None
+
+
+def _value(attribute: dict) -> Any:
+    value: Any = _NOT_FINITE[attribute["VD"]] if "VD" in attribute else attribute.get("D")
+    match attribute["#"]:
+        case "0.a_array":
+            return list(map(_value, value))
+        case "0.a_f32":
+            return shortest(value)
+        case "1.a_scalar":  # a dtype and a number
+            return value[1]
+    return value
+
+
+class _Reader:
+    """PIR numbers its values. Here they get names like those of a ProgramDesc: `softmax_2.tmp_0`."""
+
+    def __init__(self) -> None:
+        self.names: dict[int, tuple[str, ...]] = {0: ()}
+        """A list of tensors has several, and an absent operand none."""
+        self.counts = collections.Counter[str]()
+        self.variables: dict[str, Variable] = {}
+        self.inputs: list[tuple[int, str]] = []
+        self.outputs: list[tuple[int, str]] = []
+        self.operations: list[Operation] = []
+
+    def declare(self, name: str, type: dict, **traits: bool) -> tuple[str, ...]:
+        if type["#"] == "0.t_vec":
+            return tuple(self.declare(f"{name}_{index}", item)[0] for index, item in enumerate(type["D"]))
+        if type["#"] == "0.t_dtensor":
+            element, dims, _, lod, *_ = type["D"]
+            dtype = element["#"].removeprefix("0.t_")
+            self.variables[name] = Variable(declared_shape(dims), _DTYPES.get(dtype, dtype), len(lod), **traits)
+        return (name,)
+
+    def read_parameter(self, op: dict) -> None:
+        (_, is_parameter, _, name), result = op["A"], op["O"]
+        is_stored = op.get("OA", [not name.endswith("__non_persistable")])[0]
+        self.names[result["%"]] = self.declare(
+            name, result["TT"], is_stored=bool(is_stored), is_parameter=bool(is_parameter)
+        )
+
+    def read(self, op: dict) -> None:
+        operands, results = [self.names[operand["%"]] for operand in op["I"]], op["O"]
+        attributes = {entry["N"]: _value(entry["AT"]) for entry in op["A"]}
+        match op["#"]:
+            case "0.combine":
+                self.names[results[0]["%"]] = sum(operands, ())
+            case "0.split":
+                self.names |= {result["%"]: (name,) for result, name in zip(results, operands[0], strict=True)}
+            case "0.slice":
+                self.names[results[0]["%"]] = (operands[0][attributes["index"]],)
+            case "1.data" | "1.feed":
+                self.names[results[0]["%"]] = self.declare(attributes["name"], results[0]["TT"])
+                self.inputs.append((attributes.get("col", len(self.inputs)), attributes["name"]))
+            case "1.fetch":
+                self.outputs.append((attributes["col"], operands[0][0]))
+            case "0.shadow_output":
+                pass  # it only keeps a value alive
+            case kind:
+                name = kind.partition(".")[2]
+                stem = f"{name.rstrip('_')}_{self.counts[name.rstrip('_')]}"
+                self.counts[name.rstrip("_")] += 1
+                made = [self.declare(f"{stem}.tmp_{index}", result["TT"]) for index, result in enumerate(results)]
+                self.names |= {result["%"]: names for result, names in zip(results, made, strict=True)}
+                inputs: Slots = {index: names for index, names in enumerate(operands) if names}
+                self.operations.append(Operation(PIR_PREFIX + name, inputs, dict(enumerate(made)), attributes))
+
+
+def parse(data: bytes) -> Program:
+    reader = _Reader()
+    for op in json.loads(data)["program"]["regions"][0]["blocks"][0]["ops"]:
+        (reader.read_parameter if op["#"] == "p" else reader.read)(op)
+    inputs, outputs = (tuple(name for _, name in sorted(ends)) for ends in (reader.inputs, reader.outputs))
+    return Program("paddle-pir", inputs, outputs, tuple(reader.operations), reader.variables)

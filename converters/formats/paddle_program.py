@@ -1,0 +1,59 @@
+"""A Paddle program as its file has it, in one form for both dialects."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+PIR_PREFIX = "pd_op."
+
+Slots = Mapping[str | int, tuple[str, ...]]
+"""The variables in each slot that is not empty. ProgramDesc names its slots, and PIR counts them."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Variable:
+    shape: tuple[int | None, ...]
+    dtype: str
+    lod_level: int = 0
+    is_stored: bool = False
+    is_parameter: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    type: str
+    """PIR's start with `pd_op.`: some names, such as `sum`, mean another thing in each dialect."""
+    inputs: Slots
+    outputs: Slots
+    attributes: Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Program:
+    """Operations run in order, and each write to a variable replaces the last."""
+
+    format: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    operations: tuple[Operation, ...]
+    variables: Mapping[str, Variable]
+    weights: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    structured_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Each stored variable's name in the `state_dict`, where the files give it."""
+
+    @property
+    def stored(self) -> list[str]:
+        """The stored variables, in the order of a `.pdiparams`."""
+        return sorted(name for name, variable in self.variables.items() if variable.is_stored)
+
+
+def declared_shape(dims: list[int]) -> tuple[int | None, ...]:
+    return tuple(None if size < 0 else size for size in dims)
+
+
+def shortest(value: float) -> float:
+    """The shortest decimal that is the same float32: 0.9 for 0.8999999761581421."""
+    with np.errstate(over="ignore"):
+        return float(str(np.float32(value)))

@@ -1,0 +1,1 @@
+"""From a raw program to a tree of units with graphs."""

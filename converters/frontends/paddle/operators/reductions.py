@@ -1,0 +1,84 @@
+"""Reductions, running sums and sorting."""
+
+import functools
+from collections.abc import Sequence
+
+from converters.frontends.paddle.operators.elementwise import to_dtype
+from converters.frontends.paddle.rules import rule
+from converters.frontends.paddle.values import Emitter, Sizes, Value
+from converters.graph.nodes import Argument
+
+# ATen's name, then ProgramDesc's and PIR's.
+_REDUCTIONS = [
+    ("sum", "reduce_sum", "sum"),
+    ("mean", "reduce_mean mean", "mean"),
+    ("amax", "reduce_max reduce_amax", "max amax"),
+    ("amin", "reduce_min reduce_amin", "min amin"),
+    ("prod", "reduce_prod", "prod"),
+    ("all", "reduce_all", "all"),
+    ("any", "reduce_any", "any"),
+    ("logsumexp", "logsumexp", "logsumexp"),
+]
+
+
+def _reduce(
+    op: str, b: Emitter, x: Value, axis: Sequence[int] = (), *, keepdim: bool = False, reduce_all: bool = False,
+    dtype: int | str = -1,
+) -> Argument:  # fmt: skip
+    axes = [x.axis(each) for each in (range(x.rank) if reduce_all or not axis else axis)]
+    wanted = to_dtype(dtype)
+    return b.scalar_as_declared(b.emit(op, b.to(x, dtype=wanted) if wanted else x, axes, keepdim))
+
+
+def _position(
+    op: str, b: Emitter, x: Value, axis: int = -1, *, keepdim: bool = False, flatten: bool = False,
+    dtype: int | str = -1,
+) -> Argument:  # fmt: skip
+    if flatten:
+        x.require_dense()
+    return b.scalar_as_declared(b.emit(op, x, None if flatten else x.axis(axis), keepdim))
+
+
+for _op, _name, _pir in _REDUCTIONS:
+    rule(_name, _pir, rows="x", out_dtype="dtype")(functools.partial(_reduce, _op))
+for _end in ("max", "min"):
+    rule(f"arg_{_end}", f"arg{_end}", rows="x")(functools.partial(_position, f"arg{_end}"))
+
+
+@rule("p_norm", rows="x")
+def p_norm(
+    b: Emitter, x: Value, *, porder: float = 2.0, axis: int = -1, epsilon: float = 0.0, keepdim: bool = False,
+    asvector: bool = False,
+) -> Argument:  # fmt: skip
+    """Only Paddle's gradient uses `epsilon`."""
+    axes = list(map(x.axis, range(x.rank) if asvector else [axis]))
+    return b.scalar_as_declared(b.linalg_vector_norm(x, porder, axes, keepdim))
+
+
+@rule("norm", rows="x")
+def normalize(b: Emitter, x: Value, *, axis: int, epsilon: float = 1e-10) -> Argument:
+    return b.mul(x, b.rsqrt(b.add(b.sum(b.square(x), [x.axis(axis)], True), epsilon)))
+
+
+@rule("cumsum", rows="x")
+def cumsum(
+    b: Emitter, x: Value, axis: int = -1, *, flatten: bool = False, exclusive: bool = False, reverse: bool = False
+) -> Argument:
+    axis = x.axis(0 if flatten else axis)
+    terms = b.flatten(x) if flatten else x
+    terms = b.flip(terms, [axis]) if reverse else terms
+    if exclusive:
+        terms = b.cat([b.zeros_like(b.slice(terms, axis, 0, 1)), b.slice(terms, axis, 0, -1)], axis)
+    return b.flip(b.cumsum(terms, axis), [axis]) if reverse else b.cumsum(terms, axis)
+
+
+@rule("top_k top_k_v2", "topk", outputs="Out Indices", rows="x")
+def top_k(
+    b: Emitter, x: Value, k: Sizes | int, *, axis: int = -1, largest: bool = True, sorted: bool = True
+) -> Argument:
+    return b.topk(x, k[0] if isinstance(k, list) else k, x.axis(axis), largest, into=2)
+
+
+@rule("argsort", outputs="Out Indices", rows="x")
+def sort(b: Emitter, x: Value, *, axis: int = -1, descending: bool = False, stable: bool = False) -> Argument:
+    return b.sort(x, x.axis(axis), descending, into=2)

@@ -1,0 +1,193 @@
+"""Sizes, and operators that select or rearrange elements."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+from converters.errors import ConversionError
+from converters.frontends.paddle.operators.elementwise import to_dtype
+from converters.frontends.paddle.rules import rule
+from converters.frontends.paddle.values import Emitter, Number, Sizes, Value
+from converters.graph.nodes import Argument
+
+
+def _joined_items(values: list[Value]) -> tuple | None:
+    known = [value.items for value in values if value.items is not None]
+    return sum(known, ()) if len(known) == len(values) else None
+
+
+@rule("shape", "shape shape64")
+def shape_of(b: Emitter, x: Value) -> Value:
+    sizes = [b.size(x, axis) for axis in range(x.rank)]
+    return Value(b.tensor(sizes, b.declared.dtype), items=tuple(sizes))
+
+
+@rule("size", "numel")
+def count(b: Emitter, x: Value) -> Argument:
+    return b.scalar_as_declared(b.tensor(b.numel(x), "int64"))
+
+
+@rule("reshape reshape2", "reshape", rows="x")
+def reshape(b: Emitter, x: Value, shape: Sizes) -> Value:
+    """A size of 0 keeps that of the input."""
+    if x.lengths is not None and shape[0] != 0:
+        row, new_row = x.shape[1:], [x.shape[axis] if size == 0 else size for axis, size in enumerate(shape)][1:]
+        if not all(isinstance(size, int) for size in (*row, *new_row)) or math.prod(row) != math.prod(new_row):  # type: ignore[arg-type]
+            raise ConversionError("it changes the number of rows of a LoD tensor")
+        shape = [-1, *new_row]
+    sizes = [b.size(x, axis) if size == 0 else size for axis, size in enumerate(shape)]
+    return Value(b.reshape(x, sizes), items=x.items if len(shape) < 2 else None)
+
+
+@rule("transpose transpose2", "transpose", rows="x", axis="perm")
+def transpose(b: Emitter, x: Value, *, perm: list[int]) -> Argument:
+    if perm[0] != 0:
+        x.require_dense()
+    return b.permute(x, perm)
+
+
+@rule("squeeze squeeze2", "squeeze", rows="x")
+def squeeze(b: Emitter, x: Value, axis: Sequence[int] = ()) -> Value:
+    axes = [x.axis(each) for each in axis or range(x.rank)]
+    return Value(b.squeeze(x, axes[0] if len(axes) == 1 else axes), items=x.items)
+
+
+@rule("unsqueeze unsqueeze2", "unsqueeze", rows="x")
+def unsqueeze(b: Emitter, x: Value, axis: Sequence[int]) -> Value:
+    axes = [x.axis(each, added) for added, each in enumerate(axis, 1)]
+    return Value(functools.reduce(b.unsqueeze, axes, x.ref), items=x.items if x.rank + len(axes) < 2 else None)
+
+
+@rule("flatten_contiguous_range", "flatten", rows="x")
+def flatten(b: Emitter, x: Value, *, start_axis: int = 1, stop_axis: int = 1) -> Argument:
+    return b.flatten(x, x.axis(start_axis), stop_axis)
+
+
+@rule("flatten flatten2", "", rows="x")
+def to_matrix(b: Emitter, x: Value, *, axis: int = 1) -> Argument:
+    if axis != 1:
+        x.require_dense()
+    return b.reshape(x, [functools.reduce(b.mul, [b.size(x, each) for each in range(axis)], 1), -1])
+
+
+@rule("concat", rows="x")
+def concat(b: Emitter, x: list[Value], axis: int = 0) -> Value:
+    return Value(b.cat(x, x[0].axis(axis)), items=_joined_items(x))
+
+
+@rule("stack", rows="x")
+def stack(b: Emitter, x: list[Value], *, axis: int = 0) -> Value:
+    return Value(b.stack(x, x[0].axis(axis, 1)), items=_joined_items(x) if x[0].rank == 0 else None)
+
+
+@rule("split", rows="x")
+def split(b: Emitter, x: Value, sections: Sizes = (), axis: int = 0, *, num: int = 0) -> Argument:
+    axis = x.axis(axis)
+    if not sections:
+        return b.chunk(x, num, axis, into=num)
+    if -1 in sections:
+        rest = functools.reduce(b.sub, [size for size in sections if size != -1], b.size(x, axis))
+        sections = [rest if size == -1 else size for size in sections]
+    return b.split(x, sections, axis, into=len(sections))
+
+
+@rule("", "split_with_num", rows="x")
+def split_evenly(b: Emitter, x: Value, axis: int, *, num: int) -> Argument:
+    return split(b, x, axis=axis, num=num)
+
+
+@rule("unstack unbind", rows="x")
+def unstack(b: Emitter, x: Value, *, axis: int = 0, num: int = 0) -> Argument:
+    return b.unbind(x, x.axis(axis), into=num or x.shape[axis])
+
+
+@rule("slice", rows="x")
+def slice_of(
+    b: Emitter, x: Value, starts: Sizes, ends: Sizes, *, axis: list[int], decrease_axis: Sequence[int] = ()
+) -> Value:
+    """The axes in `decrease_axis` keep one element, and are dropped."""
+    y, dropped = x.ref, [x.axis(each) for each in decrease_axis]
+    spans = sorted(zip(map(x.axis, axis), starts, ends, strict=True), key=lambda span: -span[0])
+    for each, start, end in spans:
+        y = b.select(y, each, start) if each in dropped else b.slice(y, each, start, end)
+    if len(dropped) == x.rank:
+        y = b.scalar_as_declared(y)
+    if x.items is None or not all(isinstance(bound, int) for bound in (*starts, *ends)):
+        return Value(y)
+    return Value(y, items=(x.items[starts[0]],) if dropped else x.items[starts[0] : ends[0]])
+
+
+@rule("strided_slice", rows="x")
+def strided_slice(
+    b: Emitter, x: Value, starts: Sizes, ends: Sizes, strides: Sizes, *, axis: list[int],
+    decrease_axis: Sequence[int] = (),
+) -> Argument:  # fmt: skip
+    y = b.emit("paddle.get_slice", x, list(zip(map(x.axis, axis), starts, ends, strides, strict=True)))
+    return b.squeeze(y, list(decrease_axis)) if decrease_axis else y
+
+
+@rule("", "set_value_with_tensor")
+def set_slice(
+    b: Emitter, x: Value, value: Value, starts: Sizes, ends: Sizes, steps: Sizes, *, axis: list[int],
+    decrease_axes: Sequence[int] = (), none_axes: Sequence[int] = (),
+) -> Argument:  # fmt: skip
+    if none_axes:
+        raise ConversionError("assigning through a new axis is not supported")
+    spans = list(zip(map(x.axis, axis), starts, ends, steps, strict=True))
+    return b.emit("paddle.set_slice", x, spans, list(decrease_axes), value)
+
+
+@rule("set_value", ValueTensor="tensor")
+def set_value(
+    b: Emitter, x: Value, starts: Sizes, ends: Sizes, steps: Sizes, *, axis: list[int], tensor: Value | None = None,
+    values: Sequence[float] = (), shape: Sequence[int] = (), dtype: int = -1, decrease_axes: Sequence[int] = (),
+    none_axes: Sequence[int] = (),
+) -> Argument:  # fmt: skip
+    value = tensor or Value(b.reshape(b.tensor(list(values), to_dtype(dtype) or x.dtype), list(shape)))
+    return set_slice(b, x, value, starts, ends, steps, axis=axis, decrease_axes=decrease_axes, none_axes=none_axes)
+
+
+@rule("expand_v2", "expand", expand_shapes_tensor="shape")
+def expand(b: Emitter, x: Value, shape: Sizes) -> Argument:
+    return b.expand(x, shape)
+
+
+@rule("expand_as_v2", "expand_as")
+def expand_as(b: Emitter, x: Value, y: Value | None = None, *, target_shape: Sequence[int] = ()) -> Argument:
+    return b.expand(x, list(target_shape)) if y is None else b.expand_as(x, y)
+
+
+@rule("tile expand", "tile", expand_times="repeat_times")
+def tile(b: Emitter, x: Value, repeat_times: Sizes) -> Argument:
+    return b.tile(x, repeat_times)
+
+
+@rule("flip", rows="x")
+def flip(b: Emitter, x: Value, *, axis: list[int]) -> Argument:
+    return b.flip(x, list(map(x.axis, axis)))
+
+
+@rule("roll")
+def roll(b: Emitter, x: Value, shifts: Sizes, *, axis: Sequence[int] = ()) -> Argument:
+    return b.roll(x, shifts, list(axis))
+
+
+@rule("pad")
+def pad(b: Emitter, x: Value, pad_value: Number = 0.0, *, paddings: list[int]) -> Argument:
+    pairs = list(zip(paddings[::2], paddings[1::2], strict=True))
+    return b.pad(x, [side for pair in reversed(pairs) for side in pair], "constant", pad_value)
+
+
+@rule("gather index_select")
+def gather(b: Emitter, x: Value, index: Value, axis: int = 0, *, overwrite: bool = True) -> Argument:
+    return b.index(x, [*[None] * x.axis(axis), b.flatten(index) if index.rank > 1 else index])
+
+
+@rule("gather_nd")
+def gather_nd(b: Emitter, x: Value, index: Value) -> Argument:
+    return b.index(x, b.unbind(index, -1))
+
+
+@rule("take_along_axis", outputs="Result")
+def take_along_axis(b: Emitter, x: Value, index: Value, *, axis: int) -> Argument:
+    return b.take_along_dim(x, index, axis)

@@ -1,0 +1,82 @@
+"""What Paddle's dense operators can do and ATen's cannot. Channels come first."""
+
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from converters.ops.arguments import along
+from converters.ops.promotion import cast, widened
+from converters.ops.registry import operator
+
+Pairs = Sequence[tuple[int, int]]
+Spans = Sequence[tuple[int, int, int, int]]
+"""An axis, a start, an end and a step."""
+
+
+def _key(x: Array, spans: Spans) -> list[slice]:
+    slices = {axis: slice(*slice(*bounds).indices(x.shape[axis])) for axis, *bounds in spans}
+    slices = {axis: slice(s.start, None, s.step) if s.stop < 0 <= s.start else s for axis, s in slices.items()}
+    return [slices.get(axis, slice(None)) for axis in range(x.ndim)]
+
+
+@operator("paddle.get_slice")
+def get_slice(x: Array, spans: Spans) -> Array:
+    return x[tuple(_key(x, spans))]
+
+
+@operator("paddle.set_slice")
+def set_slice(x: Array, spans: Spans, dropped: Sequence[int], value: Array) -> Array:
+    key = [part.start if axis in dropped else part for axis, part in enumerate(_key(x, spans))]
+    return cast(x).at[tuple(key)].set(cast(value, x.dtype).reshape(value.shape if value.size > 1 else ()))
+
+
+@operator("paddle.pad_same")
+def pad_same(x: Array, window: Sequence[int], strides: Sequence[int]) -> Array:
+    return jnp.pad(x, [(0, 0), (0, 0), *lax.padtype_to_pads(x.shape[2:], window, strides, "SAME")])
+
+
+@operator("paddle.pool")
+def pool(
+    x: Array, is_max: bool, window: Sequence[int], strides: Sequence[int], padding: Pairs | None, ceil_mode: bool,
+    exclusive: bool,
+) -> Array:  # fmt: skip
+    """Padding may be uneven, or None for "SAME". With `ceil_mode`, even a window that starts in the padding is kept."""
+    padding = padding or lax.padtype_to_pads(x.shape[2:], window, strides, "SAME")
+    pads, counts = [(0, 0), (0, 0)], []
+    for axis, (size, stride, (before, after)) in enumerate(zip(window, strides, padding, strict=True), 2):
+        length = x.shape[axis]
+        starts = np.arange(-before, length + after - size + (stride if ceil_mode else 1), stride)
+        pads.append((before, max(int(starts[-1]) + size - length, 0)))
+        margin = 0 if exclusive else before
+        counts.append(along(np.minimum(starts + size, length + margin) - np.maximum(starts, -margin), axis, x))
+    geometry = (1, 1, *window), (1, 1, *strides), pads
+    if is_max:
+        largest = lax.reduce_window(x, np.array(-np.inf, x.dtype), lax.max, *geometry)
+        return jnp.maximum(largest, jnp.finfo(x.dtype).min)
+    return (lax.reduce_window(widened(x), 0.0, lax.add, *geometry) / math.prod(counts)).astype(x.dtype)
+
+
+@operator("paddle.resize")
+def resize(
+    x: Array, sizes: Sequence[int] | None, scales: Sequence[float], nearest: bool, align_corners: bool, half_pixel: bool
+) -> Array:
+    """Nearest or linear. Positions are found in single precision, so that they round as Paddle's do."""
+    lengths = np.array(x.shape[2:], np.float32)
+    sizes = sizes or (lengths * np.array(scales, np.float32)).astype(int).tolist()
+    if tuple(sizes) == x.shape[2:]:
+        return x
+    for index, (length, size) in enumerate(zip(lengths, sizes, strict=True)):
+        axis, outputs = index + 2, np.arange(size, dtype=np.float32)
+        if align_corners or size == 1:
+            centers = outputs * ((length - 1) / max(size - 1, 1))
+        else:
+            step = np.float32(1 / scales[index]) if scales else length / size
+            centers = np.maximum((outputs + 0.5) * step - 0.5, 0) if half_pixel else outputs * step
+        below, fraction = np.divmod(centers + 0.5 * nearest, 1)
+        low, high = (jnp.take(x, below.astype(int) + tap, axis, mode="clip") for tap in (0, 1))
+        x = low if nearest else low + (high - low) * along(cast(fraction, x.dtype), axis, x)
+    return x

@@ -1,0 +1,162 @@
+"""Operators on Paddle's LoD tensors, which are `Ragged` here. Padding reaches no result and no gradient."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int, Shaped
+
+from converters.errors import InputError
+from converters.ops.promotion import cast
+from converters.ops.registry import operator
+from fusedops.kernels import fluid, sequences
+from fusedops.kernels.sequences import zero_padded
+from fusedops.ragged import Ragged
+
+
+def _leading(x: Array, like: Array) -> Array:
+    return lax.expand_dims(x, range(x.ndim, like.ndim))
+
+
+def _flat(values: Array) -> Array:
+    return values.reshape(math.prod(values.shape[:2]), *values.shape[2:])
+
+
+@operator("ragged.accept")
+def accept(x: Any, name: str, shape: tuple[int | None, ...]) -> Ragged:
+    """A model's input. A column of ids may come without its last axis."""
+    if not isinstance(x, Ragged):
+        raise InputError(f"The input {name!r} holds sequences. Pass `fusedops.Ragged.from_lod(rows, offsets)`.")
+    return Ragged(x.values[..., None], x.lengths) if x.values.ndim == 2 and shape[1:] in ((), (1,)) else x
+
+
+@operator("ragged.lengths")
+def lengths_of(x: Ragged) -> Int[Array, " batch"]:
+    return x.lengths
+
+
+@operator("ragged.rows")
+def to_rows(x: Ragged) -> Shaped[Array, "batch*steps ..."]:
+    """Padding becomes a copy of a real row. Zeros could meet a logarithm, and put a NaN into a weight's gradient."""
+    rows, real = _flat(zero_padded(x)), x.mask.ravel()
+    return jnp.where(_leading(real, rows), rows, lax.stop_gradient(rows[real.argmax(), None])) if real.size else rows
+
+
+@operator("ragged.pack")
+def pack(rows: Shaped[Array, "batch*steps ..."], lengths: Int[Array, " batch"]) -> Ragged:
+    values = rows.reshape(len(lengths), len(rows) // max(len(lengths), 1), *rows.shape[1:])
+    return Ragged(zero_padded(Ragged(values, lengths)), lengths)
+
+
+@operator("ragged.regroup")
+def regroup(x: Ragged, like: Ragged) -> Ragged:
+    """The rows of `x` in the sequences of `like`: Paddle pairs the rows of two LoD tensors, whatever their offsets."""
+    totals = x.lengths.sum(), like.lengths.sum()
+    if not any(isinstance(total, jax.core.Tracer) for total in totals) and totals[0] != totals[1]:
+        raise InputError(f"Two inputs that are combined row by row have {totals[1]} and {totals[0]} rows.")
+    (real,) = jnp.nonzero(x.mask.ravel(), size=x.mask.size, fill_value=x.mask.size)
+    rows = _flat(x.values).at[real].get(mode="fill")
+    positions = like.mask.ravel().cumsum().reshape(like.mask.shape) - 1
+    return Ragged(rows.at[positions].get(mode="fill"), like.lengths)
+
+
+@operator("ragged.pad")
+def pad(x: Ragged, value: ArrayLike, steps: int | None) -> Shaped[Array, "batch steps ..."]:
+    """Without `steps`, as many as `x` has: the longest length is not known under `jit`."""
+    if steps is not None and not isinstance(x.lengths, jax.core.Tracer) and x.lengths.max(initial=0) > steps:
+        raise InputError(f"The model pads its sequences to {steps} steps, but one has {x.lengths.max()}.")
+    values = zero_padded(x, steps)
+    real = jnp.arange(values.shape[1])[None] < x.lengths[:, None]
+    filler = cast(value, values.dtype)
+    filler = filler.reshape(() if filler.size == 1 else (1, 1, *values.shape[2:]))
+    return jnp.where(_leading(real, values), values, filler)
+
+
+@operator("ragged.unpad")
+def unpad(values: Shaped[Array, "batch steps ..."], lengths: Array | None) -> Ragged:
+    return Ragged(values, jnp.full(len(values), values.shape[1]) if lengths is None else lengths.ravel())
+
+
+def _scaled_sum(power: float) -> Callable[[Ragged, float], Array]:
+    def pool(x: Ragged, empty: float) -> Array:
+        total = zero_padded(x).sum(1)
+        counts = _leading(x.lengths, total)
+        return jnp.where(counts > 0, total / jnp.maximum(counts, 1).astype(total.dtype) ** power, empty)
+
+    return pool
+
+
+POOLS: dict[str, Callable[[Ragged, float], Array]] = {
+    "SUM": _scaled_sum(0),
+    "SQRT": _scaled_sum(0.5),
+    "AVERAGE": _scaled_sum(1),
+    "MAX": sequences.maximum,
+    "FIRST": sequences.first,
+    "LAST": sequences.last,
+}
+
+operator("ragged.gru")(fluid.gru)
+operator("ragged.lstm")(fluid.lstm)
+operator("ragged.reverse")(sequences.reverse)
+operator("ragged.side_by_side")(sequences.concatenate)
+
+
+@operator("ragged.pool")
+def pool(x: Ragged, kind: str, empty: float) -> Float[Array, "batch ..."]:
+    return POOLS[kind](x, empty)
+
+
+@operator("ragged.softmax")
+def softmax(x: Ragged) -> Ragged:
+    real = _leading(x.mask, x.values)
+    scores = jnp.where(real, x.values, jnp.finfo(x.values.dtype).min)
+    return Ragged(jnp.where(real, jax.nn.softmax(scores, axis=1), 0), x.lengths)
+
+
+@operator("ragged.end_to_end")
+def end_to_end(parts: Sequence[Ragged]) -> Ragged:
+    """Joins the parts sequence by sequence."""
+    values = jnp.concatenate([zero_padded(part) for part in parts], axis=1)
+    order = jnp.argsort(~jnp.concatenate([part.mask for part in parts], axis=1), axis=1, stable=True)
+    return Ragged(jnp.take_along_axis(values, _leading(order, values), axis=1), sum(part.lengths for part in parts))
+
+
+@operator("ragged.windows")
+def windows(x: Ragged, start: int, size: int) -> Ragged:
+    """At each step, the `size` steps from `start` after it, side by side. They are zero outside the sequence."""
+    values = zero_padded(x)
+    shifted = [
+        lax.pad(values, jnp.zeros((), values.dtype), [(0, 0, 0), (-shift, shift, 0), (0, 0, 0)])
+        for shift in range(start, start + size)
+    ]
+    return Ragged(jnp.concatenate(shifted, axis=-1), x.lengths)
+
+
+@operator("ragged.repeat")
+def repeat(x: Shaped[Array, "batch ..."], like: Ragged) -> Ragged:
+    return Ragged(jnp.repeat(x[:, None], like.values.shape[1], axis=1), like.lengths)
+
+
+@operator("ragged.viterbi")
+def viterbi(emissions: Ragged, transitions: Float[Array, "2+tags tags"]) -> Ragged:
+    """The best tags under a CRF. `transitions` is a row for the start, one for the end, and then `[from, to]`."""
+    scores, transitions = lax.stop_gradient((zero_padded(emissions).swapaxes(0, 1), transitions))
+    if not len(scores):
+        return Ragged(jnp.zeros((*emissions.mask.shape, 1), int), emissions.lengths)
+    start, end, moves = transitions[:1], transitions[1:2], transitions[None, 2:]
+
+    def forward(best: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        (score, real), paths = step, best[..., None] + moves
+        stay = jnp.arange(best.shape[1])[None]
+        return jnp.where(real, paths.max(1) + score, best), jnp.where(real, paths.argmax(1), stay)
+
+    def backward(tag: Array, came_from: Array) -> tuple[Array, Array]:
+        return jnp.take_along_axis(came_from, tag, axis=1), tag
+
+    best, came_from = lax.scan(forward, start + scores[0], (scores[1:], emissions.mask.T[1:, :, None]))
+    first, rest = lax.scan(backward, (best + end).argmax(1, keepdims=True), came_from, reverse=True)
+    return Ragged(jnp.concatenate([first[None], rest]).swapaxes(0, 1), emissions.lengths)
