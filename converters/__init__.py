@@ -1,4 +1,4 @@
-"""Load PyTorch and Paddle checkpoints into Flax modules, with neither framework installed."""
+"""Load PyTorch and Paddle models and checkpoints into Flax modules, with neither framework installed."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -7,12 +7,30 @@ from converters.errors import ConversionError
 from converters.formats import read_checkpoint
 
 if TYPE_CHECKING:
+    from converters.export.onnx import export_onnx
+    from converters.loading import load_model
+    from converters.model import Model
+    from converters.ops.registry import register_operator
     from converters.weights import load_weights
 
-__all__ = ["ConversionError", "load_weights", "read_checkpoint"]
+__all__ = [
+    "ConversionError",
+    "Model",
+    "export_onnx",
+    "load_model",
+    "load_weights",
+    "read_checkpoint",
+    "register_operator",
+]
 
 # Imported on first use: JAX costs seconds and 200 MB, and reading a file does not need it.
-_NEED_JAX = {"load_weights": "converters.weights"}
+_NEED_JAX = {
+    "Model": "converters.model",
+    "export_onnx": "converters.export.onnx",
+    "load_model": "converters.loading",
+    "load_weights": "converters.weights",
+    "register_operator": "converters.ops.registry",
+}
 
 
 def __getattr__(name: str) -> Any:

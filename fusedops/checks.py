@@ -21,7 +21,7 @@ def check_shape(name: str, array: Array, *accepted: Axes) -> None:
 
 
 def check_broadcasts(name: str, array: Array, axes: Axes) -> None:
-    sizes = zip(reversed(axes.values()), reversed(array.shape), strict=False)
+    sizes = zip(list(axes.values())[::-1], array.shape[::-1], strict=False)
     if array.ndim > len(axes) or any(size not in (1, expected) for expected, size in sizes):
         raise ValueError(f"`{name}` must broadcast to {describe(axes)}, but has shape {array.shape}.")
 

@@ -79,7 +79,7 @@ class Recurrent(Stochastic, Generic[State]):
         self.num_layers = num_layers
         self.bidirectional = bidirectional
         self.use_bias = use_bias
-        self.proj_size = proj_size
+        self.proj_size: int | None = proj_size
         self.batch_first = batch_first
         self.implementation = implementation
         self.dtype = dtype
@@ -149,8 +149,10 @@ class Recurrent(Stochastic, Generic[State]):
                     None if param is None else param[...].astype(dtype)
                     for param in (params.kernel_ih, params.kernel_hh, params.bias_ih, params.bias_hh, params.kernel_hr)
                 )
+                cell, weights = self._cell(Weights._make(arrays), projection)
                 output, final = scan(
-                    *self._cell(Weights._make(arrays), projection),
+                    cell,
+                    weights,
                     x,
                     tuple(part[row] for part in initial),
                     live,

@@ -88,6 +88,8 @@ GLOBALS: pickles.Globals = {
     "torch._utils._rebuild_device_tensor_from_numpy": lambda array, *rest: Tensor(array.value),
     "torch._tensor._rebuild_from_type_v2": lambda rebuild, subclass, arguments, state: rebuild(*arguments),
     "torch.nn.parameter.Parameter": _first,
+    "torch.jit._pickle.restore_type_tag": _first,
+    **{f"torch.jit._pickle.build_{kind}list": _first for kind in ("int", "double", "bool", "tensor")},
     "torch._utils._rebuild_qtensor": lambda *_: _unsupported("quantised"),
     "torch._utils._rebuild_sparse_tensor": lambda *_: _unsupported("sparse"),
     "torch._utils._rebuild_nested_tensor": lambda *_: _unsupported("nested"),

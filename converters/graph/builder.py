@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from converters.graph.nodes import Argument, Graph, Node, Ref, Target, names, stem, substitute
+from converters.graph.nodes import Argument, Graph, Node, Ref, Target, names, reads, stem, substitute
 
 _SERIALS = itertools.count()
 
@@ -54,27 +54,51 @@ KEEP = object()
 
 
 def rewrite(graph: Graph, rule: Callable[[Builder, Node], Argument], blocks: bool = False) -> Graph:
-    """Offers each node to `rule`, which emits its replacement and returns the result, or returns `KEEP`."""
-    builder, results = Builder(), dict[str, Argument]()
+    """Offers each node to `rule`, which emits its replacement and returns the result, or returns `KEEP`.
+
+    A result that the rule has just made takes over the name of the one that it replaces.
+    """
+    return _rewrite(graph, rule, blocks, {})
+
+
+def _rewrite(graph: Graph, rule: Callable[[Builder, Node], Argument], blocks: bool, results: dict[str, Any]) -> Graph:
+    nodes: list[Node] = []
 
     def current(leaf: Argument) -> Argument:
         return results.get(leaf.name, leaf) if isinstance(leaf, Ref) else leaf
 
+    for original in graph.nodes:
+        node = substitute(original, current) if any(name in results for name in reads(original)) else original
+        if blocks and node.blocks:
+            args = (_rewrite(arg, rule, True, results) if isinstance(arg, Graph) else arg for arg in node.args)
+            node = node.replace(args=tuple(args))
+        builder = Builder()
+        if (result := rule(builder, node)) is KEEP:
+            nodes.append(node)
+        else:
+            nodes += _named(builder, node.target, result, results)
+    return graph.replace(nodes=tuple(nodes), output=substitute(graph.output, current))
+
+
+def _named(builder: Builder, target: Target, result: Argument, results: dict[str, Argument]) -> tuple[Node, ...]:
+    """The builder's nodes, with `result` named `target`. What cannot be renamed is noted in `results`."""
+    made, renamed, others = {name for node in builder.nodes for name in names(node.target)}, {}, {}
+
     def bind(target: Target, value: Argument) -> None:
         if isinstance(target, str):
-            results[target] = value
+            if isinstance(value, Ref) and value.name in made and value.name not in renamed:
+                renamed[value.name] = target
+            else:
+                others[target] = value
         elif isinstance(value, tuple) and len(value) == len(target):
             for pair in zip(target, value, strict=True):
                 bind(*pair)
         elif names(target):
             builder.emit("identity", value, into=target)
 
-    for node in graph.nodes:
-        node = substitute(node, current) if results else node
-        if blocks and node.blocks:
-            node = node.replace(args=tuple(rewrite(a, rule, True) if isinstance(a, Graph) else a for a in node.args))
-        if (result := rule(builder, node)) is KEEP:
-            builder.nodes.append(node)
-        else:
-            bind(node.target, result)
-    return graph.replace(nodes=tuple(builder.nodes), output=substitute(graph.output, current))
+    def change(leaf: Argument) -> Argument:
+        return Ref(renamed.get(leaf.name, leaf.name)) if isinstance(leaf, Ref) else leaf
+
+    bind(target, result)
+    results.update({name: substitute(value, change) for name, value in others.items()})
+    return substitute(tuple(builder.nodes), change, lambda name: renamed.get(name, name))

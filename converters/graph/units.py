@@ -1,5 +1,6 @@
 """A model while it is being converted: a tree of units, whose graphs refer to tensors and units directly."""
 
+import collections
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
@@ -18,6 +19,8 @@ class Tensor:
     name: str
     array: np.ndarray
     kind: Literal["parameter", "buffer", "constant"]
+    aliases: tuple[str, ...] = ()
+    """Its other names in the source's state dict."""
 
 
 def constant(name: str, array: np.ndarray) -> Tensor | nodes.Literal:
@@ -41,6 +44,9 @@ class Part(NamedTuple):
     pieces: int = 1
 
 
+WHOLE = Part()
+
+
 class Binding(NamedTuple):
     """Fills the slot that the layout table calls `slot` for `framework`, in a layer or in its child `owner`."""
 
@@ -48,7 +54,7 @@ class Binding(NamedTuple):
     tensor: Tensor
     framework: Framework = "torch"
     owner: str = ""
-    part: Part = Part()
+    part: Part = WHOLE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,15 +83,33 @@ class Unit:
     """A module of the source. It has graphs, or a pass has made it a `layer`."""
 
     kind: str = ""
+    """The qualified name of its class."""
     members: dict[str, "Unit | Tensor | State"] = dataclasses.field(default_factory=dict)
     methods: dict[str, Graph] = dataclasses.field(default_factory=dict)
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The source module's plain attributes, where the file has them."""
     shapes: Mapping[str, Shape] = dataclasses.field(default_factory=dict)
     """The shapes of the values in its graphs, where the file has them."""
+    lengths: Mapping[str, nodes.Ref] = dataclasses.field(default_factory=dict)
+    """For each value that holds the rows of padded sequences, their lengths."""
     layer: Layer | None = None
     moved: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     """Children that are now inside a fused layer, with their new paths."""
+    _serials: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+
+    @property
+    def class_name(self) -> str:
+        return self.kind.rpartition(".")[2]
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether it is one of PyTorch's own classes, whose code we know."""
+        return self.kind.startswith("torch.nn.modules.")
+
+    @property
+    def tensors(self) -> set[Tensor]:
+        """Its own, and those of all units below it."""
+        return {member for _, unit in self.walk() for member in unit.members.values() if isinstance(member, Tensor)}
 
     @property
     def children(self) -> dict[str, "Unit"]:
@@ -96,6 +120,19 @@ class Unit:
         for name, child in self.children.items():
             yield from child.walk((*path, name))
         yield path, self
+
+    def units(self) -> list["Unit"]:
+        """As `walk`, but a unit that is shared comes once."""
+        return list(dict.fromkeys(unit for _, unit in self.walk()))
+
+    def adopt(self, name: str, member: "Unit | Tensor | State") -> str:
+        """Adds `member` under `name`, numbered if that is taken, and returns the name."""
+        self._serials[name] += 1
+        unique = name if self._serials[name] == 1 else f"{name}_{self._serials[name] - 1}"
+        if unique in self.members or unique in self.methods:
+            return self.adopt(name, member)
+        self.members[unique] = member
+        return unique
 
     def descend(self, path: list[str]) -> "Unit":
         """The unit at `path`, made if it is not there."""

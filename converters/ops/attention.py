@@ -78,11 +78,15 @@ def scores_mask(mask: Array | None, form: str, heads: int | None, appended: int)
     return mask[..., :-appended] if appended else mask
 
 
-@operator("fusedops.match_batches")
-def match_batches(inputs: list[Array], axis: int) -> list[Array]:
-    """A product broadcasts a batch of one, such as learned queries. The fused layer does not."""
-    size = max(x.shape[axis] for x in inputs)
-    return [x.repeat(size, axis) if x.shape[axis] == 1 < size else x for x in inputs]
+@operator("fusedops.has_shapes")
+def has_shapes(tensors: list[Array], patterns: tuple[tuple[int | str, ...], ...]) -> bool:
+    """In a pattern, a name stands for the same size wherever it occurs."""
+    named: dict[int | str, int] = {}
+    return all(
+        x.ndim == len(pattern)
+        and all(size == (p if isinstance(p, int) else named.setdefault(p, size)) for size, p in zip(x.shape, pattern, strict=True))
+        for x, pattern in zip(tensors, patterns, strict=True)
+    )
 
 
 class Nested(NamedTuple):

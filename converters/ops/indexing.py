@@ -140,7 +140,7 @@ def scatter(
     x = cast(x)
     src = cast(value if src is None else src, x.dtype)
     target = x.at[_per_element(index, dim)]
-    write = choose("scatter with reduce", reduce, {None: target.set, "add": target.add, "multiply": target.multiply})
+    write = getattr(target, choose("scatter with reduce", reduce, {None: "set", "add": "add", "multiply": "multiply"}))
     return write(src[tuple(map(slice, index.shape))] if src.ndim else src, wrap_negative_indices=False)
 
 

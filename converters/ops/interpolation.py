@@ -21,6 +21,10 @@ def _step(length: int, size: int, scale: float | None) -> np.float32:
     return np.float32(1 / scale) if scale else np.float32(length) / np.float32(size)
 
 
+def _corner_step(length: int, size: int) -> np.float32:
+    return np.float32(length - 1) / np.float32(size - 1) if size > 1 else np.float32(0)
+
+
 def _nearest(offset: float, x: Array, axis: int, size: int, scale: float | None) -> Array:
     length = x.shape[axis]
     positions = np.minimum(
@@ -35,7 +39,7 @@ def _centers(length: int, size: int, scale: float | None, align_corners: bool) -
     """Where each output lies among the inputs."""
     outputs = np.arange(size, dtype=np.float32)
     if align_corners:
-        return outputs * (np.float32(length - 1) / np.float32(max(size - 1, 1)))
+        return outputs * _corner_step(length, size)
     return (outputs + 0.5) * _step(length, size, scale) - 0.5
 
 
@@ -78,8 +82,8 @@ def _antialiased(
     length = x.shape[axis]
     if size == length:
         return x
-    step = _step(length, size, scale) if not align_corners else np.float32(length - 1) / (size - 1) if size > 1 else 0
-    weights = kernel((np.arange(length)[:, None] + 0.5 - step * (np.arange(size) + 0.5)) / max(step, 1))
+    step = _corner_step(length, size) if align_corners else _step(length, size, scale)
+    weights = kernel((np.arange(length)[:, None] + 0.5 - step * (np.arange(size) + 0.5)) / np.maximum(step, 1))
     return jnp.moveaxis(
         jnp.tensordot(x, cast(weights / weights.sum(0), x.dtype), (axis, 0), precision="highest"), -1, axis
     )
@@ -117,11 +121,14 @@ def upsample_smoothly(
     return y.astype(result_type(x))
 
 
+SMOOTH: dict[str, Callable[..., Array]] = {
+    "upsample_linear1d upsample_bilinear2d upsample_trilinear3d": _linear,
+    "upsample_bicubic2d": _cubic,
+    "_upsample_bilinear2d_aa": functools.partial(_antialiased, _triangle),
+    "_upsample_bicubic2d_aa": functools.partial(_antialiased, functools.partial(_keys, a=-0.5)),
+}
+
 operator(*(f"upsample_nearest{rank}d" for rank in (1, 2, 3)))(functools.partial(upsample_nearest, 0))
 operator(*(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)))(functools.partial(upsample_nearest, 0.5))
-operator("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")(
-    functools.partial(upsample_smoothly, _linear)
-)
-operator("upsample_bicubic2d")(functools.partial(upsample_smoothly, _cubic))
-for _name, _kernel in {"bilinear": _triangle, "bicubic": functools.partial(_keys, a=-0.5)}.items():
-    operator(f"_upsample_{_name}2d_aa")(functools.partial(upsample_smoothly, functools.partial(_antialiased, _kernel)))
+for _names, _method in SMOOTH.items():
+    operator(*_names.split())(functools.partial(upsample_smoothly, _method))

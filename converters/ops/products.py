@@ -36,7 +36,8 @@ def dot(x: Array, tensor: Array) -> Array:
 
 @operator()
 def outer(x: Array, vec2: Array) -> Array:
-    return jnp.outer(*promote(x, vec2))
+    x, vec2 = promote(x, vec2)
+    return jnp.outer(x, vec2)
 
 
 @operator()

@@ -84,7 +84,7 @@ def var_mean(
     x: Array, dim: Ints | None = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
 ) -> tuple[Array, Array]:
     if isinstance(dim, bool):
-        dim, unbiased = None, dim
+        return var_mean(x, unbiased=dim)
     axes = axes_of(x, dim)
     freedom = math.prod(x.shape[axis] for axis in axes) - (unbiased if correction is None else correction)
     centered = widened(x) - widened(x).mean(axes, keepdims=True)

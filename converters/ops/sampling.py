@@ -39,9 +39,8 @@ def randint(
     low: int, high: int | Sequence[int], size: Sequence[int] | None = None, *,
     generator: None = None, dtype: DtypeCode | None = None, rng: Rng,
 ) -> Array:  # fmt: skip
-    if isinstance(high, Sequence):
-        low, high, size = 0, low, high
-    return jax.random.randint(rng(), tuple(size or ()), low, high).astype(to_dtype(dtype, integer()))
+    low, high, shape = (0, low, high) if isinstance(high, Sequence) else (low, high, size or ())
+    return jax.random.randint(rng(), tuple(shape), low, high).astype(to_dtype(dtype, integer()))
 
 
 @operator()

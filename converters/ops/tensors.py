@@ -1,5 +1,6 @@
 """A tensor's shape and dtype, copies and casts, and the ways between tensors and Python numbers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,8 +12,13 @@ from jaxtyping import Array
 from converters.ops.dtypes import CODES, DtypeCode, narrow, to_dtype
 from converters.ops.registry import operator
 
-QUERIES = {
-    "size": lambda x, dim=None: list(x.shape) if dim is None else x.shape[dim],
+
+def _size(x: Array, dim: int | None = None) -> int | list[int]:
+    return list(x.shape) if dim is None else x.shape[dim]
+
+
+QUERIES: dict[str, Callable[..., Any]] = {
+    "size": _size,
     "dim": lambda x: x.ndim,
     "numel": lambda x: x.size,
     "len": lambda x: x.shape[0],
@@ -56,7 +62,7 @@ def from_number(value: int | float) -> np.ndarray:
 
 @operator("tensor", "as_tensor")
 def tensor(data: Any, dtype: DtypeCode | None = None) -> np.ndarray | Array:
-    if isinstance(data, jax.Array | np.ndarray):
+    if hasattr(data, "dtype"):
         return to(data, dtype)
     array = narrow(np.array(data), "A constant")
     return array.astype(to_dtype(dtype, np.float32 if array.dtype.kind == "f" else array.dtype))

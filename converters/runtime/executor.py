@@ -67,6 +67,12 @@ class Run:
                 variable.set_value(to_state(after))
 
 
+def follow(module: Any, path: Path) -> Any:
+    for name in path:
+        module = module[int(name)] if isinstance(module, nnx.List) else getattr(module, name)
+    return module
+
+
 def to_state(value: Any) -> Any:
     return nested_map(lambda leaf: Static(leaf) if isinstance(leaf, int | float | str) else leaf, value)
 
@@ -139,7 +145,7 @@ class Frame:
 
     def _follow(self, path: Path) -> Any:
         try:
-            return functools.reduce(getattr, path, self.module)
+            return follow(self.module, path)
         except AttributeError:
             raise ConversionError(f"it needs `{'.'.join(path)}`, which has been removed or replaced") from None
 
@@ -156,6 +162,8 @@ class Frame:
         with jax.named_scope(".".join(callee.module)):
             if isinstance(module, GraphModule):
                 return Frame(self.run, module, self.path + callee.module).call(callee.method, args, kwargs)
+            if isinstance(module, nnx.Dropout) and module.deterministic:
+                return args[0]  # the same tensor, as in PyTorch: a later write reaches both names
             function = module if callee.method.startswith("forward") else getattr(module, callee.method)
             if callee.channel_axis is None:
                 result = wrap(function(*to_arrays(args), **to_arrays(kwargs)))

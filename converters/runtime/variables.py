@@ -5,7 +5,7 @@ import dataclasses
 import jax
 from flax import nnx
 
-from converters.graph.units import Part
+from converters.graph.units import WHOLE, Part
 from converters.layouts.slots import SAME, Layout
 
 Path = tuple[str, ...]
@@ -30,7 +30,8 @@ class Origin:
     name: str
     dtype: str
     layout: Layout = SAME
-    part: Part = Part()
+    part: Part = WHOLE
+    aliases: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)

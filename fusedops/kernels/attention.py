@@ -1,7 +1,5 @@
 """Scaled dot-product attention, and the choice among its back ends."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from jax.lax import PrecisionLike
@@ -49,7 +47,7 @@ def attention(
     query, key, value = (x.swapaxes(1, 2) for x in (query * query.shape[-1] ** -0.5, key, value))
     if causal_offset is not None:
         masks = masks._replace(last_key=(jnp.arange(query.shape[2]) + causal_offset).reshape(1, 1, -1, 1))
-    if implementation != "reference" and not return_weights and _is_long(*query.shape[:3], key.shape[2]):
+    if implementation != "reference" and not return_weights and _is_long(query, key):
         return blockwise_attention(query, key, value, masks, dropout, precision).swapaxes(1, 2), None
 
     exponentials, _, total = softmax_parts(masked_scores(query, key, masks, precision))
@@ -58,10 +56,11 @@ def attention(
     return jnp.matmul(weights, value, precision=precision).swapaxes(1, 2), weights if return_weights else None
 
 
-def _is_long(batch: int, heads: int, queries: int, keys: int) -> bool:
+def _is_long(query: Float[Array, "batch heads queries _"], key: Float[Array, "batch heads keys _"]) -> bool:
+    (batch, heads, queries, _), keys = query.shape, key.shape[2]
     if devices.on_cpu():
         return batch > 0 and queries * keys > _CPU_SCORES_PER_HEAD
-    return math.prod((batch, heads, queries, keys)) > _ACCELERATOR_SCORES
+    return batch * heads * queries * keys > _ACCELERATOR_SCORES
 
 
 def _cudnn_obstacles(

@@ -71,7 +71,7 @@ def _loop(function: Callable[..., Array], axis: int, *operands: Any) -> Array:
     shared = {i: leaf.squeeze(axis) for i, leaf in enumerate(leaves) if i not in varying}
 
     def body(sliced: dict[int, Array]) -> Array:
-        return function(*structure.unflatten(leaf for _, leaf in sorted((shared | sliced).items())))
+        return function(*jax.tree.unflatten(structure, [leaf for _, leaf in sorted((shared | sliced).items())]))
 
     return jnp.moveaxis(lax.map(body, varying) if varying else body({})[None], 0, axis)
 

@@ -10,7 +10,7 @@ Tree = TypeVar("Tree")
 
 
 def default_device() -> Any:
-    chosen = jax.config.jax_default_device  # a device, a platform's name or None
+    chosen = jax.config.values["jax_default_device"]  # a device, a platform's name or None
     return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
 
 

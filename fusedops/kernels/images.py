@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.lax import PrecisionLike
 from jaxtyping import Array, Bool, Float, Int
 
-from fusedops.kernels.linear import project
+from fusedops.kernels.devices import on_one_cpu
+from fusedops.kernels.groups import in_groups
+from fusedops.kernels.linear import materialize, project
 from fusedops.kernels.sequences import zero_padded
 from fusedops.kernels.topk import topk_sums
 from fusedops.ragged import Ragged
@@ -31,9 +35,17 @@ class Images(NamedTuple):
 
 def match(x: Ragged, y: Ragged, kernel: Float[Array, "x channels y"], precision: PrecisionLike = None) -> Images:
     """`match_matrix_tensor`: channel `c` is `x @ kernel[:, c] @ y.T`."""
-    left = project(zero_padded(x), kernel.reshape(len(kernel), -1), precision)
-    left = left.reshape(*left.shape[:2], *kernel.shape[1:])
-    return Images(jnp.einsum("bicq,bjq->cjib", left, zero_padded(y), precision=precision), x.lengths, y.lengths)
+    return _pair(_probes(x, kernel, precision), y, precision)
+
+
+def _probes(x: Ragged, kernel: Array, precision: PrecisionLike) -> Ragged:
+    flat = project(zero_padded(x), kernel.reshape(len(kernel), -1), precision)
+    return Ragged(flat.reshape(*flat.shape[:2], *kernel.shape[1:]), x.lengths)
+
+
+def _pair(probes: Ragged, y: Ragged, precision: PrecisionLike) -> Images:
+    values = jnp.einsum("bicq,bjq->cjib", probes.values, zero_padded(y), precision=precision)
+    return Images(values, probes.lengths, y.lengths)
 
 
 def convolve(
@@ -43,15 +55,30 @@ def convolve(
     precision: PrecisionLike = None,
 ) -> Images:
     """`var_conv_2d`. An image is zero outside its own size, and an even kernel reaches further back than ahead."""
-    (height, width, _, _), (_, columns, rows, _) = kernel.shape, images.values.shape
-    margins = [(size // 2, (size - 1) // 2) for size in (1, width, height, 1)]
-    padded = jnp.pad(jnp.where(images.mask, images.values, 0), margins)
-    # With so few channels `lax.conv` is slow. This shifts the rows before one product, and the columns after it.
-    windows = jnp.stack([padded[:, :, u : u + rows] for u in range(height)])
-    terms = jnp.einsum("vout,utjib->vojib", kernel.transpose(1, 3, 0, 2), windows, precision=precision)
-    values = sum((terms[v, :, v : v + columns] for v in range(1, width)), terms[0, :, :columns])
+    values = jnp.where(images.mask, images.values, 0)
+    if on_one_cpu(values) or not values.size:
+        values = _convolve_flat(values, kernel, precision)
+    else:
+        margins, axes = [(size // 2, (size - 1) // 2) for size in kernel.shape[:2]], ("CWHN", "HWIO", "CWHN")
+        values = lax.conv_general_dilated(values, kernel, (1, 1), margins, dimension_numbers=axes, precision=precision)
     down, across = strides
     return Images(values[:, ::across, ::down], -(-images.rows // down), -(-images.columns // across))
+
+
+def _convolve_flat(values: Array, kernel: Array, precision: PrecisionLike) -> Array:
+    """With so few channels `lax.conv` is slow on a CPU. This shifts by rows before one product, and by columns after.
+
+    Each channel is flattened, so that a shift is a contiguous slice. The margin above a column is also that below the
+    column before it.
+    """
+    (height, width, inputs, outputs), (_, columns, rows, batch) = kernel.shape, values.shape
+    padded = jnp.pad(values, [(0, 0), (width // 2, (width - 1) // 2), (height // 2, 0), (0, 0)])
+    size, column = padded[0].size, (rows + height // 2) * batch
+    flat = jnp.pad(materialize(padded).reshape(inputs, size), [(0, 0), (0, (height - 1) * batch)])
+    windows = jnp.concatenate([flat[:, u * batch : u * batch + size] for u in range(height)])
+    terms = jnp.matmul(kernel.transpose(1, 3, 0, 2).reshape(width * outputs, -1), windows, precision=precision)
+    shifted = [term[:, v * column : (v + columns) * column] for v, term in enumerate(jnp.split(terms, width))]
+    return sum(shifted[1:], shifted[0]).reshape(outputs, columns, rows + height // 2, batch)[:, :, :rows]
 
 
 def concatenate(parts: Sequence[Images]) -> Images:
@@ -64,3 +91,23 @@ def topk_average(images: Images, topks: tuple[int, ...]) -> Ragged:
     sums = topk_sums(jnp.where(images.mask, images.values, -jnp.inf).swapaxes(0, 1), topks)
     averages = jnp.stack([total / k for total, k in zip(sums, topks, strict=True)], axis=1).transpose(3, 2, 0, 1)
     return Ragged(averages.reshape(*averages.shape[:2], len(images.values) * len(topks)), images.rows)
+
+
+def match_conv_topk(
+    x: Ragged,
+    y: Ragged,
+    match_kernel: Float[Array, "x channels y"],
+    conv_kernel: Float[Array, "height width channels outputs"],
+    topks: tuple[int, ...],
+    precision: PrecisionLike = None,
+) -> Ragged:
+    """`topk_average` of `match` and of a convolution over it, each after a ReLU."""
+
+    def relu(images: Images) -> Images:
+        return images._replace(values=jax.nn.relu(images.values))
+
+    def pool(probes: Ragged, y: Ragged) -> Ragged:
+        matched = relu(_pair(probes, y, precision))
+        return topk_average(concatenate([matched, relu(convolve(matched, conv_kernel, precision=precision))]), topks)
+
+    return in_groups(pool, _probes(x, match_kernel, precision), y)

@@ -25,7 +25,8 @@ Live = Bool[Array, "steps batch 1"] | None
 
 
 class Weights(NamedTuple):
-    kernel_ih: Float[Array, "inputs gates"]
+    kernel_ih: Float[Array, "inputs gates"] | None
+    """None if the inputs have been multiplied already."""
     kernel_hh: Float[Array, "hidden gates"]
     bias_ih: Float[Array, " gates"] | None
     bias_hh: Float[Array, " gates"] | None
@@ -35,7 +36,7 @@ class _Plan(NamedTuple):
     reverse: bool
     precision: PrecisionLike
     hoist: bool = True
-    """Whether to multiply all inputs before the loop, or `[x, h]` by both kernels inside it."""
+    """Whether to multiply all inputs before the loop, or each step's inside it."""
     in_place: bool = False
     unroll: int = 1
 
@@ -63,18 +64,18 @@ def scan(
     if implementation == "reference" or x.size == 0:
         outputs, carry = _reference_scan(_Plan(reverse, precision), *operands)
     else:
-        outputs, carry = _tuned_scan(_plan(cell, weights, x.shape[1], reverse, precision), *operands)
+        outputs, carry = _tuned_scan(_plan(weights, x.shape[1], reverse, precision), *operands)
     if live is not None:
         outputs = jnp.where(live, outputs, 0)
     return outputs, tuple(part.astype(x.dtype) for part in carry)
 
 
-def _plan(cell: Cell, weights: Weights, batch: int, reverse: bool, precision: PrecisionLike) -> _Plan:
+def _plan(weights: Weights, batch: int, reverse: bool, precision: PrecisionLike) -> _Plan:
     if not on_cpu():
         return _Plan(reverse, precision, unroll=8)  # a step is mostly the cost of launching its kernels
-    # While both kernels stay in the cache, one product per step beats writing every step's gates out first.
-    cached = weights.kernel_ih.nbytes + weights.kernel_hh.nbytes <= 2**19
-    return _Plan(reverse, precision, hoist=not (cell.additive and cached and batch >= 8), in_place=True)
+    # While both kernels stay in the cache, multiplying at each step beats writing every step's gates out first.
+    cached = weights.kernel_ih is not None and weights.kernel_ih.nbytes + weights.kernel_hh.nbytes <= 2**19
+    return _Plan(reverse, precision, hoist=not (cached and batch >= 8), in_place=True)
 
 
 def _add(x: Array, *biases: Array | None) -> Array:
@@ -116,7 +117,8 @@ def _forward(
     plan: _Plan, cell: Cell, weights: Weights, x: Sequences, carry: Carry, live: Live
 ) -> tuple[tuple[Sequences, Carry], tuple]:
     dot = functools.partial(jnp.matmul, precision=plan.precision)
-    stacked = None if plan.hoist else jnp.concatenate([weights.kernel_ih, weights.kernel_hh])
+    kernels = [kernel for kernel in weights[:2] if kernel is not None]
+    stacked = jnp.concatenate(kernels) if cell.additive and not plan.hoist else None
 
     def body(carry: Carry, inputs: tuple) -> tuple[Carry, tuple]:
         ((x_t,), live_t), h = inputs, carry[0].astype(x.dtype)
@@ -126,11 +128,12 @@ def _forward(
         elif cell.additive:
             gates = (_add(x_t + dot(h, weights.kernel_hh), weights.bias_ih, weights.bias_hh),)
         else:
+            x_t = x_t if plan.hoist else dot(x_t, kernels[0])
             gates = (_add(x_t, weights.bias_ih), _add(dot(h, weights.kernel_hh), weights.bias_hh))
         updated = _step(cell, gates, carry, live_t)
         return updated, (gates[:1], (gates[1:], updated[0].astype(x.dtype), carry))
 
-    inputs = dot(x, weights.kernel_ih) if plan.hoist else x
+    inputs = dot(x, weights.kernel_ih) if plan.hoist and weights.kernel_ih is not None else x
     last, (first, (rest, outputs, carries)) = _loop(body, carry, (inputs,), live, plan, plan.in_place and plan.hoist)
     return (outputs, last), (cell, weights, x, live, first + rest, carries)
 
@@ -155,7 +158,9 @@ def _backward(plan: _Plan, saved: tuple, cotangents: tuple[Sequences, Carry]) ->
         body, (d_last, zeros), gates, (d_outputs, carries, live), plan._replace(reverse=not plan.reverse), plan.in_place
     )
 
-    def pull_back_product(inputs: Sequences, kernel: Array, d_product: Sequences) -> tuple[Array, Array]:
+    def pull_back_product(inputs: Sequences, kernel: Array | None, d_product: Sequences) -> tuple:
+        if kernel is None:
+            return d_product, None
         return jax.vjp(lambda a, b: project(a, b, plan.precision), inputs, kernel)[1](d_product)
 
     d_x, d_kernel_ih = pull_back_product(x, weights.kernel_ih, d_gates[0])

@@ -6,6 +6,7 @@ from jaxtyping import Array, Float
 
 from fusedops.kernels.attention import attention
 from fusedops.kernels.cells import GRNNCell
+from fusedops.kernels.groups import in_groups
 from fusedops.kernels.linear import project
 from fusedops.kernels.scan import Weights, scan
 from fusedops.kernels.scores import Masks
@@ -46,14 +47,12 @@ def search_attention(
     implementation: str | None = None,
 ) -> Ragged:
     """`output_scale * softmax(scale * x @ (x @ kernel).T) @ x` for each sequence."""
-    values = zero_padded(x)
-    keys = project(values, kernel * (scale * len(kernel) ** 0.5), precision)  # `attention` divides by that root
-    output, _ = attention(
-        values[:, :, None],
-        keys[:, :, None],
-        values[:, :, None],
-        Masks(keep=(x.mask[:, None, None],)),
-        precision=precision,
-        implementation=implementation,
-    )
-    return Ragged(zero_padded(Ragged(output_scale * output[:, :, 0], x.lengths)), x.lengths)
+    kernel *= scale * len(kernel) ** 0.5  # `attention` divides by that root
+
+    def attend(x: Ragged) -> Ragged:
+        values, masks = zero_padded(x)[:, :, None], Masks(keep=(x.mask[:, None, None],))
+        keys = project(values, kernel, precision)
+        output, _ = attention(values, keys, values, masks, precision=precision, implementation=implementation)
+        return Ragged(zero_padded(Ragged(output_scale * output[:, :, 0], x.lengths)), x.lengths)
+
+    return attend(x) if implementation == "reference" else in_groups(attend, x)

@@ -88,11 +88,5 @@ class MatchConvTopk(Layer):
         batch = check_ragged("input_x", input_x, {"features": self.features})
         check_ragged("input_y", input_y, {"features": self.features}, batch=batch)
         with jax.named_scope(type(self).__name__):
-            x, y, match_kernel, conv_kernel = self._promote(input_x, input_y, self.match_kernel, self.conv_kernel)
-            matched = _relu(images.match(x, y, match_kernel, self.precision))
-            convolved = _relu(images.convolve(matched, conv_kernel, precision=self.precision))
-            return images.topk_average(images.concatenate([matched, convolved]), self.topks)
-
-
-def _relu(x: images.Images) -> images.Images:
-    return x._replace(values=jax.nn.relu(x.values))
+            operands = self._promote(input_x, input_y, self.match_kernel, self.conv_kernel)
+            return images.match_conv_topk(*operands, topks=self.topks, precision=self.precision)

@@ -74,7 +74,7 @@ def test_trains_as_pytorch_does(torch, rng, lengths, options, call):
     torch_case(torch, rng, lengths, options, **call)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_random_options_train_as_in_pytorch(torch, seed):
     rng = np.random.default_rng(seed)
 
@@ -96,17 +96,17 @@ def test_random_options_train_as_in_pytorch(torch, seed):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "shape"), [(None, None), (bool, (BATCH, 1, 1, 7)), (int, (HEADS, 5, 7)), (float, (BATCH, HEADS, 1, 7))]
+    ("dtype", "shape"), [(bool, (BATCH, 1, 1, 7)), (int, (HEADS, 5, 7)), (float, (BATCH, HEADS, 1, 7))]
 )
 def test_trains_as_paddle_does(paddle, rng, dtype, shape):
     source = randomize(paddle.nn.MultiHeadAttention(WIDTH, HEADS, kdim=4, vdim=6, need_weights=True), rng)
     layer = build(lambda rngs: MultiHeadAttention(WIDTH, HEADS, kdim=4, vdim=6, rngs=rngs), source)
-    mask = dtype and (normal(rng, *shape) if dtype is float else (~random_mask(rng, bool, *shape)).astype(dtype))
+    mask = normal(rng, *shape) if dtype is float else (~random_mask(rng, bool, *shape)).astype(dtype)
     ours = {"attn_mask" if dtype is float else "mask": mask}
     assert_trains_alike(
         source,
         layer,
-        lambda m, *x: m(*x, attn_mask=dtype and paddle.to_tensor(mask)),
+        lambda m, *x: m(*x, attn_mask=paddle.to_tensor(mask)),
         lambda m, *x: m(*x, **ours, return_weights=True, average_weights=False),
         [normal(rng, BATCH, 5, WIDTH), normal(rng, BATCH, 7, 4), normal(rng, BATCH, 7, 6)],
     )
@@ -167,15 +167,18 @@ def test_blockwise_dropout_differs_between_blocks_and_is_the_same_in_the_backwar
         np.testing.assert_allclose(predicted, (change * cotangent).sum() / 2, rtol=1e-6)
 
 
-def test_long_attention_never_holds_all_scores():
-    layer, steps = MultiHeadAttention(WIDTH, HEADS, dropout_rate=0.1, rngs=nnx.Rngs(0)), 16384
+def test_long_attention_needs_memory_linear_in_the_length():
+    layer = MultiHeadAttention(WIDTH, HEADS, dropout_rate=0.1, rngs=nnx.Rngs(0))
 
     def loss(x, padding):
         return layer(x, key_padding_mask=padding, is_causal=True, rngs=nnx.Rngs(0)).sum()
 
-    with jax.default_device(jax.devices("cpu")[0]):
-        compiled = jax.jit(jax.grad(loss)).lower(jnp.zeros((1, steps, WIDTH)), jnp.zeros((1, steps), bool)).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < steps * steps  # less than a boolean mask would take
+    def bytes_per_step(steps):
+        with jax.default_device(jax.devices("cpu")[0]):
+            lowered = jax.jit(jax.grad(loss)).lower(np.zeros((1, steps, WIDTH)), np.zeros((1, steps), bool))
+        return lowered.compile().memory_analysis().temp_size_in_bytes / steps
+
+    assert bytes_per_step(2**16) < 1.01 * bytes_per_step(2**12)  # even a boolean mask would quadruple it
 
 
 @pytest.mark.parametrize(

@@ -16,10 +16,17 @@ def on_axis(layer, x):
     return jnp.moveaxis(layer(jnp.moveaxis(x, 1, layer.axis)), layer.axis, 1)
 
 
-@pytest.mark.parametrize("mode", ["train", "eval", "static"])
 @pytest.mark.parametrize(
-    ("rank", "axis", "scale", "bias"),
-    [(2, -1, True, True), (3, 1, True, False), (4, -1, False, True), (5, -3, True, True)],
+    ("mode", "rank", "axis", "scale", "bias"),
+    [
+        ("train", 2, -1, True, True),
+        ("train", 3, 1, True, False),
+        ("train", 4, -1, False, True),
+        ("train", 5, -3, True, True),
+        ("eval", 4, 1, True, True),
+        ("static", 2, -1, False, True),
+        ("static", 5, -3, True, False),
+    ],
 )
 def test_trains_as_pytorch_does(torch, rng, mode, rank, axis, scale, bias):
     source = randomize(getattr(torch.nn, f"BatchNorm{max(rank - 2, 1)}d")(CHANNELS, eps=1e-2, momentum=0.3), rng)

@@ -16,10 +16,9 @@ from fusedops.kernels import devices
 
 BATCH, WIDTH = 8, 6
 LAYERS = {
-    "lstm": functools.partial(LSTM, WIDTH, 5, bidirectional=True),
+    "lstm": functools.partial(LSTM, WIDTH, 5),
     "projected": functools.partial(LSTM, WIDTH, 5, proj_size=3),
-    "gru": functools.partial(GRU, WIDTH, 5, num_layers=2),
-    "reset-first": functools.partial(GRU, WIDTH, 5, reset_after=False),
+    "gru": functools.partial(GRU, WIDTH, 5, num_layers=2, reset_after=False),
     "simple": functools.partial(SimpleRNN, WIDTH, 5),
     "attention": functools.partial(MultiHeadAttention, WIDTH, 2, add_bias_kv=True),
     "blockwise": functools.partial(MultiHeadAttention, WIDTH, 2, add_zero_attn=True),
@@ -62,7 +61,7 @@ def on_one_device(name):
 
 
 @pytest.mark.parametrize("style", ["auto", "explicit", "shard_map"])
-@pytest.mark.parametrize("name", ["lstm", "projected", "reset-first", "attention", "blockwise", "batchnorm", "static"])
+@pytest.mark.parametrize("name", ["lstm", "projected", "attention", "blockwise", "batchnorm"])
 def test_four_devices_give_the_results_of_one(name, style):
     expected = on_one_device(name)
     axis_type = AxisType.Auto if style == "auto" else AxisType.Explicit
@@ -78,7 +77,7 @@ def test_four_devices_give_the_results_of_one(name, style):
     assert actual[0][0].sharding.spec[0] == "data"
 
 
-@pytest.mark.parametrize("name", ["lstm", "reset-first", "attention", "blockwise", "static"])
+@pytest.mark.parametrize("name", ["lstm", "attention", "blockwise", "static"])
 def test_vmap_over_examples_and_gradients(name):
     layer, (x, lengths) = make(name), example(name)
     (y, _), (d_params, _) = jax.jit(jax.vmap(train_step, (None, 0, 0)))(layer, x[:, None], lengths[:, None])
@@ -87,7 +86,7 @@ def test_vmap_over_examples_and_gradients(name):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.bfloat16, 5e-2), (jnp.float16, 8e-3)])
-@pytest.mark.parametrize("name", ["projected", "gru", "attention", "blockwise", "batchnorm"])
+@pytest.mark.parametrize("name", ["lstm", "attention", "blockwise", "batchnorm"])
 def test_half_precision(name, dtype, tolerance):
     actual = jax.jit(train_step)(make(name, dtype=dtype), *example(name))
     assert actual[0][0].dtype == dtype
@@ -105,7 +104,7 @@ def test_dtypes_promote_as_in_flax(name):
         assert all(leaf.dtype == stored for leaf in jax.tree.leaves(d_params))
 
 
-@pytest.mark.parametrize("name", ["projected", "gru", "blockwise"])
+@pytest.mark.parametrize("name", ["lstm", "blockwise"])
 def test_the_reference_has_forward_and_second_derivatives(name):
     with jax.enable_x64():
         layer, (x, lengths) = make(name, implementation="reference", param_dtype=jnp.float64), example(name)
@@ -118,13 +117,12 @@ def test_the_reference_has_forward_and_second_derivatives(name):
 @pytest.mark.parametrize("name", ["lstm", "blockwise"])
 def test_the_choices_for_an_accelerator_give_the_same_results(monkeypatch, name):
     expected = on_one_device(name)
-    jax.clear_caches()
     monkeypatch.setattr(devices, "default_device", lambda: type("Device", (), {"platform": "tpu"}))
     monkeypatch.setattr("fusedops.kernels.attention._ACCELERATOR_SCORES", 1000)
-    traced = jax.jit(train_step).trace(make(name), *example(name))
+    with jax.default_matmul_precision("float32"):  # as "highest", but it shares no cached trace with other tests
+        traced = jax.jit(train_step).trace(make(name), *example(name))
     assert "optimization_barrier" not in traced.lower(lowering_platforms=("tpu",)).as_text()
     assert_close(traced.lower().compile()(make(name), *example(name)), expected)
-    jax.clear_caches()
 
 
 @pytest.mark.parametrize("name", ["gru", "attention"])

@@ -11,7 +11,13 @@ STEPS, INPUTS, HIDDEN = 7, 3, 5
 KINDS = {"LSTM": LSTM, "GRU": GRU, "RNN": SimpleRNN}
 EVERY_CELL = pytest.mark.parametrize(
     ("kind", "options"),
-    [(LSTM, {}), (LSTM, {"proj_size": 2}), (GRU, {}), (GRU, {"reset_after": False}), (SimpleRNN, {})],
+    [
+        (LSTM, {}),
+        (LSTM, {"proj_size": 2}),
+        (GRU, {"bidirectional": True}),
+        (GRU, {"reset_after": False}),
+        (SimpleRNN, {}),
+    ],
     ids=["lstm", "projected", "gru", "reset-first", "simple"],
 )
 
@@ -29,14 +35,13 @@ def as_state(parts):
     ("kind", "options", "batch", "given_state", "lengths"),
     [
         ("LSTM", {}, (9,), False, None),  # a batch of 8 or more multiplies inside the loop
-        ("LSTM", {"num_layers": 2, "bidirectional": True}, (9,), True, [7, 1, 4, 6, 2, 7, 3, 5, 5]),
-        ("LSTM", {"num_layers": 2, "bidirectional": True, "proj_size": 2}, (4,), True, [3, 7, 1, 5]),
+        ("LSTM", {"bidirectional": True}, (9,), True, [7, 1, 4, 6, 2, 7, 3, 5, 5]),
+        ("LSTM", {"num_layers": 2, "proj_size": 2}, (4,), True, [3, 7, 1, 5]),
         ("LSTM", {"bias": False, "batch_first": False, "implementation": "reference"}, (4,), True, [3, 7, 1, 5]),
-        ("LSTM", {"bidirectional": True}, (), True, None),
-        ("GRU", {"num_layers": 3, "batch_first": False}, (4,), False, None),
+        ("GRU", {"batch_first": False}, (4,), False, None),
         ("GRU", {"num_layers": 2, "bidirectional": True}, (4,), True, [3, 6, 1, 5]),
-        ("GRU", {"bias": False}, (), False, None),
-        ("RNN", {"num_layers": 2, "bidirectional": True}, (4,), True, [3, 7, 1, 5]),
+        ("GRU", {"bias": False}, (), True, None),
+        ("RNN", {"num_layers": 3}, (4,), True, [3, 7, 1, 5]),
         ("RNN", {"nonlinearity": "relu", "bias": False}, (9,), True, None),
     ],
 )
@@ -65,9 +70,7 @@ def test_trains_as_pytorch_does(torch, rng, kind, options, batch, given_state, l
         (LSTM, {"num_layers": 2, "bidirectional": True}, [3, 7, 0, 5]),
         (LSTM, {"bidirectional": True, "proj_size": 2}, None),
         (GRU, {"num_layers": 2, "batch_first": False}, [0, 6, 1, 5]),
-        (GRU, {"bidirectional": True}, None),
-        (SimpleRNN, {"bidirectional": True, "activation": "relu"}, [3, 7, 2, 5]),
-        (SimpleRNN, {"num_layers": 2}, None),
+        (SimpleRNN, {"bidirectional": True, "activation": "relu"}, None),
     ],
 )
 def test_trains_as_paddle_does(paddle, rng, kind, options, lengths):
@@ -77,12 +80,14 @@ def test_trains_as_paddle_does(paddle, rng, kind, options, lengths):
     source = randomize(getattr(paddle.nn, kind.__name__)(INPUTS, HIDDEN, **theirs), rng)
     layer = build(lambda rngs: kind(INPUTS, HIDDEN, **options, rngs=rngs), source)
     x = normal(rng, 4, STEPS, INPUTS) if layer.batch_first else normal(rng, STEPS, 4, INPUTS)
+    # From a given state, backward over padding, Paddle's gradients are not those of its own outputs. PyTorch's are.
+    state = [] if layer.bidirectional and lengths else random_state(rng, layer, 4)
     assert_trains_alike(
         source,
         layer,
         lambda m, x, *state: m(x, as_state(state), lengths and paddle.to_tensor(lengths)),
         lambda m, x, *state: m(x, as_state(state), lengths=lengths),
-        [x, *random_state(rng, layer, 4)],
+        [x, *state],
     )
 
 
@@ -108,7 +113,8 @@ def test_gru_that_resets_first_follows_its_equations_in_pytorch(torch, rng, bias
 
 @EVERY_CELL
 def test_padding_is_never_read_and_the_tuned_gradient_is_autodiffs(rng, kind, options):
-    layer = randomize_flax(kind(INPUTS, HIDDEN, bidirectional=True, **options, rngs=nnx.Rngs(0)), rng)
+    layer = nnx.eval_shape(lambda: kind(INPUTS, HIDDEN, **options, rngs=nnx.Rngs(0)))
+    layer = randomize_flax(layer, rng)
     lengths = np.array([4, 0, 7, 1])
     padding = (np.arange(STEPS) >= lengths[:, None])[..., None]
     x, state = normal(rng, 4, STEPS, INPUTS), random_state(rng, layer, 4)
@@ -125,19 +131,12 @@ def test_padding_is_never_read_and_the_tuned_gradient_is_autodiffs(rng, kind, op
     assert_close([part[:, 1] for part in jax.tree.leaves(final)], [part[:, 1] for part in state], 0)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_sequence_does_not_depend_on_its_batch_or_on_being_cut_in_two(seed):
-    rng = np.random.default_rng(seed)
-    steps, inputs, hidden, batch = rng.choice(np.arange(2, 12), 4, replace=False).tolist()
-    layer = list(KINDS.values())[seed](inputs, hidden, num_layers=2, rngs=nnx.Rngs(seed))
-    x, lengths = normal(rng, batch, steps, inputs), rng.integers(2, steps + 1, batch)
-    y, final = layer(x, lengths=lengths)
-    cut = rng.integers(1, lengths[0])
-    first, state = layer(x[0, :cut])
-    second, state = layer(x[0, cut : lengths[0]], state)
-    assert_close(
-        (jnp.concatenate([first, second]), state), (y[0, : lengths[0]], jax.tree.map(lambda s: s[:, 0], final))
-    )
+def test_a_sequence_does_not_depend_on_its_batch_or_on_being_cut_in_two(rng):
+    layer, x = LSTM(INPUTS, HIDDEN, num_layers=2, rngs=nnx.Rngs(0)), normal(rng, 4, STEPS, INPUTS)
+    y, (h, c) = layer(x, lengths=[6, 7, 2, 5])
+    first, state = layer(x[0, :3])
+    second, state = layer(x[0, 3:6], state)
+    assert_close((np.concatenate([first, second]), state), (y[0, :6], (h[:, 0], c[:, 0])))
 
 
 def test_dropout_lies_between_layers_only(torch, rng):

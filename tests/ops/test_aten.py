@@ -160,6 +160,7 @@ def test_operator(torch, jit, rng, name, aliases, args, kwargs):
         assert outlines(ys) == outlines(expected)
         return sum(((y * c).real.sum() for y, c in zip(ys, cotangents, strict=True) if is_fractional(y)), 0.0), ys
 
+    @jax.disable_jit()  # inlines the `jit`s inside `jax.numpy`, which is quicker to trace
     def run(*arrays):
         """One program for all ways to call it, because compiling takes most of the time."""
         found, ys = jax.grad(loss, varied, has_aux=True)(*arrays) if varied else ((), loss(*arrays)[1])

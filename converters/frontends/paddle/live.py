@@ -66,7 +66,7 @@ def _restoring(layer: Any) -> Iterator[None]:
 
 def _export(layer: Any, inputs: tuple[tuple, dict], examples: list) -> tuple[Program, Any]:
     """The program, which takes and returns flat lists of tensors, and the nest of the layer's outputs."""
-    outputs = []
+    outputs: list[Any] = []
 
     @paddle.jit.not_to_static
     def arguments(tensors: Sequence[Any]) -> tuple[tuple, dict]:

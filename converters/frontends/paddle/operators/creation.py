@@ -14,7 +14,7 @@ from converters.graph.units import Tensor
 _MOST_ITEMS = 16
 
 
-def _constant(values: Any, shape: list[int], dtype: int | str) -> Value:
+def _constant(values: Any, shape: Sizes, dtype: int | str) -> Value:
     name = to_dtype(dtype)
     array = np.array(values, name).reshape(shape)
     if array.ndim > 1 or array.size > _MOST_ITEMS:

@@ -1,0 +1,86 @@
+"""The tree of modules in a TorchScript file, and which of their attributes the code changes."""
+
+import ast
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from converters.errors import ConversionError
+from converters.formats import pickles, torch_objects
+from converters.formats.torchscript import Class, Script, attribute_name
+from converters.frontends.torch.shared import Tensors
+from converters.graph.units import State, Tensor, Unit
+from converters.ops.python import MUTATORS
+from converters.runtime.handles import nested_map
+
+MAX_MODULES = 100_000
+
+
+@dataclasses.dataclass(eq=False)
+class Module:
+    unit: Unit
+    cls: Class
+    attributes: dict[str, Any]
+    """Modules, `Tensor`s, `State`s and Python values."""
+
+
+def _changed(functions: Iterable[ast.FunctionDef]) -> Iterator[tuple[str, bool]]:
+    """Each attribute that is assigned, or whose list or dict may be changed, and whether it is one of `self`."""
+    for function in functions:
+        this, sources = [argument.arg for argument in function.args.args[:1]], {}
+        for node in ast.walk(function):
+            if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
+                sources[node.targets[0].id] = node.value
+        for node in ast.walk(function):
+            match node:
+                case ast.Assign([ast.Attribute() as changed]) | ast.Delete([ast.Subscript(changed)]):
+                    pass
+                case ast.Call(ast.Attribute(ast.Name("torch"), op), [changed, *_]) if op in MUTATORS:
+                    pass
+                case _:
+                    continue
+            source = sources.get(changed.id) if isinstance(changed, ast.Name) else changed
+            if isinstance(source, ast.Attribute):
+                name = attribute_name(source.attr)
+                yield name if isinstance(node, ast.Assign) else f"{name}[]", ast.unparse(source.value) in this
+
+
+class Modules:
+    def __init__(self, script: Script) -> None:
+        self.script, self.tensors = script, Tensors()
+        changes = {cls: set(_changed(cls.methods.values())) for cls in script.classes.values()}
+        from_outside = {name for found in changes.values() for name, is_own in found if not is_own}
+        self._changed = {cls: from_outside | {name for name, _ in found} for cls, found in changes.items()}
+        self.all: dict[int, Module] = {}
+        self._visits = 0
+        self.root = self._module(script.root, ())
+
+    def _module(self, stored: Any, path: tuple[str, ...]) -> Module:
+        self._visits += 1
+        if len(path) > pickles.MAX_DEPTH or self._visits > MAX_MODULES:
+            raise ConversionError(f"it nests deeper than {pickles.MAX_DEPTH} levels or has over {MAX_MODULES:,} modules")
+        cls = self.script.module_class(stored)
+        if cls is None or "__setstate__" in cls.methods:
+            raise ConversionError(
+                f"`{'.'.join(path) or 'the model'}` stores its state in a form of its own, as quantised layers do; "
+                "convert the float model instead"
+            )
+        # A shared module is visited under each of its paths, so that its tensors learn all their names.
+        values = {name: self._attribute(cls, value, (*path, name)) for name, value in stored.attributes.items()}
+        members = {name: value.unit if isinstance(value, Module) else value for name, value in values.items()}
+        unit = Unit(cls.name, {name: m for name, m in members.items() if isinstance(m, Unit | Tensor | State)})
+        unit.settings = {name: value for name, value in values.items() if isinstance(value, int | float | str)}
+        return self.all.setdefault(id(stored), Module(unit, cls, values))
+
+    def _attribute(self, cls: Class, value: Any, path: tuple[str, ...]) -> Any:
+        def convert(leaf: Any) -> Any:
+            if not isinstance(leaf, torch_objects.Tensor):
+                return leaf
+            return self.tensors(".".join(path), leaf.data, cls.tensors.get(path[-1], "constant"))
+
+        if self.script.module_class(value):
+            return self._module(value, path)
+        changed = self._changed[cls]
+        is_state = path[-1] in changed or (f"{path[-1]}[]" in changed and isinstance(value, list | dict))
+        value = nested_map(convert, value)
+        return State(value) if is_state and path[-1] != "training" else value

@@ -1,0 +1,90 @@
+"""`load_model`: a file or a live module goes through a front end and the passes, and is assembled."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from flax import nnx
+from flax.typing import Dtype, PrecisionLike
+
+from converters.assembly import assemble
+from converters.errors import ConversionError, printable
+from converters.formats import blaming, paddle_model, read_checkpoint
+from converters.formats.identify import container_of
+from converters.frontends import paddle
+from converters.frontends.torch import archives
+from converters.graph.units import Unit
+from converters.model import Model
+from converters.passes import run_passes
+from converters.weights.sources import framework_of
+
+
+def load_model(
+    source: Any,
+    *example_inputs: Any,
+    example_kwargs: Mapping[str, Any] | None = None,
+    outputs: str | Sequence[str] | None = None,
+    fuse: bool = True,
+    static_batchnorm: bool = False,
+    dtype: Dtype | None = None,
+    precision: PrecisionLike = None,
+    rngs: nnx.Rngs | None = None,
+) -> Model:
+    """Converts a whole model into a trainable Flax module. Nothing in a file is run as Python.
+
+    Args:
+      source: a TorchScript or `torch.export` file; the program, weights, prefix or folder of a Paddle inference model;
+        or a live module or `ExportedProgram`. Only a live one needs its framework.
+      *example_inputs: what to call a live module with, to capture it.
+      example_kwargs: likewise, by name.
+      outputs: a layer's path or a tensor's name, or a list of them, to return instead of the model's own outputs.
+      fuse: if False, attention, batch norm and recurrence stay as the source's operators.
+      static_batchnorm: keeps the statistics of batch norms fixed, even after `train()`.
+      dtype: what the layers compute in. The weights keep the source's dtype.
+      precision: of every product and convolution.
+      rngs: draws the dropout masks; `nnx.Rngs(dropout=0)` by default.
+
+    Returns:
+      The model in eval mode. It takes the source's inputs in the source's layout, and returns what the source does.
+
+    Raises:
+      ConversionError: if the source is damaged, holds only weights, or uses operators that are not supported.
+    """
+    if isinstance(source, str | os.PathLike):
+        root = _read(Path(source).expanduser())
+    else:
+        root = _capture(source, example_inputs, dict(example_kwargs or {}))
+    run_passes(root, outputs=outputs, fuse=fuse, static_batchnorm=static_batchnorm)
+    model = assemble(root, nnx.Rngs(dropout=0) if rngs is None else rngs)
+    options = {name: value for name, value in (("dtype", dtype), ("precision", precision)) if value is not None}
+    model.set_attributes(deterministic=True, use_running_average=True, **options, raise_if_not_found=False)
+    return model
+
+
+def _read(path: Path) -> Unit:
+    with blaming(path):
+        program = (found := paddle_model.find_program(path)) and paddle_model.read_program(found)
+        if not program and not path.is_dir() and container_of(path) == "zip" and (root := archives.read(path)):
+            return root
+    if program:
+        return paddle.convert(program)
+    raise ConversionError(
+        printable(
+            f"{path} holds only weights ({read_checkpoint(path).format}), and not the code that uses them. Write the "
+            "model in Flax and fill it with `load_weights`, or pass `load_model` the live module or an exported one."
+        )
+    )
+
+
+def _capture(source: Any, args: tuple, kwargs: dict[str, Any]) -> Unit:
+    if framework_of(source) == "torch":
+        from converters.frontends.torch import live
+
+        return live.capture(source, args, kwargs)
+    if framework_of(source) == "paddle":
+        from converters.frontends.paddle.live import capture
+
+        return capture(source, args, kwargs)
+    hint = " For a state dict, use `load_weights`." if isinstance(source, Mapping) else ""
+    raise ConversionError(f"`source` must be a path or a live module, but is a {type(source).__name__}.{hint}")

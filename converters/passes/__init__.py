@@ -1,0 +1,68 @@
+"""From graph to graph. A pass rewrites only what it has proved equal, and whatever it leaves still runs."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from converters.graph.builder import KEEP, Builder, rewrite
+from converters.graph.nodes import Argument, Graph, Node
+from converters.graph.units import Unit
+from converters.passes.attention import recover_attention
+from converters.passes.batchnorm import recover_batchnorm
+from converters.passes.fluid import recover_fluid
+from converters.passes.layers import recover_layers
+from converters.passes.modes import follow_modes
+from converters.passes.native import expand_native
+from converters.passes.outputs import Taps
+from converters.passes.placement import Placement
+from converters.passes.recurrent import recover_recurrent
+from converters.passes.scripted import replace_scripted
+from converters.passes.support import check_support
+from converters.passes.tidy import tidy
+
+Pass = Callable[[Graph, Unit, Placement], Graph]
+
+FUSING: tuple[Pass, ...] = (recover_attention, recover_batchnorm, recover_recurrent, recover_fluid)
+
+
+def run_passes(root: Unit, *, outputs: str | Sequence[str] | None, fuse: bool, static_batchnorm: bool) -> None:
+    expand_native(root)
+    placement, taps = Placement(root), None if outputs is None else Taps(root, outputs)
+    replace_scripted(root, placement, fuse)
+    if taps:
+        taps.insert()
+    follow_modes(root, placement, static_batchnorm)
+    hoisted: dict[Unit, Mapping[str, Graph]] = {}
+    for unit in _callees_first(root):
+        for name, graph in unit.methods.items():
+            unit.methods[name] = tidy(_inline(graph, hoisted))
+        for step in (*(FUSING if fuse else ()), recover_layers):
+            for name, graph in unit.methods.items():
+                unit.methods[name] = step(graph, unit, placement)
+        if unit.layer is not None:
+            # The unit is now the layer itself. What else its code did, such as making a zero state, its callers do.
+            hoisted[unit], unit.methods = unit.methods, {}
+    if taps:
+        taps.finish()
+    check_support(root)
+
+
+def _callees_first(root: Unit) -> list[Unit]:
+    """A module may call one that it does not own, which the order of the tree would put too late."""
+    started, order = set[Unit](), list[Unit]()
+
+    def visit(unit: Unit) -> None:
+        if unit not in started:
+            started.add(unit)
+            for other in (*unit.children.values(), *(callee.module for callee in unit.calls())):
+                visit(other)
+            order.append(unit)
+
+    visit(root)
+    return order
+
+
+def _inline(graph: Graph, hoisted: Mapping[Unit, Mapping[str, Graph]]) -> Graph:
+    def rule(b: Builder, node: Node) -> Argument:
+        method = hoisted.get(node.args[0].module, {}).get(node.args[0].method) if node.op == "call" else None
+        return KEEP if method is None else b.inline(method, node.args[1:], node.kwargs)
+
+    return rewrite(graph, rule, blocks=True)

@@ -1,0 +1,33 @@
+"""Runs a function of a batch on a few sequences at a time."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from fusedops.kernels.devices import on_one_cpu
+from fusedops.ragged import Ragged
+
+import os
+_GROUP = int(os.environ.get("G", 16))
+
+
+def in_groups(function: Callable[..., Ragged], *batches: Ragged) -> Ragged:
+    """`function(*batches)`, for a function that treats each sequence alone and accepts empty ones.
+
+    A CPU pays for its temporaries in cache misses and page faults. A group's are small, and the backward pass computes
+    them again for less than it would cost to keep them.
+    """
+    batch = len(batches[0].values)
+    if batch <= _GROUP or not on_one_cpu(batches[0].values):
+        return function(*batches)
+    count = -(-batch // _GROUP)
+    size = -(-batch // count)
+
+    def split(x: Array) -> Array:
+        return jnp.pad(x, [(0, count * size - batch)] + [(0, 0)] * (x.ndim - 1)).reshape(count, size, *x.shape[1:])
+
+    groups = lax.map((jax.checkpoint if os.environ.get("R") else lambda f, **k: f)(lambda group: function(*group), prevent_cse=False), jax.tree.map(split, batches))
+    return jax.tree.map(lambda x: x.reshape(count * size, *x.shape[2:])[:batch], groups)

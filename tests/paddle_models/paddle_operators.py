@@ -1,0 +1,264 @@
+"""Calls of Paddle's API that between them use every dense operator, over its options."""
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+from paddle import nn
+from paddle_writer import raw, weight
+
+_RNG = np.random.default_rng(0)
+
+
+def floats(*shape):
+    return (3 * _RNG.standard_normal(shape)).astype(np.float32)
+
+
+def integers(low, high, *shape):
+    return _RNG.integers(low, high, shape)
+
+
+def each(module, names, *args):
+    return [getattr(module, name)(*args) for name in names.split()]
+
+
+def assigned(x, key, value):
+    return paddle.static.setitem(x + 1, key, value)
+
+
+def statistics(channels):
+    return weight(channels), weight(channels, low=0.5), weight(channels), weight(channels)
+
+
+X, Y, MATRIX = floats(2, 3, 4), floats(2, 3, 4), floats(5, 4)
+IMAGE, VOLUME, SIGNAL = floats(2, 4, 7, 6), floats(2, 2, 4, 5, 3), floats(2, 4, 9)
+A, B = integers(-9, 9, 3, 4), integers(1, 5, 3, 4)
+
+BOTH = {
+    "functions": (
+        lambda x: each(paddle, "abs asinh atan ceil cos erf exp expm1 floor reciprocal sign sin square tanh trunc", x / 3),
+        X,
+    ),
+    "functions of a domain": (
+        lambda x: [
+            each(paddle, "acos asin atanh cosh log log10 log1p log2 rsqrt sinh sqrt tan", F.sigmoid(x / 3)),
+            paddle.acosh(x.abs() + 1.5),
+            each(paddle, "isnan isinf isfinite", paddle.log(x.floor())),
+        ],
+        X,
+    ),
+    "activations": (
+        lambda x: each(
+            F,
+            "relu relu6 silu swish hardswish hardsigmoid gelu mish selu softsign tanhshrink log_sigmoid softplus",
+            x,
+        ),
+        X,
+    ),
+    "activations with options": (
+        lambda x: [
+            F.gelu(x, True), F.leaky_relu(x, 0.3), F.elu(x, 0.7), F.celu(x, 0.7), F.selu(x, 1.5, 2.0),
+            F.softplus(x, 2, 3), F.hardtanh(x, -2.0, 1.0), F.hardsigmoid(x, 0.3, 0.4), F.hardshrink(x, 1.5),
+            F.softshrink(x, 1.5), F.thresholded_relu(x, 0.5), paddle.stanh(x, 0.5, 2.0), F.softmax(x), F.softmax(x, 1),
+            F.log_softmax(x, 0), F.prelu(x, weight(1)), F.prelu(x, weight(3)), F.prelu(x, weight(4), "NLC"), F.glu(x),
+        ],
+        X,
+    ),
+    "arithmetic": (
+        lambda x, y: [
+            each(paddle, "add subtract multiply divide maximum minimum remainder", x, y), x.abs() ** (y / 9), x**2,
+            2 - x, 1 / x, -x, x * weight(3, 1), paddle.scale(x, 2.0, 0.5, False), paddle.add_n([x, y, x]),
+            paddle.scale(x, y.mean()), paddle.clip(x, -1, 2), paddle.clip(x, max=y.mean()), paddle.assign(x),
+        ],
+        X, Y,
+    ),
+    "integers": (
+        lambda a, b: [
+            a + b, a * 3 - 1, a % b, a // b, a**2, paddle.clip(a, min=0), paddle.clip(a, -2, 3), a.astype("float32"),
+            each(paddle, "bitwise_and bitwise_or bitwise_xor", a, b), paddle.bitwise_not(a), F.one_hot(b, 6),
+            F.sequence_mask(b, 6), F.sequence_mask(b, paddle.shape(a)[0], "bool"), (a > 0).sum(1),
+        ],
+        A, B,
+    ),
+    "logic": (
+        lambda a, b: [
+            each(paddle, "equal not_equal less_than less_equal greater_than greater_equal", a, b),
+            each(paddle, "logical_and logical_or logical_xor", a > 0, b > 2), paddle.logical_not(a > 0),
+            paddle.where(a > 0, a, b), (a > 0).all(1), (a > 5).any(0), paddle.masked_fill(a, b > 2, 7),
+        ],
+        A, B,
+    ),
+    "reductions": (
+        lambda x: [
+            each(paddle, "sum mean max min amax amin logsumexp", x), each(paddle, "sum mean max min prod", x / 3, 1),
+            x.sum([0, -1], keepdim=True), paddle.prod(x / 3, [1, 2]), paddle.logsumexp(x, -1, True), x.argmax(1), x.argmin(),
+            x.argmax(-1, keepdim=True), paddle.norm(x, 1, 1), F.normalize(x, axis=-1), x.var(1), x.std(),
+        ],
+        X,
+    ),
+    "order": (
+        lambda x: [
+            x.cumsum(1), x.cumsum(), x.topk(2), x.topk(2, 1, largest=False), x.sort(1), x.argsort(descending=True),
+        ],
+        X,
+    ),
+    "shapes": (
+        lambda x: [
+            x.reshape([0, -1]), x.reshape([paddle.shape(x)[0] * 3, -1]), x.reshape(paddle.shape(x).flip(0)), x.flatten(1),
+            x.transpose([2, 0, 1]), x.unsqueeze([0, -1]), x.unsqueeze(1).squeeze([1, 2]), x[:, :1].squeeze(),
+            paddle.shape(x), paddle.numel(x), x.tile([2, 1, 2]), x[:, :1].expand([-1, 5, -1]), x.flip([0, 2]),
+            weight(3, 4).expand_as(x), x.roll([1, -2], [1, 2]), x.roll(5), x.tril(), x.triu(1),
+        ],
+        X,
+    ),
+    "joining and splitting": (
+        lambda x, y: [
+            paddle.concat([x, y], -1), paddle.stack([x, y], 1), x.split(2, 2), x.split([1, -1, 1], -1), x.unbind(1),
+            paddle.unstack(x, -1), paddle.meshgrid(x[0, 0], y[0, :, 0]),
+        ],
+        X, Y,
+    ),
+    "indexing": (
+        lambda x, i: [
+            x[1], x[:, -1], x[:, 1:, :-1], x[..., ::2], x[:, ::-1, 3:0:-2], x[0, :, ::2], x[:, None, 1],
+            x[: paddle.shape(x)[0] - 1], paddle.gather(x, i[0], 2), paddle.index_select(x, i[1], 1),
+            paddle.gather_nd(x, i), paddle.take_along_axis(x[0, :2], i[:2], 1),
+        ],
+        X, integers(0, 2, 3, 2),
+    ),
+    "assignment": (
+        lambda x: [assigned(x, np.s_[:, 1], 2.5), assigned(x, np.s_[..., 1::2], x[..., :2]), assigned(x, np.s_[:, 0], x[:, 2])],
+        X,
+    ),
+    "creation": (
+        lambda x: [
+            paddle.zeros_like(x), paddle.full_like(x, 3, "int32"), paddle.full([paddle.shape(x)[0], 2], 0.1),
+            paddle.arange(paddle.shape(x)[0]), paddle.arange(0.5, 2, 0.5), paddle.linspace(0, 1, 5),
+            x + paddle.to_tensor(Y[0]), x * paddle.to_tensor([1.0, 2.5, 3.0, 4.0]), paddle.full([2, 2], -np.inf),
+        ],
+        X,
+    ),
+    "products": (
+        lambda x, m: [
+            paddle.matmul(x, x, transpose_y=True), paddle.matmul(x, x, transpose_x=True), paddle.matmul(m, m[0]),
+            paddle.matmul(x, weight(5, 4), transpose_y=True), paddle.bmm(x, x.transpose([0, 2, 1])),
+            F.linear(x, weight(4, 2), weight(2)), paddle.addmm(weight(1, 2), m, weight(4, 2), 0.5, 2.0),
+            paddle.einsum("bij,kj->bki", x, m),
+        ],
+        X / 3, MATRIX / 3,
+    ),
+    "embedding": (lambda b: [F.embedding(b, weight(6, 3)), F.embedding(b, weight(6, 3), padding_idx=2)], B),
+    "normalisation": (
+        lambda x: [
+            F.batch_norm(x, *statistics(4), epsilon=0.01), F.batch_norm(x, *statistics(6), data_format="NHWC"),
+            F.batch_norm(x[:, :, 0, 0], *statistics(4)), F.layer_norm(x, 6, weight(6), weight(6)), F.layer_norm(x, 6),
+            F.layer_norm(x, [7, 6], weight(42), weight(42), 0.01), F.instance_norm(x, weight=weight(4), bias=weight(4)),
+            nn.GroupNorm(2, 4, weight_attr=nn.initializer.Uniform(), bias_attr=nn.initializer.Uniform())(x),
+            nn.GroupNorm(3, 6, weight_attr=nn.initializer.Uniform(), data_format="NHWC")(x),
+            F.dropout(x, 0.3, training=False), F.dropout(x, 0.3, training=False, mode="downscale_in_infer"),
+        ],
+        IMAGE,
+    ),
+    "convolution": (
+        lambda x: [
+            F.conv2d(x, weight(3, 4, 3, 2), weight(3), [2, 1], [1, 2], [1, 2]), F.conv2d(x, weight(6, 2, 3, 3), groups=2),
+            F.conv2d(x, weight(8, 1, 3, 3), groups=4, padding=1), F.conv2d(x, weight(3, 4, 2, 3), padding=[0, 1, 2, 1]),
+            F.conv2d(x, weight(3, 4, 2, 3), stride=2, padding="SAME"), F.conv2d(x, weight(3, 4, 2, 3), padding="VALID"),
+            F.conv2d(x, weight(3, 4, 3, 3), padding="SAME", dilation=2),
+            F.conv2d(x, weight(3, 6, 3, 3), weight(3), padding=1, data_format="NHWC"),
+        ],
+        IMAGE / 9,
+    ),
+    "transposed convolution": (
+        lambda x: [
+            F.conv2d_transpose(x, weight(4, 3, 3, 2), weight(3), 2, [1, 0], [1, 0]),
+            F.conv2d_transpose(x, weight(4, 2, 2, 2), groups=2, dilation=2),
+            F.conv2d_transpose(x, weight(4, 1, 3, 3), groups=4, stride=2, padding=[0, 1, 2, 1]),
+            F.conv2d_transpose(x, weight(4, 3, 3, 3), stride=3, output_size=[22, 18]),
+            F.conv2d_transpose(x, weight(6, 3, 2, 2), weight(3), data_format="NHWC"),
+        ],
+        IMAGE / 9,
+    ),
+    "one and three axes": (
+        lambda x, v: [
+            F.conv1d(x, weight(3, 4, 3), weight(3), 2, 1), F.conv1d(x, weight(3, 9, 2), weight(3), data_format="NLC"),
+            F.conv1d_transpose(x, weight(4, 3, 3), weight(3), 2, 1), F.conv3d(v, weight(3, 2, 2, 3, 2), weight(3), 1, 1),
+            F.conv3d_transpose(v, weight(2, 3, 2, 2, 2), stride=2), F.max_pool1d(x, 2), F.avg_pool3d(v, 2, 1),
+            F.adaptive_avg_pool1d(x, 4), F.max_pool3d(v, 2, padding=1),
+        ],
+        SIGNAL / 9, VOLUME / 9,
+    ),
+    "pooling": (
+        lambda x: [
+            F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x, 2, ceil_mode=True), F.max_pool2d(x, 3, 2, "SAME"),
+            F.max_pool2d(x, 2, 1, [0, 1, 1, 0]), F.max_pool2d(x, 2, data_format="NHWC"), F.max_pool2d(x, 2, return_mask=True),
+            F.avg_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 3, 2, 1, exclusive=False), F.avg_pool2d(x, 3, 2, "SAME"),
+            F.avg_pool2d(x, 3, 2, 1, ceil_mode=True), F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, exclusive=False),
+            F.avg_pool2d(x, 3, 2, [0, 1, 1, 0], exclusive=False), F.adaptive_avg_pool2d(x, [3, 4]),
+            F.adaptive_avg_pool2d(x, 1, "NHWC"), F.adaptive_max_pool2d(x, [3, 4]),
+        ],
+        IMAGE,
+    ),
+    "padding and shuffling": (
+        lambda x: [
+            [F.pad(x, [1, 2, 0, 3], mode, 0.5) for mode in ("constant", "reflect", "replicate", "circular")],
+            F.pad(x, [1, 0, 2, 1], data_format="NHWC"), F.pad(x, [0, 1, 1, 0, 0, 2, 3, 0], value=2.0),
+            F.pixel_shuffle(x, 2), F.channel_shuffle(x, 2), F.unfold(x, [2, 3], 2, [1, 0, 2, 1], [2, 1]),
+        ],
+        IMAGE,
+    ),
+    "resizing": (
+        lambda x: [
+            [F.interpolate(x, mode=mode, **size) for mode in ("nearest", "bilinear", "bicubic")
+             for size in ({"size": [10, 4]}, {"scale_factor": [1.5, 0.7]}, {"size": [1, 9]})],
+            F.interpolate(x, [9, 4], mode="bilinear", align_corners=True), F.interpolate(x, [9, 4], None, "bicubic", True),
+            F.interpolate(x, scale_factor=1.7, mode="bilinear", align_mode=1), F.interpolate(x, paddle.shape(x)[2:] * 2),
+            F.interpolate(x, [paddle.shape(x)[0], 5], mode="bilinear", data_format="NHWC"),
+            F.interpolate(x[0], [9], mode="linear", data_format="NCW"),
+            F.interpolate(x[None], [3, 9, 4], mode="trilinear", data_format="NCDHW"),
+        ],
+        IMAGE / 3,
+    ),
+}  # fmt: skip
+
+ONLY_DESC = {
+    "broadcasting at an axis": (
+        lambda x: [
+            raw("elementwise_add", {"X": x, "Y": weight(4)}, axis=1),
+            raw("elementwise_mul", {"X": x, "Y": x[:, :, 0, 0]}, axis=0),
+            raw("elementwise_div", {"X": weight(4, 7), "Y": x}, axis=1),
+        ],
+        IMAGE,
+    ),
+    "older products": (
+        lambda x: [
+            raw("mul", {"X": x, "Y": weight(12, 2)}),
+            raw("mul", {"X": x, "Y": weight(2, 2, 5)}, x_num_col_dims=2, y_num_col_dims=2),
+            raw("matmul", {"X": x, "Y": x}, transpose_Y=True, alpha=0.5),
+            raw("fc", {"Input": x, "W": weight(4, 5), "Bias": weight(5)}, in_num_col_dims=2, activation_type="relu"),
+        ],
+        X / 3,
+    ),
+    "older shapes": (
+        lambda x: [
+            raw("flatten2", {"X": x}, "Out XShape", axis=2),
+            raw("expand", {"X": x}, expand_times=[1, 2, 1, 2]),
+            raw("fill_constant_batch_size_like", {"Input": x}, shape=[3, -1], value=2.0, output_dim_idx=1, dtype=5),
+            raw("top_k", {"X": x}, "Out Indices", k=2),
+            raw("cumsum", {"X": x}, axis=1, exclusive=True, reverse=True),
+            raw("norm", {"X": x}, "Out Norm", axis=1, epsilon=0.1),
+            raw("affine_channel", {"X": x, "Scale": weight(4), "Bias": weight(4)}, data_layout="NCHW"),
+            raw("prelu", {"X": x, "Alpha": weight(1, 4, 7, 6)}, mode="element"),
+            raw("shuffle_channel", {"X": x}, group=2),
+        ],
+        IMAGE,
+    ),
+    "older resizing": (
+        lambda x: [
+            raw("pool2d", {"X": x}, ksize=[1, 1], pooling_type="max", global_pooling=True),
+            raw("nearest_interp", {"X": x}, scale=1.5, interp_method="nearest", align_corners=False),
+            raw("nearest_interp_v2", {"X": x}, out_h=10, out_w=4, interp_method="nearest", align_corners=True),
+            raw("bilinear_interp", {"X": x}, scale=1.5, interp_method="bilinear", align_corners=False, align_mode=0),
+        ],
+        IMAGE / 3,
+    ),
+}

@@ -1,0 +1,66 @@
+"""Writes small inference models with the installed Paddle, and runs them there."""
+
+import contextlib
+
+import numpy as np
+
+
+@contextlib.contextmanager
+def static(dialect):
+    """A fresh program and scope. Paddle 2 has only ProgramDesc."""
+    import paddle
+
+    paddle.enable_static()
+    with contextlib.ExitStack() as stack:
+        stack.callback(paddle.disable_static)
+        if dialect == "desc" and hasattr(paddle.pir_utils, "OldIrGuard"):
+            stack.enter_context(paddle.pir_utils.OldIrGuard())
+        stack.enter_context(paddle.static.scope_guard(paddle.static.Scope()))
+        stack.enter_context(paddle.utils.unique_name.guard())
+        stack.enter_context(paddle.static.program_guard(paddle.static.Program(), paddle.static.Program()))
+        yield
+
+
+def weight(*shape, low=-1.0, name=None):
+    import paddle
+
+    initializer = paddle.nn.initializer.Uniform(low, 1.0)
+    return paddle.static.create_parameter(list(shape), "float32", name=name, default_initializer=initializer)
+
+
+def raw(kind, inputs, outputs="Out", dtype="float32", **attributes):
+    """An operator of ProgramDesc that Paddle's API does not write. Returns the first of its outputs."""
+    import paddle
+
+    block = paddle.static.default_main_program().global_block()
+    made = {slot: block.create_var(name=paddle.utils.unique_name.generate(kind), dtype=dtype) for slot in outputs.split()}
+    block.append_op(kind, inputs, made, attributes)
+    return next(iter(made.values()))
+
+
+def write(build, inputs, prefix, dialect):
+    """Saves `build(*inputs)`, with a batch of any size, and returns Paddle's outputs.
+
+    An input is an array, or the rows and the offsets of a LoD tensor. An output comes in the same form.
+    """
+    import paddle
+
+    def declare(index, value):
+        rows, is_lod = (value[0], True) if isinstance(value, tuple) else (value, False)
+        return paddle.static.data(f"x{index}", [None, *rows.shape[1:]], rows.dtype.name, lod_level=int(is_lod))
+
+    def feed(value):
+        if not isinstance(value, tuple):
+            return value
+        return paddle.base.create_lod_tensor(value[0], [np.diff(value[1]).tolist()], paddle.CPUPlace())
+
+    with static(dialect):
+        feeds = [declare(*pair) for pair in enumerate(inputs)]
+        fetches = paddle.utils.flatten(build(*feeds))
+        executor, program = paddle.static.Executor(paddle.CPUPlace()), paddle.static.default_main_program()
+        executor.run(paddle.static.default_startup_program())
+        paddle.static.save_inference_model(str(prefix), feeds, fetches, executor, program=program.clone() if dialect == "desc" else program)
+        program, names, fetches = paddle.static.load_inference_model(str(prefix), executor)
+        given = {f"x{index}": feed(value) for index, value in enumerate(inputs) if f"x{index}" in names}
+        results = executor.run(program, given, fetches, return_numpy=False)
+        return [(np.array(result), result.lod()[0]) if result.lod() else np.array(result) for result in results]
