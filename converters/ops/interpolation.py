@@ -43,7 +43,7 @@ def _centers(length: int, size: int, scale: float | None, align_corners: bool) -
     return (outputs + 0.5) * _step(length, size, scale) - 0.5
 
 
-def _blend(x: Array, axis: int, first: np.ndarray, weights: Sequence[np.ndarray]) -> Array:
+def blend(x: Array, axis: int, first: np.ndarray, weights: Sequence[np.ndarray]) -> Array:
     """A weighted sum of the neighbours from `first` on. Beyond the edge, the edge repeats."""
     positions = (np.clip(first.astype(int) + tap, 0, x.shape[axis] - 1) for tap in range(len(weights)))
     terms = (
@@ -57,7 +57,7 @@ def _triangle(distance: np.ndarray) -> np.ndarray:
     return np.maximum(1 - np.abs(distance), 0)
 
 
-def _keys(distance: np.ndarray, a: float = -0.75) -> np.ndarray:
+def cubic_weight(distance: np.ndarray, a: float = -0.75) -> np.ndarray:
     """Keys's cubic convolution kernel."""
     d = np.abs(distance)
     return np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, np.where(d < 2, a * (((d - 5) * d + 8) * d - 4), 0))
@@ -67,12 +67,12 @@ def _linear(align_corners: bool, x: Array, axis: int, size: int, scale: float | 
     if size == x.shape[axis]:
         return x
     first, fraction = np.divmod(_centers(x.shape[axis], size, scale, align_corners), 1)
-    return _blend(x, axis, first, [1 - fraction, fraction])
+    return blend(x, axis, first, [1 - fraction, fraction])
 
 
 def _cubic(align_corners: bool, x: Array, axis: int, size: int, scale: float | None) -> Array:
     below, fraction = np.divmod(_centers(x.shape[axis], size, scale, align_corners), 1)
-    return _blend(x, axis, below - 1, [_keys(fraction - tap) for tap in (-1, 0, 1, 2)])
+    return blend(x, axis, below - 1, [cubic_weight(fraction - tap) for tap in (-1, 0, 1, 2)])
 
 
 def _antialiased(
@@ -125,7 +125,7 @@ SMOOTH: dict[str, Callable[..., Array]] = {
     "upsample_linear1d upsample_bilinear2d upsample_trilinear3d": _linear,
     "upsample_bicubic2d": _cubic,
     "_upsample_bilinear2d_aa": functools.partial(_antialiased, _triangle),
-    "_upsample_bicubic2d_aa": functools.partial(_antialiased, functools.partial(_keys, a=-0.5)),
+    "_upsample_bicubic2d_aa": functools.partial(_antialiased, functools.partial(cubic_weight, a=-0.5)),
 }
 
 operator(*(f"upsample_nearest{rank}d" for rank in (1, 2, 3)))(functools.partial(upsample_nearest, 0))

@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array
 
 from converters.ops.arguments import along
+from converters.ops.interpolation import blend, cubic_weight
 from converters.ops.promotion import cast, widened
 from converters.ops.registry import operator
 
@@ -62,21 +63,23 @@ def pool(
 
 @operator("paddle.resize")
 def resize(
-    x: Array, sizes: Sequence[int] | None, scales: Sequence[float], nearest: bool, align_corners: bool, half_pixel: bool
+    x: Array, sizes: Sequence[int] | None, scales: Sequence[float], method: str, align_corners: bool, half_pixel: bool
 ) -> Array:
-    """Nearest or linear. Positions are found in single precision, so that they round as Paddle's do."""
+    """Positions are found in single precision, so that they round as Paddle's do."""
     lengths = np.array(x.shape[2:], np.float32)
     sizes = sizes or (lengths * np.array(scales, np.float32)).astype(int).tolist()
     if tuple(sizes) == x.shape[2:]:
         return x
     for index, (length, size) in enumerate(zip(lengths, sizes, strict=True)):
         axis, outputs = index + 2, np.arange(size, dtype=np.float32)
-        if align_corners or size == 1:
-            centers = outputs * ((length - 1) / max(size - 1, 1))
+        step = np.float32(1 / scales[index]) if scales else length / size
+        step = np.float32(0) if size == 1 else (length - 1) / (size - 1) if align_corners else step
+        centers = (outputs + 0.5) * step - 0.5 if half_pixel and not align_corners else outputs * step
+        below, fraction = np.divmod(centers, 1)
+        if method == "nearest":
+            x = jnp.take(x, (centers + 0.5).astype(int), axis, mode="clip")
+        elif method == "bicubic":
+            x = blend(x, axis, below - 1, [cubic_weight(fraction - tap) for tap in (-1, 0, 1, 2)])
         else:
-            step = np.float32(1 / scales[index]) if scales else length / size
-            centers = np.maximum((outputs + 0.5) * step - 0.5, 0) if half_pixel else outputs * step
-        below, fraction = np.divmod(centers + 0.5 * nearest, 1)
-        low, high = (jnp.take(x, below.astype(int) + tap, axis, mode="clip") for tap in (0, 1))
-        x = low if nearest else low + (high - low) * along(cast(fraction, x.dtype), axis, x)
+            x = blend(x, axis, below, [1 - fraction, fraction])
     return x

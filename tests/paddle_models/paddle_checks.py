@@ -26,8 +26,8 @@ def assert_matches(result, expected, atol=1e-5, rtol=0.0):
         if isinstance(wanted, tuple):
             (actual, offsets), (wanted, wanted_offsets) = actual.to_lod(), wanted
             assert offsets.tolist() == list(wanted_offsets)
-        assert (index, actual.shape, actual.dtype) == (index, wanted.shape, jax.dtypes.canonicalize_dtype(wanted.dtype))
-        np.testing.assert_allclose(actual, wanted, rtol, atol, err_msg=f"output {index}")
+        wanted = wanted.astype(jax.dtypes.canonicalize_dtype(wanted.dtype))
+        np.testing.assert_allclose(np.asarray(actual), wanted, rtol, atol, err_msg=f"output {index}", strict=True)
 
 
 def with_junk(rows, offsets):

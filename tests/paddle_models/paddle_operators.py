@@ -149,9 +149,9 @@ BOTH = {
     "embedding": (lambda b: [F.embedding(b, weight(6, 3)), F.embedding(b, weight(6, 3), padding_idx=2)], B),
     "normalisation": (
         lambda x: [
-            F.batch_norm(x, *statistics(4), epsilon=0.01), F.batch_norm(x, *statistics(6), data_format="NHWC"),
+            F.batch_norm(x, *statistics(4), epsilon=0.001), F.batch_norm(x, *statistics(6), data_format="NHWC"),
             F.batch_norm(x[:, :, 0, 0], *statistics(4)), F.layer_norm(x, 6, weight(6), weight(6)), F.layer_norm(x, 6),
-            F.layer_norm(x, [7, 6], weight(42), weight(42), 0.01), F.instance_norm(x, weight=weight(4), bias=weight(4)),
+            F.layer_norm(x, [7, 6], weight(42), weight(42), 0.001), F.instance_norm(x, weight=weight(4), bias=weight(4)),
             nn.GroupNorm(2, 4, weight_attr=nn.initializer.Uniform(), bias_attr=nn.initializer.Uniform())(x),
             nn.GroupNorm(3, 6, weight_attr=nn.initializer.Uniform(), data_format="NHWC")(x),
             F.dropout(x, 0.3, training=False), F.dropout(x, 0.3, training=False, mode="downscale_in_infer"),

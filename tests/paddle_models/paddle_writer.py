@@ -1,4 +1,4 @@
-"""Writes small inference models with the installed Paddle, and runs them there."""
+"""Writes small inference models with the installed Paddle, and runs them there. 2.x writes ProgramDesc, 3.x PIR."""
 
 import contextlib
 
@@ -6,15 +6,13 @@ import numpy as np
 
 
 @contextlib.contextmanager
-def static(dialect):
-    """A fresh program and scope. Paddle 2 has only ProgramDesc."""
+def static():
+    """A fresh program and scope."""
     import paddle
 
     paddle.enable_static()
     with contextlib.ExitStack() as stack:
         stack.callback(paddle.disable_static)
-        if dialect == "desc" and hasattr(paddle.pir_utils, "OldIrGuard"):
-            stack.enter_context(paddle.pir_utils.OldIrGuard())
         stack.enter_context(paddle.static.scope_guard(paddle.static.Scope()))
         stack.enter_context(paddle.utils.unique_name.guard())
         stack.enter_context(paddle.static.program_guard(paddle.static.Program(), paddle.static.Program()))
@@ -28,17 +26,17 @@ def weight(*shape, low=-1.0, name=None):
     return paddle.static.create_parameter(list(shape), "float32", name=name, default_initializer=initializer)
 
 
-def raw(kind, inputs, outputs="Out", dtype="float32", **attributes):
-    """An operator of ProgramDesc that Paddle's API does not write. Returns the first of its outputs."""
+def raw(kind, inputs, outputs="Out", out_dtype="float32", results=None, **attributes):
+    """An operator of ProgramDesc that Paddle's API does not write. Returns its first output, or a list of so many."""
     import paddle
 
     block = paddle.static.default_main_program().global_block()
-    made = {slot: block.create_var(name=paddle.utils.unique_name.generate(kind), dtype=dtype) for slot in outputs.split()}
-    block.append_op(kind, inputs, made, attributes)
-    return next(iter(made.values()))
+    made = {slot: block.create_var(name=paddle.utils.unique_name.generate(kind), dtype=out_dtype) for slot in outputs.split()}
+    block.append_op(type=kind, inputs=inputs, outputs=made, attrs=attributes)
+    return list(made.values())[:results] if results else next(iter(made.values()))
 
 
-def write(build, inputs, prefix, dialect):
+def write(build, inputs, prefix):
     """Saves `build(*inputs)`, with a batch of any size, and returns Paddle's outputs.
 
     An input is an array, or the rows and the offsets of a LoD tensor. An output comes in the same form.
@@ -54,12 +52,12 @@ def write(build, inputs, prefix, dialect):
             return value
         return paddle.base.create_lod_tensor(value[0], [np.diff(value[1]).tolist()], paddle.CPUPlace())
 
-    with static(dialect):
+    with static():
         feeds = [declare(*pair) for pair in enumerate(inputs)]
         fetches = paddle.utils.flatten(build(*feeds))
-        executor, program = paddle.static.Executor(paddle.CPUPlace()), paddle.static.default_main_program()
+        executor = paddle.static.Executor(paddle.CPUPlace())
         executor.run(paddle.static.default_startup_program())
-        paddle.static.save_inference_model(str(prefix), feeds, fetches, executor, program=program.clone() if dialect == "desc" else program)
+        paddle.static.save_inference_model(str(prefix), feeds, fetches, executor, clip_extra=False)
         program, names, fetches = paddle.static.load_inference_model(str(prefix), executor)
         given = {f"x{index}": feed(value) for index, value in enumerate(inputs) if f"x{index}" in names}
         results = executor.run(program, given, fetches, return_numpy=False)

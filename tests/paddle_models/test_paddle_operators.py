@@ -1,21 +1,25 @@
-"""Every dense operator against the installed Paddle, in each dialect that has it."""
+"""Every operator against Paddle: as PIR from the installed one, and as ProgramDesc that Paddle 2 wrote and ran."""
 
 import pytest
-from paddle_checks import assert_matches, run
+from paddle_checks import DATA, assert_matches, read_case, run
 from paddle_writer import write
 
 from converters import load_model
 
-pytest.importorskip("paddle")
+try:
+    from paddle_operators import BOTH
+except ModuleNotFoundError:
+    BOTH = {}
 
-from paddle_operators import BOTH, ONLY_DESC
 
-CASES = [(name, "pir") for name in BOTH] + [(name, "desc") for name in BOTH | ONLY_DESC]
+@pytest.mark.parametrize("name", BOTH)
+def test_pir(paddle, tmp_path, name):
+    build, *inputs = BOTH[name]
+    expected = write(build, inputs, tmp_path / "model")
+    assert_matches(run(load_model(tmp_path / "model.json"), *inputs), expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize(("name", "dialect"), CASES)
-def test_operators(paddle, tmp_path, name, dialect):
-    build, *inputs = (BOTH | ONLY_DESC)[name]
-    expected = write(build, inputs, tmp_path / "model", dialect)
-    assert (tmp_path / {"pir": "model.json", "desc": "model.pdmodel"}[dialect]).exists()
-    assert_matches(run(load_model(tmp_path / "model"), *inputs), expected, rtol=1e-6)
+@pytest.mark.parametrize("folder", sorted((DATA / "programdesc").iterdir()), ids=lambda folder: folder.name)
+def test_programdesc(folder):
+    path, inputs, expected = read_case(folder)
+    assert_matches(run(load_model(path), *inputs), expected, rtol=1e-6)

@@ -141,10 +141,9 @@ def resize(
         sizes, factors = [b.int(b.mul(b.size(y, axis), scale)) for axis in range(2, x.rank)], []
     if interp_method == "nearest" and not align_corners:
         y = b.emit(f"upsample_nearest{rank}d", y, sizes, factors or None)
-    elif interp_method == "bicubic":
-        y = b.upsample_bicubic2d(y, sizes, align_corners, factors or None)
     else:
-        y = b.emit("paddle.resize", y, sizes, factors, interp_method == "nearest", align_corners, align_mode == 0)
+        half_pixel = align_mode == 0 or interp_method == "bicubic"
+        y = b.emit("paddle.resize", y, sizes, factors, interp_method, align_corners, half_pixel)
     return channels_back(b, y, x, data_format)
 
 
