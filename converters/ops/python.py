@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from converters.errors import ConversionError, InputError, printable
+from converters.ops.guards import GUARDS
 
 MAX_LENGTH = 1_000_000
 """Of a list or a string that a model builds, and of an integer in bits."""
@@ -117,7 +118,7 @@ _MUTATORS: dict[str, Callable[..., Any]] = {
     "delete": operator.delitem,
 }
 
-WRITES = frozenset({*_MUTATORS, "raise", "unsupported", "check_sizes", "check_constant", "_assert"})
+WRITES = frozenset({*_MUTATORS, *GUARDS, "raise", "unsupported", "_assert"})
 """Operators that must run even if nothing reads their result."""
 
 MUTATORS = frozenset(_MUTATORS)
@@ -125,6 +126,7 @@ MUTATORS = frozenset(_MUTATORS)
 PYTHON: dict[str, Callable[..., Any]] = {
     **ARITHMETIC,
     **_MUTATORS,
+    **GUARDS,
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "getitem", "floordiv")},
     **{f"__{name}__": getattr(operator, f"__{name}__") for name in ("and", "or", "xor", "not", "contains")},
     **{name: getattr(math, name) for name in ("floor", "ceil", "trunc", "sqrt", "exp", "log", "sin", "cos", "pow")},

@@ -7,7 +7,7 @@ from converters.formats.archives import open_archive
 from converters.formats.pt2 import Exported
 from converters.formats.torch_save import TorchArchive
 from converters.formats.torchscript import Script
-from converters.frontends.torch import script_code
+from converters.frontends.torch import exported, script_code
 from converters.graph.units import Unit
 
 
@@ -22,6 +22,5 @@ def translate(archive: zipfile.ZipFile) -> Unit | None:
     if "constants.pkl" in contents.members:
         return script_code.translate(Script(contents))
     if "archive_format" in contents.members:
-        from converters.frontends.torch import exported
         return exported.translate(Exported(contents))
     return None

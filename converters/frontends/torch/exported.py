@@ -1,0 +1,244 @@
+"""Translates a `torch.export` program, which is one flat graph."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from converters.errors import ConversionError
+from converters.formats.pt2 import DTYPE_NAMES, Exported
+from converters.frontends.torch.exported_modules import Level, Stack, outline
+from converters.frontends.torch.exported_signature import admit_inputs, nest_outputs
+from converters.frontends.torch.shared import PLACEMENT_OPTIONS, Tensors
+from converters.graph.builder import Builder, fresh
+from converters.graph.nodes import Argument, Graph, Items, Node, Ref, Target, names
+from converters.graph.units import Shape, Tensor, Unit, constant
+from converters.ops.dtypes import CODES
+from converters.ops.registry import canonical_name
+
+Json = dict[str, Any]
+
+_DTYPE_CODES = {name: code for code, name in CODES.items()}
+_RENAMED = {
+    "sym_size": "size", "sym_numel": "numel", "sym_not": "__not__", "sym_int": "int", "sym_float": "float",
+    "sym_max": "max", "sym_min": "min", "sym_sqrt": "sqrt", "sym_sum": "sum", "_sym_sqrt": "sqrt",
+    "truediv": "div", "mod": "remainder", "and_": "__and__", "or_": "__or__", "pos": "identity",
+    "_assert_scalar": "_assert",
+}  # fmt: skip
+_HINTS = re.compile(r"_assert_(tensor_metadata|async)|sym_constrain_range.*")
+_OTHER_OVERLOADS = re.compile(r"view\.dtype|(lstm|gru|rnn_tanh|rnn_relu)\.data")
+"""These take other arguments than our operators of the same name."""
+
+
+def translate(exported: Exported) -> Unit:
+    module = exported.program["graph_module"]
+    graph, signature = module["graph"], module["signature"]
+    paths = {entry["fqn"] for entry in module["module_call_graph"]}
+    reader = _Reader(paths)
+    root = Unit(shapes=reader.shapes)
+
+    scope, given, tensors = _Scope(reader, graph, {}, is_top=True), [], Tensors()
+    stored: dict[str, Argument] = {}
+    for kind, spec in (_variant(spec) for spec in signature["input_specs"]):
+        if kind == "user_input":
+            given.append(scope.argument(spec["arg"]))
+        elif kind == "constant_input":
+            given.append(scope.argument(spec["value"]))
+        elif kind in ("parameter", "buffer", "tensor_constant"):
+            name = spec[f"{kind}_name"]
+            array = exported.weights[name] if name in exported.weights else exported.constants[name]
+            tensor = constant(name, array) if kind == "tensor_constant" else tensors(name, array, kind)
+            scope.values[spec["arg"]["name"]] = stored[name] = tensor
+            *path, attribute = name.split(".")
+            if isinstance(tensor, Tensor):
+                root.descend(path).members[attribute] = tensor
+        else:
+            raise ConversionError(f"it has an input of the kind {kind!r}, which is not supported")
+
+    results, returned = scope.run(), []
+    for (kind, spec), result in zip(map(_variant, signature["output_specs"]), results, strict=True):
+        if kind == "user_output":
+            returned.append(result)
+        elif kind in ("buffer_mutation", "parameter_mutation"):
+            reader.b.copy_(stored[spec[kind.replace("mutation", "name")]], result)
+        elif kind == "user_input_mutation":
+            reader.b.copy_(Ref(spec["user_input_name"]), result)
+        else:
+            raise ConversionError(f"it has an output of the kind {kind!r}; export the forward pass alone")
+
+    call = module["module_call_graph"][0]["signature"]
+    output = nest_outputs(reader.b, json.loads(call["out_spec"])[1], returned, module)
+    body = outline(root, reader.b.graph((), output), reader.stacks, reader.sizes)
+    entry = admit_inputs(call, given, reader.shapes, exported.program)
+    root.methods["forward"] = entry.replace(nodes=entry.nodes + body.nodes, output=body.output)
+    root.kind = reader.root_kind
+    return root
+
+
+def _variant(union: Json) -> tuple[str, Any]:
+    """The file writes a union as an object with one key."""
+    ((kind, value),) = union.items()
+    return kind, value
+
+
+def _size(size: Json) -> int | str:
+    return size["as_int"] if "as_int" in size else size["as_expr"]["expr_str"]
+
+
+class _Reader:
+    """What the graph and its subgraphs have in common."""
+
+    def __init__(self, paths: set[str]) -> None:
+        self.b, self.paths, self.root_kind = Builder(), paths, ""
+        self.stacks: dict[Node, Stack] = {}
+        self.shapes: dict[str, Shape] = {}
+        self.sizes: dict[str, int | str | None] = {}
+        """For each Python number that the graph computes, its formula."""
+
+    def stack(self, node: Json) -> Stack | None:
+        """The calls of submodules that were under way when `node` was recorded, if the file tells."""
+        entries = [entry.split(",") for entry in node["metadata"].get("nn_module_stack", "").split(";")]
+        levels = [Level(*entry) for entry in entries if len(entry) == 3 and entry[1] in self.paths]
+        if not levels:
+            return None
+        self.root_kind = self.root_kind or next((level.kind for level in levels if not level.path), "")
+        return tuple(level for level in levels if level.path)
+
+
+class _Scope:
+    """One graph of the file. Only the top one keeps its names, as a subgraph may use them again."""
+
+    def __init__(self, reader: _Reader, graph: Json, values: dict[str, Argument], is_top: bool = False) -> None:
+        self.reader, self.graph, self.values, self.is_top = reader, graph, values, is_top
+
+    def _name(self, name: str) -> str:
+        unique = name if self.is_top else fresh(name)
+        self.values[name] = Ref(unique)
+        if name in self.graph["tensor_values"]:
+            self.reader.shapes[unique] = tuple(map(_size, self.graph["tensor_values"][name]["sizes"]))
+        elif name in self.graph["sym_int_values"]:
+            self.reader.sizes[unique] = _size(self.graph["sym_int_values"][name])
+        else:
+            self.reader.sizes[unique] = None
+        return unique
+
+    def _value(self, name: str) -> Argument:
+        return self.values[name] if name in self.values else Ref(self._name(name))
+
+    def argument(self, union: Json) -> Argument:
+        kind, value = _variant(union)
+        match kind.removeprefix("as_"):
+            case "none" | "layout" | "memory_format":
+                return None
+            case "tensor":
+                return self._value(value["name"])
+            case "name":
+                return self._value(value)
+            case "int" | "bool" | "string":
+                return value
+            case "float":
+                return float(value)  # infinities are written as text
+            case "complex":
+                return complex(float(value["real"]), float(value["imag"]))
+            case "device":
+                return "cpu"
+            case "scalar_type" if value in DTYPE_NAMES:
+                return _DTYPE_CODES.get(DTYPE_NAMES[value], DTYPE_NAMES[value])
+            case "sym_int" | "sym_bool" | "sym_float" | "optional_tensor":
+                return self.argument(value)
+            case "int_lists" | "float_lists":
+                return Items(self.argument({kind.replace("_lists", "s"): item}) for item in value)
+            case plural if isinstance(value, list) and plural.endswith("s"):
+                return Items(self.argument({kind[:-1]: item}) for item in value)
+        return self.reader.b.unsupported(f"an argument {kind}")
+
+    def _target(self, union: Json) -> Target:
+        kind, value = _variant(union)
+        if isinstance(value, list):
+            return tuple(self._target({kind[:-1]: item}) for item in value)
+        name = value.get("name", value.get("as_name")) if isinstance(value, dict) else None
+        return fresh() if name is None else self._name(name)
+
+    def run(self) -> list[Argument]:
+        """Emits the nodes, and returns the graph's outputs."""
+        for node in self.graph["nodes"]:
+            start = len(self.reader.b.nodes)
+            self._node(node)
+            if (stack := self.reader.stack(node)) is not None:
+                for emitted in self.reader.b.nodes[start:]:
+                    self.reader.stacks.setdefault(emitted, stack)
+        return [self.argument(output) for output in self.graph["outputs"]]
+
+    def _node(self, node: Json) -> None:
+        qualified = canonical_name(node["target"])
+        if qualified.startswith("higher_order."):
+            self._control(qualified.removeprefix("higher_order."), node)
+            return
+        if not node["target"].startswith("torch.ops."):  # a Python function of sizes
+            op = qualified.rpartition(".")[2]
+        else:
+            op = qualified if _OTHER_OVERLOADS.fullmatch(qualified) else qualified.rpartition(".")[0]
+        if _HINTS.fullmatch(op):
+            return
+        args = [self.argument(given["arg"]) for given in node["inputs"] if given.get("kind") != 2]
+        keywords = (given for given in node["inputs"] if given.get("kind") == 2)
+        kwargs = {k["name"]: self.argument(k["arg"]) for k in keywords if k["name"] not in PLACEMENT_OPTIONS}
+        targets = tuple(map(self._target, node["outputs"]))
+        _emit(self.reader, _RENAMED.get(op, op), args, kwargs, targets[0] if len(targets) == 1 else targets)
+
+    def _subgraph(self, union: Json, operands: Sequence[Argument]) -> list[Argument]:
+        graph = union["as_graph"]["graph"]
+        inputs = [value.get("name", value.get("as_name")) for _, value in map(_variant, graph["inputs"])]
+        return _Scope(self.reader, graph, dict(zip(inputs, operands, strict=True))).run()
+
+    def _block(self, union: Json, operands: Sequence[Argument]) -> Graph:
+        outer, self.reader.b = self.reader.b, Builder()
+        outputs = self._subgraph(union, operands)
+        block, self.reader.b = self.reader.b.graph((), tuple(outputs)), outer
+        return block
+
+    def _control(self, op: str, node: Json) -> None:
+        b, args = self.reader.b, [given["arg"] for given in node["inputs"]]
+        if op == "wrap_with_set_grad_enabled":
+            before = b.is_grad_enabled()
+            b.set_grad_enabled(self.argument(args[0]))
+            results = self._subgraph(args[1], [self.argument(arg) for arg in args[2:]])
+            b.set_grad_enabled(before)
+        elif op == "wrap_with_autocast" and not self.argument(args[2]):
+            results = self._subgraph(args[4], [self.argument(arg) for arg in args[5:]])
+        else:
+            targets = tuple(names(tuple(map(self._target, node["outputs"]))))
+            if op == "cond":
+                blocks = [self._block(arg, self.argument(args[3])) for arg in args[1:3]]
+                b.cond(self.argument(args[0]), *blocks, into=targets)
+            else:
+                b.unsupported(op, into=targets)
+            return
+        for (_, output), result in zip(map(_variant, node["outputs"]), results, strict=False):
+            if isinstance(output, dict):
+                self.values[output.get("name", output.get("as_name"))] = result
+
+
+def _emit(reader: _Reader, op: str, args: list[Argument], kwargs: dict[str, Argument], target: Target) -> None:
+    """`run_decompositions` renames some layers, and gives them results that only a backward pass would read."""
+    b, first = reader.b, names(target)[:1]
+    match op, args:
+        case "_native_batch_norm_legit_no_training", [*tensors, momentum, eps]:
+            b.batch_norm(*tensors, False, momentum, eps, into=first[0])
+        case "native_layer_norm", _:
+            b.layer_norm(*args, into=first[0])
+        case "native_group_norm", [x, weight, bias, *_, groups, eps]:
+            b.group_norm(x, groups, weight, bias, eps, into=first[0])
+        case "native_dropout", [x, rate, train]:
+            b.dropout(x, rate, train is not False, into=first[0])
+        case "permute", [x, [1, 0]]:
+            b.t(x, into=target)
+        case "sym_ite", [condition, then, otherwise]:
+            b.getitem((otherwise, then), condition, into=target)
+        case "pow", _ if isinstance(target, str) and reader.sizes.get(target) is not None:
+            b.int(b.pow(*args), into=target)
+        case _:
+            b.emit(op, *args, into=target, **kwargs)
+            return
+    if len(rest := names(target)[1:]):
+        b.identity((None,) * len(rest), into=tuple(rest))

@@ -1,0 +1,122 @@
+"""Captures a live PyTorch module, by having PyTorch write the archive that a user would."""
+
+import contextlib
+import inspect
+import io
+import logging
+import warnings
+import zipfile
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from converters.errors import ConversionError
+from converters.frontends.torch import archives
+from converters.graph.units import Unit
+
+
+def capture(source: Any, args: tuple, kwargs: dict[str, Any]) -> Unit:
+    file = io.BytesIO()
+    with _quietly():
+        if isinstance(source, torch.jit.ScriptModule):
+            torch.jit.save(source, file)
+        elif isinstance(source, torch.export.ExportedProgram):
+            _save(source, file)
+        elif isinstance(source, torch.nn.Module):
+            _save(_export(source, *pytree.tree_map(_to_torch, (args, kwargs))), file)
+        else:
+            raise ConversionError(f"`source` must be a path or a live module, but is a {type(source).__name__}.")
+    root = archives.translate(zipfile.ZipFile(file))
+    assert root is not None
+    if isinstance(source, torch.nn.Module) and not isinstance(source, torch.jit.ScriptModule):
+        _annotate(root, source)
+    return root
+
+
+def _to_torch(value: Any) -> Any:
+    """Each becomes a tensor of its own: the exporter would take one that is passed twice for a single input."""
+    if isinstance(value, jax.Array):  # its indices have 32 bits only because JAX's do
+        return torch.tensor(np.asarray(value), dtype=torch.int64 if value.dtype == np.int32 else None)
+    if isinstance(value, np.ndarray):
+        return torch.tensor(value, dtype=torch.float32 if value.dtype == np.float64 else None)
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value
+
+
+def _export(module: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+    try:
+        inspect.signature(module.forward).bind(*args, **kwargs)
+    except TypeError as error:
+        raise ConversionError(f"A live module needs example inputs: `load_model(module, x)` ({error}).") from None
+    shapes = torch.export.ShapesCollection()
+    for tensor in (leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)):
+        shapes[tensor] = dict.fromkeys(range(tensor.ndim), torch.export.Dim.AUTO)
+    # The first keeps even a batch of one free. Each of the others asks less of the model's code.
+    attempts = [(shapes, True), (shapes, False), (None, False)]
+    with _in_eval_mode(module), torch.enable_grad():
+        for dynamic_shapes, frees_ones in attempts:
+            try:
+                with torch.fx.experimental._config.patch(backed_size_oblivious=frees_ones):
+                    return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+            except Exception as error:
+                failure = error
+    reason = str(failure).strip().partition("\n")[0]
+    raise ConversionError(
+        f"`torch.export` cannot capture this {type(module).__name__}: {type(failure).__name__}: {reason}\n"
+        "Packed sequences and branches on a tensor's values are the usual causes. Write the model in Flax and fill it "
+        "with `load_weights`, or pass `load_model` the result of `torch.jit.script`."
+    ) from failure
+
+
+def _save(program: Any, file: io.BytesIO) -> None:
+    """PyTorch writes only the named tuples that were registered with it, so they are for a moment."""
+    specs = [program.call_spec.in_spec, program.call_spec.out_spec]
+    with contextlib.ExitStack() as cleanup:
+        for spec in specs:
+            specs += spec.children()
+            if pytree.is_namedtuple_class(spec.context) and spec.context not in pytree.SUPPORTED_SERIALIZED_TYPES:
+                name = f"{spec.context.__module__}.{spec.context.__qualname__}"
+                pytree._register_namedtuple(spec.context, serialized_type_name=name)
+                cleanup.callback(pytree._deregister_pytree_node, spec.context)
+        try:
+            torch.export.save(program, file)
+        except Exception as error:
+            raise ConversionError(
+                f"`torch.export` cannot write this model: {error}\nWrite it in Flax and use `load_weights`."
+            ) from error
+
+
+def _annotate(root: Unit, module: torch.nn.Module) -> None:
+    """Adds what a file would not tell."""
+    modules: Mapping[str, Any] = dict(module.named_modules(remove_duplicate=False))
+    for path, unit in root.walk():
+        if (live := modules.get(".".join(path))) is not None:
+            unit.kind = unit.kind or f"{type(live).__module__}.{type(live).__name__}"
+            if isinstance(live, torch.nn.MultiheadAttention):
+                unit.settings["dropout"] = live.dropout
+
+
+@contextlib.contextmanager
+def _in_eval_mode(module: torch.nn.Module) -> Iterator[None]:
+    modes = {inner: inner.training for inner in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for inner, mode in modes.items():
+            inner.training = mode
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter warns of its own internals, and prints the graph of each attempt that fails."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)
