@@ -1,6 +1,6 @@
 """Multi-head attention with the options and masks of PyTorch and Paddle."""
 
-from typing import Literal
+from typing import Literal, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,16 @@ from fusedops.kernels.attention import IMPLEMENTATIONS, attention
 from fusedops.kernels.linear import linear_dot_general
 from fusedops.kernels.scores import Masks
 from fusedops.stochastic import Stochastic
+
+
+class _CallOptions(TypedDict, total=False):
+    mask: ArrayLike | None
+    attn_mask: ArrayLike | None
+    key_padding_mask: ArrayLike | None
+    is_causal: bool
+    average_weights: bool
+    deterministic: bool | None
+    rngs: nnx.Rngs | None
 
 
 class MultiHeadAttention(Stochastic):
@@ -99,6 +109,18 @@ class MultiHeadAttention(Stochastic):
         self.out_proj = projection(embed_dim)
         self.bias_k = learned_row() if add_bias_kv else nnx.data(None)
         self.bias_v = learned_row() if add_bias_kv else nnx.data(None)
+
+    @overload
+    def __call__(
+        self, query: ArrayLike, key: ArrayLike | None = None, value: ArrayLike | None = None, *,
+        return_weights: Literal[False] = False, **options: Unpack[_CallOptions],
+    ) -> Array: ...  # fmt: skip
+
+    @overload
+    def __call__(
+        self, query: ArrayLike, key: ArrayLike | None = None, value: ArrayLike | None = None, *,
+        return_weights: Literal[True], **options: Unpack[_CallOptions],
+    ) -> tuple[Array, Array]: ...  # fmt: skip
 
     def __call__(
         self,

@@ -102,7 +102,6 @@ def assert_learns_digits(model, inputs, labels, rate, steps):
     model.train()
     for batch in np.random.default_rng(1).choice(seen, (steps, 32)):
         step(model, optimizer, inputs[batch], labels[batch])
-    print("ACC", before, accuracy())
     assert before < 0.3
     assert accuracy() > 0.8
     assert all((a != b).any() for a, b in zip(weights, jax.tree.leaves(nnx.state(model, nnx.Param)), strict=True))
@@ -129,5 +128,6 @@ def test_resemblyzer_fine_tunes(datasets, encoder):
 def test_resnet18_fine_tunes(datasets, resnet):
     digits = datasets.load_digits()
     images = np.kron(digits.images[..., None] / 8 - 1, np.ones((1, 4, 4, 3))).astype(np.float32)
-    resnet.fc = nnx.Linear(512, 10, rngs=nnx.Rngs(0))
-    assert_learns_digits(resnet, images, digits.target, 6e-4, 80)
+    resnet.fc = nnx.Linear(512, 10, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+    resnet.set_attributes(momentum=0.6)  # the statistics have few steps in which to follow the weights
+    assert_learns_digits(resnet, images, digits.target, 6e-3, 30)
