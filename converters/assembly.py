@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import re
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +25,7 @@ from converters.runtime.variables import Buffer, Member, Origin, Path, Weight
 
 _RESERVED = {*dir(Model), "deterministic", "use_running_average", "dtype", "precision", "rngs"}
 _RESERVED |= {"_kind", "_order", "_methods", "_used", "_moved"}
+_TAKES_WEIGHTS = re.compile(r"linear$|affine|conv|embedding|(batch|layer|group|instance|rms)_norm|lstm|gru|rnn_|prelu")
 
 
 class _Piece(NamedTuple):
@@ -45,7 +47,11 @@ def _attribute(name: str) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _blank(cls: type, arguments: tuple[tuple[str, Any], ...]) -> nnx.Module:
-    return nnx.eval_shape(lambda: cls(**dict(arguments), rngs=nnx.Rngs(0)))
+    def build(cls: type, arguments: tuple[tuple[str, Any], ...]) -> nnx.Module:
+        given = {name: build(arg.cls, arg.arguments) if isinstance(arg, Layer) else arg for name, arg in arguments}
+        return cls(**given, rngs=nnx.Rngs(0))
+
+    return nnx.eval_shape(lambda: build(cls, arguments))
 
 
 def _to_device(tensor: Tensor, array: np.ndarray) -> jax.Array:
@@ -63,6 +69,8 @@ class _Assembly:
         self.reached: dict[Path, set[str]] = collections.defaultdict(set)
         """For each path, the members that graphs go through. A parent's graphs are finished before its children's."""
         self.statistics: set[Argument] = set()
+        self.frozen: set[Argument] = set()
+        """Freezing a script turns its weights into constants. Elsewhere, a constant is meant to stay one."""
         self.has_parameters = any(tensor.kind == "parameter" for tensor in root.tensors)
         self._survey(root, ())
 
@@ -75,6 +83,8 @@ class _Assembly:
         for node in (node for graph in unit.methods.values() for node in graph.walk()):
             if node.op in ("batch_norm", "instance_norm"):
                 self.statistics.update(node.args[3:5])
+            if not self.has_parameters and _TAKES_WEIGHTS.search(node.op):
+                self.frozen.update(leaves(node.args))
         for name, member in unit.members.items():
             if isinstance(member, Unit) and name not in unit.moved:
                 self._survey(member, (*path, _attribute(name)))
@@ -96,7 +106,8 @@ class _Assembly:
     def _type_of(self, tensor: Tensor) -> type[nnx.Variable]:
         if tensor in self.statistics:
             return nnx.BatchStat
-        return nnx.Param if tensor.kind == "parameter" and tensor.array.dtype.kind not in "biu" else Buffer
+        is_weight = tensor.kind == "parameter" or (tensor.kind == "constant" and tensor in self.frozen)
+        return nnx.Param if is_weight and tensor.array.dtype.kind not in "biu" else Buffer
 
     def _variable(self, tensor: Tensor, part: Part, layout: Layout, array: np.ndarray, kind: type) -> nnx.Variable:
         """One for each form of a tensor, so tied weights stay tied."""
@@ -138,7 +149,6 @@ class _Assembly:
             layout = dataclasses.replace(layout, shape=array.shape)
         for index, (blank, values) in enumerate(slot.unpack(array.reshape(slot.shape))):
             share = part if len(slot.variables) == 1 else Part(0, index, len(slot.variables))
-            # Freezing a script turns its weights into constants. Elsewhere, a constant is meant to stay one.
             trains = tensor.kind == "parameter" or (tensor.kind == "constant" and not self.has_parameters)
             kind = type(blank) if trains or not isinstance(blank, nnx.Param) else Buffer
             variable = self._variable(tensor, share, layout, values, kind)
@@ -178,8 +188,8 @@ class _Assembly:
     def _is_inside_layers(self, member: Unit | Tensor | State) -> bool:
         """Whether layers hold this tensor in a form of their own, or all that this unit was for."""
         if isinstance(member, Unit):
-            inner = member.members.values()
-            return bool(inner) and not (member.layer or member.methods) and all(map(self._is_inside_layers, inner))
+            inner = [part in self.held or self._is_inside_layers(part) for part in member.members.values()]
+            return bool(inner) and not (member.layer or member.methods) and all(inner)
         return isinstance(member, Tensor) and member in self.held and (member, WHOLE, SAME) not in self.variables
 
     def _finish(self, unit: Unit, graph: Graph) -> Graph:

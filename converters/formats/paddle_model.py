@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from converters.errors import ConversionError
-from converters.formats import paddle_desc, paddle_pir, paddle_tensors, pickles
+from converters.formats import paddle_desc, paddle_int16, paddle_nb, paddle_pir, paddle_tensors, pickles
 from converters.formats.checkpoint import Checkpoint
 from converters.formats.identify import head_of
 from converters.formats.paddle_program import Program
 
-_DIALECTS = (paddle_desc, paddle_pir)
+_DIALECTS = (paddle_desc, paddle_pir, paddle_nb)
 _COMBINED = ("__params__", "params")
 """What Paddle 1.x models call the one file of their weights."""
 
@@ -23,7 +23,7 @@ def _parser(path: Path) -> Callable[[bytes], Program] | None:
 
 
 def _with_prefix(prefix: Path) -> Path | None:
-    return next(filter(_parser, (Path(f"{prefix}{suffix}") for suffix in (".pdmodel", ".json"))), None)
+    return next(filter(_parser, (Path(f"{prefix}{suffix}") for suffix in (".pdmodel", ".json", ".nb"))), None)
 
 
 def _in_folder(folder: Path) -> Path | None:
@@ -87,7 +87,8 @@ def read_program(path: Path) -> Program:
     parse = _parser(path)
     assert parse is not None
     program = parse(path.read_bytes())
-    return dataclasses.replace(program, weights=_weights(path, program), structured_names=_structured_names(path))
+    weights = program.weights or _weights(path, program)  # a `.nb` file holds its own
+    return paddle_int16.decode(dataclasses.replace(program, weights=weights, structured_names=_structured_names(path)))
 
 
 def read(path: Path) -> Checkpoint:

@@ -9,6 +9,7 @@ from converters.passes.attention import recover_attention
 from converters.passes.batchnorm import recover_batchnorm
 from converters.passes.fluid import recover_fluid
 from converters.passes.layers import recover_layers
+from converters.passes.mmdnn import recover_mmdnn
 from converters.passes.modes import follow_modes
 from converters.passes.native import expand_native
 from converters.passes.outputs import Taps
@@ -20,7 +21,7 @@ from converters.passes.tidy import tidy
 
 Pass = Callable[[Graph, Unit, Placement], Graph]
 
-FUSING: tuple[Pass, ...] = (recover_attention, recover_batchnorm, recover_recurrent, recover_fluid)
+FUSING: tuple[Pass, ...] = (recover_attention, recover_batchnorm, recover_recurrent, recover_fluid, recover_mmdnn)
 
 
 def run_passes(root: Unit, *, outputs: str | Sequence[str] | None, fuse: bool, static_batchnorm: bool) -> None:

@@ -52,9 +52,8 @@ class Encoder(Layer):
         self.padding_id = None if padding_id is None else padding_id % rows
 
     def _embed(self, id0: Ragged, id1: Ragged) -> tuple[Ragged, Ragged]:
-        """The embeddings of `id0`, and the sum of both streams'."""
         first = self._lookup("id0", id0)
-        return first, sequences.combine(jnp.add, first, self._lookup("id1", id1, len(first.values)))
+        return first, self._lookup("id1", id1, len(first.values))
 
     def _lookup(self, name: str, ids: Ragged, batch: int | None = None) -> Ragged:
         check_ragged(name, ids, {}, {"id": 1}, batch=batch)
@@ -89,7 +88,7 @@ class BidEmbAtt(Encoder):
     def __call__(self, id0: Ragged, id1: Ragged) -> BidEmbAttOutput:
         """Encodes ids of shape `[batch, steps]` or `[batch, steps, 1]`. The results have the lengths of `id0`."""
         with jax.named_scope(type(self).__name__):
-            _, embedded = self._embed(id0, id1)
+            embedded = sequences.combine(jnp.add, *self._embed(id0, id1))
             return BidEmbAttOutput(sequences.maximum(self.att_fc(embedded)), embedded)
 
 
@@ -105,6 +104,7 @@ class RecurrentEncoder(Encoder):
         scale: float = XPU_SCALE,
         output_scale: float = 1.0,
         reverse_first: bool = False,
+        align_ends: bool = False,
         rngs: nnx.Rngs,
         **options: Unpack[Options],
     ) -> None:
@@ -112,14 +112,18 @@ class RecurrentEncoder(Encoder):
         super().__init__(embedding, padding_id, **options)
         self.hidden_size = hidden_size = hidden_size or embedding.features
         self.reverse_first = reverse_first
+        self.align_ends = align_ends
         self.grnn_fw = GRNN(embedding.features, hidden_size, rngs=rngs, **options)
         self.grnn_rv = GRNN(embedding.features, hidden_size, reverse=True, rngs=rngs, **options)
         self.att_fc = SearchAttention(2 * hidden_size, scale=scale, output_scale=output_scale, rngs=rngs, **options)
 
     def _encode(self, id0: Ragged, id1: Ragged) -> BidEmbGrnnAtt2Output:
         with jax.named_scope(type(self).__name__):
-            first, embedded = self._embed(id0, id1)
-            forward, backward = self.grnn_fw(embedded), self.grnn_rv(embedded)
+            first, second = self._embed(id0, id1)
+            embedded = aligned = sequences.combine(jnp.add, first, second)
+            if self.align_ends:
+                aligned = sequences.reverse(sequences.combine(jnp.add, *map(sequences.reverse, (first, second))))
+            forward, backward = self.grnn_fw(embedded), self.grnn_rv(aligned)
             states = sequences.concatenate([backward, forward] if self.reverse_first else [forward, backward])
             return BidEmbGrnnAtt2Output(
                 emb0_out=first,
@@ -144,6 +148,8 @@ class BidEmbGrnnAtt(RecurrentEncoder):
     Args:
       hidden_size: the width of each GRNN; that of the table by default.
       reverse_first: puts the backward states before the forward ones, in the attention and in `concat_3in1_out`.
+      align_ends: the backward GRNN pairs the two streams from their ends, as a graph that reverses the ids does. That
+        matters only where the streams differ in length.
     """
 
     def __call__(self, id0: Ragged, id1: Ragged) -> BidEmbGrnnAttOutput:

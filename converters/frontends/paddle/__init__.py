@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from converters.errors import ConversionError
 from converters.formats.paddle_program import Program
 from converters.frontends.paddle import operators as operators  # fills the table of rules
+from converters.frontends.paddle.lite import restore
 from converters.frontends.paddle.naming import place
 from converters.frontends.paddle.translator import Translator
 from converters.graph.units import Tensor, Unit
@@ -26,7 +27,7 @@ def convert(program: Program) -> Unit:
     if not program.outputs:
         raise ConversionError("The Paddle program fetches nothing. Write it with `paddle.static.save_inference_model`.")
     tensors = _tensors(program)
-    translator = Translator(program, tensors)
+    translator = Translator(restore(program), tensors)
     root = Unit("Program", methods={"forward": translator.translate()}, settings={"program": program})
     root.shapes, root.lengths = translator.shapes, translator.lengths
     place(root, tensors, program.structured_names)
