@@ -188,8 +188,10 @@ class _Assembly:
     def _is_inside_layers(self, member: Unit | Tensor | State) -> bool:
         """Whether layers hold this tensor in a form of their own, or all that this unit was for."""
         if isinstance(member, Unit):
-            inner = [part in self.held or self._is_inside_layers(part) for part in member.members.values()]
-            return bool(inner) and not (member.layer or member.methods) and all(inner)
+            inner = member.members.values()
+            untied = {part for part in inner if isinstance(part, Tensor) and part in self.held and not part.aliases}
+            is_spent = all(part in untied or self._is_inside_layers(part) for part in inner)
+            return bool(inner) and not (member.layer or member.methods) and is_spent
         return isinstance(member, Tensor) and member in self.held and (member, WHOLE, SAME) not in self.variables
 
     def _finish(self, unit: Unit, graph: Graph) -> Graph:

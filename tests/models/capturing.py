@@ -31,7 +31,9 @@ def write(source, inputs, form):
     file, inputs = io.BytesIO(), tensors(inputs)
     with warnings.catch_warnings(action="ignore"), torch.set_grad_enabled(form != "fast"):
         if form in ("exported", "fixed", "decomposed"):
-            free = jax.tree.map(lambda x: dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO), inputs)
+            free = torch.export.ShapesCollection()
+            for x in inputs:
+                free[x] = dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO)
             program = torch.export.export(source, inputs, dynamic_shapes=None if form == "fixed" else free)
             torch.export.save(program.run_decompositions() if form == "decomposed" else program, file)
         elif form == "scripted":

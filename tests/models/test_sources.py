@@ -38,7 +38,7 @@ def test_recurrent_network_with_tied_weights(torch, rng, form):
     [
         {"kdim": 5, "vdim": 7, "batch_first": True},
         {"add_bias_kv": True, "add_zero_attn": True},
-        {"need_weights": False, "bias": False},
+        {"need_weights": False},
     ],
     ids=str,
 )

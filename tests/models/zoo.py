@@ -127,7 +127,7 @@ class Accumulator(nn.Module):
     @torch.jit.export
     def run(self, xs):
         self.reset()
-        return torch.stack([self.forward(xs[step]) for step in range(xs.size(0))])
+        return torch.stack([self.forward(xs[step], 1.0) for step in range(xs.size(0))])
 
 
 class Function(nn.Module):

@@ -8,6 +8,7 @@ import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -56,7 +57,7 @@ def _export(module: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any
         shapes[tensor] = dict.fromkeys(range(tensor.ndim), torch.export.Dim.AUTO)
     # The first keeps even a batch of one free. Each of the others asks less of the model's code.
     attempts = [(shapes, True), (shapes, False), (None, False)]
-    with _in_eval_mode(module), torch.enable_grad():
+    with _in_eval_mode(module), _any_length(), torch.enable_grad():
         for dynamic_shapes, frees_ones in attempts:
             try:
                 with torch.fx.experimental._config.patch(backed_size_oblivious=frees_ones):
@@ -108,6 +109,24 @@ def _in_eval_mode(module: torch.nn.Module) -> Iterator[None]:
     finally:
         for inner, mode in modes.items():
             inner.training = mode
+
+
+def _recurrent_shapes(x: Any, state: Any, *options: Any) -> tuple[Any, ...]:
+    states, is_bidirectional = state if isinstance(state, list | tuple) else [state], options[-2]
+    return x.new_empty(*x.shape[:2], states[0].shape[2] * (1 + is_bidirectional)), *map(torch.empty_like, states)
+
+
+@contextlib.contextmanager
+def _any_length() -> Iterator[None]:
+    """To learn the shapes of a recurrent layer's results, the exporter would unroll it and so fix its length."""
+    ops = [getattr(torch.ops.aten, name).input for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")]
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.dict(torch._decomp.decomposition_table, dict.fromkeys(ops, _recurrent_shapes)))
+        for op in ops:
+            kernel = {torch._C.DispatchKey.CompositeImplicitAutograd: _recurrent_shapes}
+            patches.enter_context(mock.patch.dict(op.py_kernels, kernel))
+        patches.callback(torch._subclasses.FakeTensorMode.cache_clear)
+        yield
 
 
 @contextlib.contextmanager

@@ -38,8 +38,8 @@ class Sizes(NamedTuple):
     keys: int
 
 
-_TRIALS = Sizes(3, 5, 7), Sizes(2, 11, 13)
-"""Two, so that no size that is written into the graph can pass for one that follows the input."""
+_TRIALS = Sizes(3, 5, 7), Sizes(2, 11, 17)
+"""Each size changes by another amount, so that none can pass for a constant, or for another size plus one."""
 
 
 class Piece(NamedTuple):
