@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jax.scipy.ndimage import map_coordinates
+from jaxtyping import Array, Float
 
 from converters.ops.arguments import along
 from converters.ops.interpolation import blend, cubic_weight
@@ -18,21 +20,26 @@ Spans = Sequence[tuple[int, int, int, int]]
 """An axis, a start, an end and a step."""
 
 
-def _key(x: Array, spans: Spans) -> list[slice]:
-    slices = {axis: slice(*slice(*bounds).indices(x.shape[axis])) for axis, *bounds in spans}
-    slices = {axis: slice(s.start, None, s.step) if s.stop < 0 <= s.start else s for axis, s in slices.items()}
-    return [slices.get(axis, slice(None)) for axis in range(x.ndim)]
+def _key(x: Array, spans: Spans, dropped: Sequence[int], is_old: bool) -> tuple[int | slice, ...]:
+    """Before Paddle 3, going backward to an end of -1 meant going through the first element."""
+    parts = {
+        axis: start if axis in dropped else slice(start, None if is_old and end == -1 and step < 0 else end, step)
+        for axis, start, end, step in spans
+    }
+    return tuple(parts.get(axis, slice(None)) for axis in range(x.ndim))
 
 
 @operator("paddle.get_slice")
-def get_slice(x: Array, spans: Spans) -> Array:
-    return x[tuple(_key(x, spans))]
+def get_slice(x: Array, spans: Spans, dropped: Sequence[int], is_old: bool) -> Array:
+    if is_old:  # and an end before the first element stopped short of it
+        spans = [(axis, start, 0 if end < min(-x.shape[axis], -1) else end, step) for axis, start, end, step in spans]
+    return x[_key(x, spans, dropped, is_old)]
 
 
 @operator("paddle.set_slice")
-def set_slice(x: Array, spans: Spans, dropped: Sequence[int], value: Array) -> Array:
-    key = [part.start if axis in dropped else part for axis, part in enumerate(_key(x, spans))]
-    return cast(x).at[tuple(key)].set(cast(value, x.dtype).reshape(value.shape if value.size > 1 else ()))
+def set_slice(x: Array, spans: Spans, dropped: Sequence[int], is_old: bool, value: Array) -> Array:
+    value = cast(value, x.dtype).reshape(value.shape if value.size > 1 else ())
+    return cast(x).at[_key(x, spans, dropped, is_old)].set(value)
 
 
 @operator("paddle.pad_same")
@@ -83,3 +90,20 @@ def resize(
         else:
             x = blend(x, axis, below, [1 - fraction, fraction])
     return x
+
+
+@operator("paddle.grid_sample")
+def grid_sample(
+    x: Float[Array, "batch channels ..."], grid: Float[Array, "batch ... axes"], order: int, outside: str,
+    align_corners: bool,
+) -> Float[Array, "batch channels ..."]:  # fmt: skip
+    """`grid` runs from -1 to 1, and lists the last axis first."""
+    places = [
+        (grid[..., -1 - axis] + 1) * (size - align_corners) / 2 - (0 if align_corners else 0.5)
+        for axis, size in enumerate(x.shape[2:])
+    ]
+    each_channel = jax.vmap(lambda image, places: map_coordinates(image, places, order, outside), (0, None))
+    return jax.vmap(each_channel)(x, places)
+
+
+operator("paddle.inverse")(jnp.linalg.inv)

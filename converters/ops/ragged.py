@@ -26,6 +26,11 @@ def _flat(values: Array) -> Array:
     return values.reshape(math.prod(values.shape[:2]), *values.shape[2:])
 
 
+def _is_known(condition: Array) -> bool:
+    """Whether it holds anywhere. Under `jit` nothing is known."""
+    return not isinstance(condition, jax.core.Tracer) and bool(condition.any())
+
+
 @operator("ragged.accept")
 def accept(x: Any, name: str, shape: tuple[int | None, ...]) -> Ragged:
     """A model's input. A column of ids may come without its last axis."""
@@ -56,7 +61,7 @@ def pack(rows: Shaped[Array, "batch*steps ..."], lengths: Int[Array, " batch"]) 
 def regroup(x: Ragged, like: Ragged) -> Ragged:
     """The rows of `x` in the sequences of `like`: Paddle pairs the rows of two LoD tensors, whatever their offsets."""
     totals = x.lengths.sum(), like.lengths.sum()
-    if not any(isinstance(total, jax.core.Tracer) for total in totals) and totals[0] != totals[1]:
+    if _is_known(totals[0] != totals[1]):
         raise InputError(f"Two inputs that are combined row by row have {totals[1]} and {totals[0]} rows.")
     (real,) = jnp.nonzero(x.mask.ravel(), size=x.mask.size, fill_value=x.mask.size)
     rows = _flat(x.values).at[real].get(mode="fill")
@@ -67,7 +72,7 @@ def regroup(x: Ragged, like: Ragged) -> Ragged:
 @operator("ragged.pad")
 def pad(x: Ragged, value: ArrayLike, steps: int | None) -> Shaped[Array, "batch steps ..."]:
     """Without `steps`, as many as `x` has: the longest length is not known under `jit`."""
-    if steps is not None and not isinstance(x.lengths, jax.core.Tracer) and x.lengths.max(initial=0) > steps:
+    if steps is not None and _is_known(x.lengths > steps):
         raise InputError(f"The model pads its sequences to {steps} steps, but one has {x.lengths.max()}.")
     values = zero_padded(x, steps)
     real = jnp.arange(values.shape[1])[None] < x.lengths[:, None]
@@ -125,12 +130,30 @@ def end_to_end(parts: Sequence[Ragged]) -> Ragged:
     return Ragged(jnp.take_along_axis(values, _leading(order, values), axis=1), sum(part.lengths for part in parts))
 
 
+@operator("ragged.slice")
+def slice_each(x: Ragged, starts: Int[Array, "batch 1"], lengths: Int[Array, "batch 1"]) -> Ragged:
+    starts, lengths = cast(starts).ravel(), cast(lengths).ravel()
+    if _is_known((starts < 0) | (starts + lengths > x.lengths)):
+        raise InputError(f"Slices of {lengths} steps from {starts} do not fit in sequences of {x.lengths}.")
+    return Ragged(jax.vmap(lambda steps, start: jnp.roll(steps, -start, 0))(zero_padded(x), starts), lengths)
+
+
+@operator("ragged.reshape")
+def reshape(x: Ragged, width: int) -> Ragged:
+    """The elements of each sequence, in rows of another width."""
+    batch, steps, old = x.values.shape
+    if _is_known(x.lengths * old % width != 0):
+        raise InputError(f"Sequences of {x.lengths * old} elements cannot be cut into rows of {width}.")
+    flat = jnp.pad(zero_padded(x).reshape(batch, steps * old), [(0, 0), (0, -steps * old % width)])
+    return Ragged(flat.reshape(batch, flat.shape[1] // width, width), x.lengths * old // width)
+
+
 @operator("ragged.windows")
-def windows(x: Ragged, start: int, size: int) -> Ragged:
-    """At each step, the `size` steps from `start` after it, side by side. They are zero outside the sequence."""
-    values = zero_padded(x)
+def windows(x: Ragged, start: int, size: int, outside: int = 0) -> Ragged:
+    """At each step, the `size` steps from `start` after it, side by side."""
+    values = pad(x, outside, None)
     shifted = [
-        lax.pad(values, jnp.zeros((), values.dtype), [(0, 0, 0), (-shift, shift, 0), (0, 0, 0)])
+        lax.pad(values, jnp.array(outside, values.dtype), [(0, 0, 0), (-shift, shift, 0), (0, 0, 0)])
         for shift in range(start, start + size)
     ]
     return Ragged(jnp.concatenate(shifted, axis=-1), x.lengths)

@@ -40,7 +40,9 @@ BOTH = {
     ),
     "functions of a domain": (
         lambda x: [
-            each(paddle, "acos asin atanh cosh log log10 log1p log2 rsqrt sinh sqrt tan", F.sigmoid(x / 3)),
+            each(paddle, "acos asin atanh cosh erfinv log log10 log1p log2 logit rsqrt", F.sigmoid(x / 3)),
+            each(paddle, "sinh sqrt tan", F.sigmoid(x / 3)),
+            paddle.round(x.floor() / 4),
             paddle.acosh(x.abs() + 1.5),
             each(paddle, "isnan isinf isfinite", paddle.log(x.floor())),
         ],
@@ -60,6 +62,7 @@ BOTH = {
             F.softplus(x, 2, 3), F.hardtanh(x, -2.0, 1.0), F.hardsigmoid(x, 0.3, 0.4), F.hardshrink(x, 1.5),
             F.softshrink(x, 1.5), F.thresholded_relu(x, 0.5), paddle.stanh(x, 0.5, 2.0), F.softmax(x), F.softmax(x, 1),
             F.log_softmax(x, 0), F.prelu(x, weight(1)), F.prelu(x, weight(3)), F.prelu(x, weight(4), "NLC"), F.glu(x),
+            F.maxout(x.reshape([-1, 6, 1, 2]), 2), F.maxout(x[None], 2, -1), paddle.logit(x, 0.1),
         ],
         X,
     ),
@@ -68,6 +71,7 @@ BOTH = {
             each(paddle, "add subtract multiply divide maximum minimum remainder", x, y), x.abs() ** (y / 9), x**2,
             2 - x, 1 / x, -x, x * weight(3, 1), paddle.scale(x, 2.0, 0.5, False), paddle.add_n([x, y, x]),
             paddle.scale(x, y.mean()), paddle.clip(x, -1, 2), paddle.clip(x, max=y.mean()), paddle.assign(x),
+            paddle.atan2(x, y), paddle.lerp(x, y, 0.3),
         ],
         X, Y,
     ),
@@ -92,12 +96,14 @@ BOTH = {
             each(paddle, "sum mean max min amax amin logsumexp", x), each(paddle, "sum mean max min prod", x / 3, 1),
             x.sum([0, -1], keepdim=True), paddle.prod(x / 3, [1, 2]), paddle.logsumexp(x, -1, True), x.argmax(1), x.argmin(),
             x.argmax(-1, keepdim=True), paddle.norm(x, 1, 1), F.normalize(x, axis=-1), x.var(1), x.std(),
+            paddle.norm(x), paddle.norm(x, "fro", [1, 2]),
         ],
         X,
     ),
     "order": (
         lambda x: [
             x.cumsum(1), x.cumsum(), x.topk(2), x.topk(2, 1, largest=False), x.sort(1), x.argsort(descending=True),
+            (x / 3).cumprod(1),
         ],
         X,
     ),
@@ -107,6 +113,7 @@ BOTH = {
             x.transpose([2, 0, 1]), x.unsqueeze([0, -1]), x.unsqueeze(1).squeeze([1, 2]), x[:, :1].squeeze(),
             paddle.shape(x), paddle.numel(x), x.tile([2, 1, 2]), x[:, :1].expand([-1, 5, -1]), x.flip([0, 2]),
             weight(3, 4).expand_as(x), x.roll([1, -2], [1, 2]), x.roll(5), x.tril(), x.triu(1),
+            x.repeat_interleave(2, 1), x.diagonal(1, 1, 2), paddle.broadcast_tensors([x[:, :1], x[..., :1]]),
         ],
         X,
     ),
@@ -121,12 +128,16 @@ BOTH = {
         lambda x, i: [
             x[1], x[:, -1], x[:, 1:, :-1], x[..., ::2], x[:, ::-1, 3:0:-2], x[0, :, ::2], x[:, None, 1],
             x[: paddle.shape(x)[0] - 1], paddle.gather(x, i[0], 2), paddle.index_select(x, i[1], 1),
-            paddle.gather_nd(x, i), paddle.take_along_axis(x[0, :2], i[:2], 1),
+            paddle.gather_nd(x, i), paddle.take_along_axis(x[0, :2], i[:2], 1), x[-1, ::2],
+            [paddle.strided_slice(x, [2], [9], [end], [-1]) for end in (-1, -2, -5)], paddle.index_sample(x[0], i),
         ],
         X, integers(0, 2, 3, 2),
     ),
     "assignment": (
-        lambda x: [assigned(x, np.s_[:, 1], 2.5), assigned(x, np.s_[..., 1::2], x[..., :2]), assigned(x, np.s_[:, 0], x[:, 2])],
+        lambda x: [
+            assigned(x, np.s_[:, 1], 2.5), assigned(x, np.s_[..., 1::2], x[..., :2]), assigned(x, np.s_[:, 0], x[:, 2]),
+            assigned(x, np.s_[:, -1], 2.5), assigned(x, np.s_[:, ::-2], 2.5), assigned(x, np.s_[:, 1:-1:-1], 2.5),
+        ],
         X,
     ),
     "creation": (
@@ -134,6 +145,7 @@ BOTH = {
             paddle.zeros_like(x), paddle.full_like(x, 3, "int32"), paddle.full([paddle.shape(x)[0], 2], 0.1),
             paddle.arange(paddle.shape(x)[0]), paddle.arange(0.5, 2, 0.5), paddle.linspace(0, 1, 5),
             x + paddle.to_tensor(Y[0]), x * paddle.to_tensor([1.0, 2.5, 3.0, 4.0]), paddle.full([2, 2], -np.inf),
+            paddle.eye(3, 4),
         ],
         X,
     ),
@@ -142,7 +154,8 @@ BOTH = {
             paddle.matmul(x, x, transpose_y=True), paddle.matmul(x, x, transpose_x=True), paddle.matmul(m, m[0]),
             paddle.matmul(x, weight(5, 4), transpose_y=True), paddle.bmm(x, x.transpose([0, 2, 1])),
             F.linear(x, weight(4, 2), weight(2)), paddle.addmm(weight(1, 2), m, weight(4, 2), 0.5, 2.0),
-            paddle.einsum("bij,kj->bki", x, m),
+            paddle.einsum("bij,kj->bki", x, m), paddle.dot(m, m + 1), paddle.dot(m[0], m[1]), paddle.mv(m, m[0]),
+            F.bilinear(m, m[:, 1:], weight(2, 4, 3), weight(1, 2)), paddle.inverse(m[:4] + 5 * paddle.eye(4)),
         ],
         X / 3, MATRIX / 3,
     ),
@@ -203,6 +216,7 @@ BOTH = {
             [F.pad(x, [1, 2, 0, 3], mode, 0.5) for mode in ("constant", "reflect", "replicate", "circular")],
             F.pad(x, [1, 0, 2, 1], data_format="NHWC"), F.pad(x, [0, 1, 1, 0, 0, 2, 3, 0], value=2.0),
             F.pixel_shuffle(x, 2), F.channel_shuffle(x, 2), F.unfold(x, [2, 3], 2, [1, 0, 2, 1], [2, 1]),
+            F.pixel_unshuffle(x[:, :, 1:], 3),
         ],
         IMAGE,
     ),
@@ -218,7 +232,18 @@ BOTH = {
         ],
         IMAGE / 3,
     ),
+    "sampling": (
+        lambda x, grid: [
+            F.grid_sample(x, grid), F.grid_sample(x, grid, padding_mode="border", align_corners=False),
+            F.grid_sample(x, grid, "nearest", align_corners=False),
+        ],
+        IMAGE / 3, floats(2, 3, 5, 2) / 4,
+    ),
 }  # fmt: skip
+
+ONLY_PIR = {
+    "gated": (lambda x, y: [F.swiglu(x), F.swiglu(x, y), paddle.round(x, 1)], X, Y),
+}
 
 ONLY_DESC = {
     "broadcasting at an axis": (

@@ -1,5 +1,6 @@
 """Programs on LoD tensors, which only Paddle 2 can still write. Each such input is its rows and their offsets."""
 
+import numpy as np
 import paddle
 import paddle.nn.functional as F
 from paddle.static import nn
@@ -89,12 +90,26 @@ SEQUENCES = {
         ],
         ROWS, (floats(9, WIDTH), [0, 4, 5, 7, 9]),
     ),
+    "parts of sequences": (
+        lambda x, ids, starts, lengths: [
+            nn.sequence_slice(x, starts, lengths), nn.sequence_reshape(nn.sequence_concat([x, x]), 2),
+            nn.sequence_enumerate(ids, 3, 9),
+        ],
+        ROWS, (integers(0, 7, 12, 1), OFFSETS), np.array([[1], [2], [0], [0]]), np.array([[1], [3], [1], [2]]),
+    ),
     "rows of sequences": (
         lambda ids, x: [
             F.softmax(nn.fc(paddle.concat([raw("lookup_table", {"Ids": ids, "W": weight(7, 2)}, padding_idx=3), x], 1), 4)),
             F.layer_norm(x, WIDTH, weight(WIDTH), weight(WIDTH)), paddle.log(x * x) + weight(WIDTH),
         ],
         (integers(0, 7, 12, 1), OFFSETS), ROWS,
+    ),
+    "gradients": (
+        lambda x, h: [
+            nn.sequence_pool(lstm(gru(x, {"H0": h}, is_reverse=True), {"H0": h, "C0": -h})[0], "max"),
+            paddle.log(nn.fc(x, 2, bias_attr=False) ** 2 + x[:, :2] ** 2) / 9,
+        ],
+        ROWS, STATE,
     ),
     "image to sequence": (
         lambda x: raw("im2sequence", {"X": x}, kernels=[4, 2], strides=[1, 2], paddings=[0, 1, 0, 0]),

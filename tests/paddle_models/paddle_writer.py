@@ -36,10 +36,11 @@ def raw(kind, inputs, outputs="Out", out_dtype="float32", results=None, **attrib
     return list(made.values())[:results] if results else next(iter(made.values()))
 
 
-def write(build, inputs, prefix):
+def write(build, inputs, prefix, with_gradients=False):
     """Saves `build(*inputs)`, with a batch of any size, and returns Paddle's outputs.
 
     An input is an array, or the rows and the offsets of a LoD tensor. An output comes in the same form.
+    `with_gradients` also saves, in `gradients.npz`, those of the outputs' sum of squares.
     """
     import paddle
 
@@ -58,7 +59,13 @@ def write(build, inputs, prefix):
         executor = paddle.static.Executor(paddle.CPUPlace())
         executor.run(paddle.static.default_startup_program())
         paddle.static.save_inference_model(str(prefix), feeds, fetches, executor, clip_extra=False)
+        given = {f"x{index}": feed(value) for index, value in enumerate(inputs)}
+        if with_gradients:
+            for variable in feeds:  # or Paddle's `gru` drops the first step's gradient for its reset gate
+                variable.stop_gradient = False
+            pairs = paddle.static.append_backward(sum(y.square().sum() for y in fetches))
+            arrays = executor.run(feed=given, fetch_list=[gradient for _, gradient in pairs])
+            np.savez(prefix.with_name("gradients"), **{w.name: a for (w, _), a in zip(pairs, arrays, strict=True)})
         program, names, fetches = paddle.static.load_inference_model(str(prefix), executor)
-        given = {f"x{index}": feed(value) for index, value in enumerate(inputs) if f"x{index}" in names}
-        results = executor.run(program, given, fetches, return_numpy=False)
+        results = executor.run(program, {name: given[name] for name in names}, fetches, return_numpy=False)
         return [(np.array(result), result.lod()[0]) if result.lod() else np.array(result) for result in results]

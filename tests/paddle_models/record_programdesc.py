@@ -24,7 +24,7 @@ def without_call_stacks(path):
 
 def record(name, build, *inputs):
     folder = FOLDER / name.replace(" ", "_")
-    outputs = write(build, inputs, folder / "model")
+    outputs = write(build, inputs, folder / "model", with_gradients=name == "gradients")
     without_call_stacks(folder / "model.pdmodel")
     feeds, arrays = [f"x{index}" for index in range(len(inputs))], {}
     named = {f"in.{feed}": x for feed, x in zip(feeds, inputs, strict=True)}

@@ -7,14 +7,14 @@ from paddle_writer import write
 from converters import load_model
 
 try:
-    from paddle_operators import BOTH
+    from paddle_operators import BOTH, ONLY_PIR
 except ModuleNotFoundError:
-    BOTH = {}
+    BOTH = ONLY_PIR = {}
 
 
-@pytest.mark.parametrize("name", BOTH)
+@pytest.mark.parametrize("name", BOTH | ONLY_PIR)
 def test_pir(paddle, tmp_path, name):
-    build, *inputs = BOTH[name]
+    build, *inputs = (BOTH | ONLY_PIR)[name]
     expected = write(build, inputs, tmp_path / "model")
     assert_matches(run(load_model(tmp_path / "model.json"), *inputs), expected, rtol=1e-6)
 

@@ -15,8 +15,8 @@ from converters.errors import ConversionError
 from converters.formats import paddle_model
 from converters.formats.paddle_program import Program
 from converters.frontends.paddle import convert
-from converters.graph.builder import Builder
-from converters.graph.nodes import Argument, Graph, Items, Ref
+from converters.graph.builder import KEEP, Builder, rewrite
+from converters.graph.nodes import Argument, Graph, Items, Node, Ref
 from converters.graph.units import Unit
 from converters.runtime.handles import nested_map
 
@@ -78,7 +78,7 @@ def _export(layer: Any, inputs: tuple[tuple, dict], examples: list) -> tuple[Pro
         return tensors
 
     class Flat(paddle.nn.Layer):
-        def forward(self, *tensors: Any) -> list[Any]:
+        def forward(self, tensors: list[Any]) -> list[Any]:
             args, kwargs = arguments(tensors)
             return results(self.layer(*args, **kwargs))
 
@@ -87,11 +87,12 @@ def _export(layer: Any, inputs: tuple[tuple, dict], examples: list) -> tuple[Pro
     with tempfile.TemporaryDirectory() as folder, _restoring(layer):
         try:
             flat.eval()
-            paddle.jit.save(flat, f"{folder}/model", input_spec=specs)
+            paddle.jit.save(flat, f"{folder}/model", input_spec=[specs])
         except Exception as error:
             raise ConversionError(
-                f"Paddle cannot export this {type(layer).__name__} with a first axis of any size. Pass an `InputSpec` "
-                "for each input, or write the model in Flax and fill it with `load_weights`."
+                f"Paddle cannot export this {type(layer).__name__}; its own error is above. If it needs a first axis "
+                "of a fixed size, pass an `InputSpec` for each input. Otherwise write the model in Flax and fill it "
+                "with `load_weights`."
             ) from error
         (path,) = filter(None, [paddle_model.find_program(Path(folder))])
         return paddle_model.read_program(path), outputs[0]
@@ -123,10 +124,22 @@ def _nested(graph: Graph, inputs: Mapping[str, Any], outputs: Any) -> Graph:
     return b.graph(inputs, pack(outputs))
 
 
+def _keep_frozen(graph: Graph, layer: Any) -> Graph:
+    """A program does not say which batch norms were made with `use_global_stats=True`, but the live layers do."""
+    frozen = {part._mean.name for part in layer.sublayers(True) if getattr(part, "_use_global_stats", None)}
+
+    def rule(b: Builder, node: Node) -> Argument:
+        if node.op != "batch_norm" or getattr(node.args[3], "name", None) not in frozen:
+            return KEEP
+        return b.batch_norm(*node.args[:5], False, *node.args[6:], **node.kwargs)
+
+    return rewrite(graph, rule)
+
+
 def capture(layer: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Unit:
     if not isinstance(layer, paddle.nn.Layer):
         raise ConversionError(f"`source` must be a `paddle.nn.Layer`, but is a {type(layer).__name__}.")
-    signature = inspect.signature(layer.forward)
+    signature = inspect.signature(getattr(layer.forward, "dygraph_function", layer.forward))  # under `to_static`
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:
@@ -137,5 +150,6 @@ def capture(layer: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Unit:
     inputs = {named[i] if i < len(named) else f"arg_{i}": nest for i, nest in enumerate(nests[0])} | nests[1]
     structured = {tensor.name: name for name, tensor in reversed(layer.state_dict().items())}
     root = convert(dataclasses.replace(program, structured_names=structured))
-    root.kind, root.methods["forward"] = type(layer).__name__, _nested(root.methods["forward"], inputs, outputs)
+    root.kind = type(layer).__name__
+    root.methods["forward"] = _nested(_keep_frozen(root.methods["forward"], layer), inputs, outputs)
     return root

@@ -39,6 +39,7 @@ def _lod_inputs(program: Program) -> set[str]:
 class Translator:
     def __init__(self, program: Program, tensors: Mapping[str, Tensor]) -> None:
         self.program, self.b = program, Emitter()
+        self.b.is_pir = program.format == "paddle-pir"
         self.shapes: dict[str, Shape] = {}
         self.lengths: dict[str, Ref] = {}
         """For each value of the graph that holds the rows of a LoD tensor."""

@@ -61,6 +61,7 @@ def _lowered(argument: Any) -> Argument:
 class Emitter(Builder):
     """A builder that also takes values and lists as arguments."""
 
+    is_pir = False
     declared = Variable((), "")
     """What the program says of the first result of the operation at hand."""
 

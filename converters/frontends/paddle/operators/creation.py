@@ -76,6 +76,11 @@ def linspace(b: Emitter, start: Number, stop: Number, count: Sizes, *, dtype: in
     return b.linspace(start, stop, *count, dtype=to_dtype(dtype))
 
 
+@rule("eye")
+def eye(b: Emitter, num_rows: int, num_columns: int = -1, *, dtype: int | str = 5) -> Argument:
+    return b.eye(num_rows, num_rows if num_columns == -1 else num_columns, dtype=to_dtype(dtype))
+
+
 @rule("one_hot_v2", "one_hot", rows="x")
 def one_hot(b: Emitter, x: Value, depth: int, *, dtype: int = 5, allow_out_of_range: bool = False) -> Argument:
     return b.to(b.one_hot(x, int(depth)), dtype=to_dtype(dtype))

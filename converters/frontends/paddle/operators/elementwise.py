@@ -11,8 +11,8 @@ from converters.graph.nodes import Argument
 from converters.ops.arguments import choose
 
 _SAME_NAME = """
-    abs acos acosh asin asinh atan atanh bitwise_not ceil cos cosh erf exp expm1 floor log log10 log1p log2 logical_not
-    reciprocal relu rsqrt sigmoid sign silu sin sinh sqrt square tan tanh trunc
+    abs acos acosh asin asinh atan atanh bitwise_not ceil cos cosh erf erfinv exp expm1 floor log log10 log1p log2
+    logical_not reciprocal relu rsqrt sigmoid sign silu sin sinh sqrt square tan tanh trunc
 """
 
 # ATen's name, then ProgramDesc's and PIR's.
@@ -126,6 +126,25 @@ def clip(b: Emitter, x: Value, min: Number, max: Number) -> Argument:
     return b.clamp(x, bound(min), bound(max))
 
 
+@rule("round", rows="x")
+def round_to(b: Emitter, x: Value, *, decimals: int = 0) -> Argument:
+    """Paddle 3 rounds a half to even, and earlier versions away from zero."""
+    if b.is_pir:
+        return b.round(x, decimals=decimals)
+    whole = b.trunc(x)
+    return b.add(whole, b.trunc(b.mul(b.sub(x, whole), 2)))
+
+
+@rule("atan2", rows="x1 x2")
+def atan2(b: Emitter, x1: Value, x2: Value) -> Argument:
+    return b.atan2(x1, x2)
+
+
+@rule("lerp", rows="x y weight")
+def lerp(b: Emitter, x: Value, y: Value, weight: Value) -> Argument:
+    return b.lerp(x, y, weight)
+
+
 @rule("where", rows="condition x y")
 def where(b: Emitter, condition: Value, x: Value, y: Value) -> Argument:
     return b.where(condition, x, y)
@@ -234,6 +253,22 @@ def soft_shrink(b: Emitter, x: Value, *, threshold: float = 0.5) -> Argument:
 @rule("thresholded_relu", rows="x")
 def thresholded_relu(b: Emitter, x: Value, *, threshold: float = 1.0, value: float = 0.0) -> Argument:
     return b.threshold(x, threshold, value)
+
+
+@rule("logit", rows="x")
+def logit(b: Emitter, x: Value, *, eps: float = 0.0) -> Argument:
+    return b.logit(x, eps or None)
+
+
+@rule("maxout", rows="x")
+def maxout(b: Emitter, x: Value, *, groups: int, axis: int = 1) -> Argument:
+    return b.amax(b.unflatten(x, x.axis(axis), [-1, groups]), [x.axis(axis) + 1])
+
+
+@rule("", "swiglu", rows="x y")
+def swiglu(b: Emitter, x: Value, y: Value | None = None) -> Argument:
+    gate, value = b.chunk(x, 2, -1, into=2) if y is None else (x, y)
+    return b.mul(b.silu(gate), value)
 
 
 @rule("softmax", rows="x")

@@ -147,9 +147,24 @@ def resize(
     return channels_back(b, y, x, data_format)
 
 
+@rule("grid_sampler", "grid_sample")
+def grid_sample(
+    b: Emitter, x: Value, grid: Value, *, mode: str = "bilinear", padding_mode: str = "zeros",
+    align_corners: bool = True,
+) -> Argument:  # fmt: skip
+    order = choose("mode", mode, {"nearest": 0, "bilinear": 1})
+    outside = choose("padding_mode", padding_mode, {"zeros": "constant", "border": "nearest"})
+    return b.emit("paddle.grid_sample", x, grid, order, outside, align_corners)
+
+
 @rule("pixel_shuffle", rows="x")
 def pixel_shuffle(b: Emitter, x: Value, *, upscale_factor: int, data_format: str = "NCHW") -> Argument:
     return channels_back(b, b.pixel_shuffle(channels_first(b, x, data_format), upscale_factor), x, data_format)
+
+
+@rule("pixel_unshuffle", rows="x")
+def pixel_unshuffle(b: Emitter, x: Value, *, downscale_factor: int, data_format: str = "NCHW") -> Argument:
+    return channels_back(b, b.pixel_unshuffle(channels_first(b, x, data_format), downscale_factor), x, data_format)
 
 
 @rule("channel_shuffle shuffle_channel", rows="x", group="groups")

@@ -18,7 +18,7 @@ def channels_back(b: Emitter, y: Argument, x: Value, data_format: str) -> Argume
     return b.movedim(y, 1, -1) if data_format.endswith("C") and x.rank > 2 else y
 
 
-@rule("matmul matmul_v2 bmm", "matmul bmm", rows="x", trans_x="transpose_x", trans_y="transpose_y")
+@rule("matmul matmul_v2 bmm mv", "matmul bmm mv", rows="x", trans_x="transpose_x", trans_y="transpose_y", Vec="y")
 def matmul(
     b: Emitter, x: Value, y: Value, *, transpose_x: bool = False, transpose_y: bool = False, alpha: float = 1.0
 ) -> Argument:
@@ -57,6 +57,21 @@ def linear(b: Emitter, x: Value, weight: Value, bias: Value, *, transpose_weight
 @rule("addmm", Input="start")
 def addmm(b: Emitter, start: Value, x: Value, y: Value, *, beta: float = 1.0, alpha: float = 1.0) -> Argument:
     return b.addmm(start, x, y, beta=beta, alpha=alpha)
+
+
+@rule("dot", rows="x y")
+def dot(b: Emitter, x: Value, y: Value) -> Argument:
+    return b.sum(b.mul(x, y), [-1], b.declared.shape[x.rank - 1 :] == (1,))  # before 2.5 it kept the axis
+
+
+@rule("bilinear_tensor_product", "bilinear", rows="x y")
+def bilinear(b: Emitter, x: Value, y: Value, weight: Value, bias: Value | None = None) -> Argument:
+    return b.bilinear(x, y, weight, bias)
+
+
+@rule("inverse")
+def inverse(b: Emitter, x: Value) -> Argument:
+    return b.emit("paddle.inverse", x)
 
 
 @rule("einsum")

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+from converters.errors import ConversionError
 from converters.frontends.paddle.operators.elementwise import to_dtype
 from converters.frontends.paddle.rules import rule
 from converters.frontends.paddle.values import Emitter, Sizes, Value
@@ -55,6 +56,14 @@ def p_norm(
     return b.scalar_as_declared(b.linalg_vector_norm(x, porder, axes, keepdim))
 
 
+@rule("frobenius_norm", rows="x")
+def frobenius_norm(
+    b: Emitter, x: Value, axis: Sequence[int] = (), *, keepdim: bool = False, reduce_all: bool = False,
+    out_dtype: int = -1,
+) -> Argument:  # fmt: skip
+    return _reduce("frobenius_norm", b, x, axis, keepdim=keepdim, reduce_all=reduce_all, dtype=out_dtype)
+
+
 @rule("norm", rows="x")
 def normalize(b: Emitter, x: Value, *, axis: int, epsilon: float = 1e-10) -> Argument:
     return b.mul(x, b.rsqrt(b.add(b.sum(b.square(x), [x.axis(axis)], True), epsilon)))
@@ -70,6 +79,13 @@ def cumsum(
     if exclusive:
         terms = b.cat([b.zeros_like(b.slice(terms, axis, 0, 1)), b.slice(terms, axis, 0, -1)], axis)
     return b.flip(b.cumsum(terms, axis), [axis]) if reverse else b.cumsum(terms, axis)
+
+
+@rule("cumprod", rows="x")
+def cumprod(b: Emitter, x: Value, *, axis: int, exclusive: bool = False, reverse: bool = False) -> Argument:
+    if exclusive or reverse:
+        raise ConversionError("exclusive=True and reverse=True are not supported")
+    return b.cumprod(x, x.axis(axis))
 
 
 @rule("top_k top_k_v2", "topk", outputs="Out Indices", rows="x")

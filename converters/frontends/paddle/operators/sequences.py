@@ -29,6 +29,21 @@ def sequence_concat(b: Emitter, x: list[Sequences]) -> Sequences:
     return Sequences(b.emit("ragged.end_to_end", x))
 
 
+@rule("sequence_slice")
+def sequence_slice(b: Emitter, x: Sequences, offset: Value, length: Value) -> Sequences:
+    return Sequences(b.emit("ragged.slice", x, offset, length))
+
+
+@rule("sequence_reshape")
+def sequence_reshape(b: Emitter, x: Sequences, *, new_dim: int) -> Sequences:
+    return Sequences(b.emit("ragged.reshape", x, new_dim))
+
+
+@rule("sequence_enumerate")
+def sequence_enumerate(b: Emitter, x: Sequences, *, win_size: int, pad_value: int = 0) -> Sequences:
+    return Sequences(b.emit("ragged.windows", x, 0, win_size, pad_value), lengths=x.lengths)
+
+
 @rule("sequence_conv")
 def sequence_conv(
     b: Emitter, x: Sequences, padding_data: Value | None, filter: Value, *, context_length: int, context_start: int = 0,

@@ -122,8 +122,9 @@ def strided_slice(
     b: Emitter, x: Value, starts: Sizes, ends: Sizes, strides: Sizes, *, axis: list[int],
     decrease_axis: Sequence[int] = (),
 ) -> Argument:  # fmt: skip
-    y = b.emit("paddle.get_slice", x, list(zip(map(x.axis, axis), starts, ends, strides, strict=True)))
-    return b.squeeze(y, list(decrease_axis)) if decrease_axis else y
+    spans = list(zip(map(x.axis, axis), starts, ends, strides, strict=True))
+    y = b.emit("paddle.get_slice", x, spans, list(decrease_axis), not b.is_pir)
+    return b.scalar_as_declared(y) if len(decrease_axis) == x.rank else y
 
 
 @rule("", "set_value_with_tensor")
@@ -134,7 +135,7 @@ def set_slice(
     if none_axes:
         raise ConversionError("assigning through a new axis is not supported")
     spans = list(zip(map(x.axis, axis), starts, ends, steps, strict=True))
-    return b.emit("paddle.set_slice", x, spans, list(decrease_axes), value)
+    return b.emit("paddle.set_slice", x, spans, list(decrease_axes), not b.is_pir, value)
 
 
 @rule("set_value", ValueTensor="tensor")
@@ -162,7 +163,22 @@ def tile(b: Emitter, x: Value, repeat_times: Sizes) -> Argument:
     return b.tile(x, repeat_times)
 
 
-@rule("flip", rows="x")
+@rule("broadcast_tensors")
+def broadcast_tensors(b: Emitter, x: list[Value]) -> Argument:
+    return b.broadcast_tensors(x, into=len(x))
+
+
+@rule("repeat_interleave", rows="x")
+def repeat_interleave(b: Emitter, x: Value, *, repeats: int, axis: int = 0, output_size: int = -1) -> Argument:
+    return b.repeat_interleave(x, repeats, x.axis(axis))
+
+
+@rule("diagonal")
+def diagonal(b: Emitter, x: Value, *, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Argument:
+    return b.diagonal(x, offset, axis1, axis2)
+
+
+@rule("flip reverse", rows="x")
 def flip(b: Emitter, x: Value, *, axis: list[int]) -> Argument:
     return b.flip(x, list(map(x.axis, axis)))
 
@@ -188,6 +204,6 @@ def gather_nd(b: Emitter, x: Value, index: Value) -> Argument:
     return b.index(x, b.unbind(index, -1))
 
 
-@rule("take_along_axis", outputs="Result")
-def take_along_axis(b: Emitter, x: Value, index: Value, *, axis: int) -> Argument:
+@rule("take_along_axis index_sample", outputs="Result|Out")
+def take_along_axis(b: Emitter, x: Value, index: Value, *, axis: int = 1) -> Argument:
     return b.take_along_dim(x, index, axis)
