@@ -70,7 +70,6 @@ def main() -> None:
     with torch.no_grad():
         logits = model(torch.tensor(test_images)).numpy()
         save_traced(model, torch.tensor(test_images[:2]), FOLDER / "traced.pt")
-    torch.save(model.state_dict(), FOLDER / "checkpoint.pt")
     np.savez_compressed(
         FOLDER / "digits.npz",
         train_images=train_images,

@@ -37,6 +37,7 @@ def test_an_error_is_one_line_without_a_traceback(tmp_path):
 def test_the_demo_matches_pytorch_and_learns():
     result = run("demo", "--steps", 100)
     assert result.exit_code == 0
+    assert "attention: MultiHeadAttention(48" in result.stdout
     assert float(re.search(r"unseen digits: (\S+)", result.stdout)[1]) < 1e-5
     original, before, after = map(float, re.findall(r"Accuracy.*: (\S+)%", result.stdout))
     assert before < 30 < 90 < min(original, after)
@@ -45,13 +46,11 @@ def test_the_demo_matches_pytorch_and_learns():
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_the_demos_recorded_logits_are_pytorchs(torch):
     data, traced = digits.load_data(), torch.jit.load(digits.FOLDER / "traced.pt")
-    assert_close(dict(traced.state_dict()), dict(torch.load(digits.FOLDER / "checkpoint.pt")), 0)
     with torch.no_grad():
         assert_close(data["torch_logits"], traced(torch.tensor(data["test_images"])))
 
 
-def test_the_demos_files_are_small_and_hold_no_debug_records():
-    for name in ("checkpoint.pt", "traced.pt"):
-        assert (digits.FOLDER / name).stat().st_size < 500_000
-        with zipfile.ZipFile(digits.FOLDER / name) as archive:
-            assert not [member for member in archive.namelist() if "debug" in member]
+def test_the_demos_model_is_small_and_holds_no_debug_records():
+    assert (digits.FOLDER / "traced.pt").stat().st_size < 500_000
+    with zipfile.ZipFile(digits.FOLDER / "traced.pt") as archive:
+        assert not [member for member in archive.namelist() if "debug" in member]

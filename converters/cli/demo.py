@@ -1,5 +1,6 @@
 """`fusedops demo`."""
 
+import textwrap
 from typing import Annotated
 
 import numpy as np
@@ -10,11 +11,12 @@ from converters.cli.terminal import console
 
 
 def demo(steps: Annotated[int, typer.Option(min=1, help="How many steps to fine-tune for.")] = 300) -> None:
-    """Load a small PyTorch model into Flax, compare their outputs, and fine-tune it. Runs offline."""
+    """Convert a small PyTorch model to Flax, compare their outputs, and fine-tune it. Runs offline."""
     from converters.cli import digits
 
     data, model = digits.load_data(), digits.build_model()
-    console.print("[bold]Loaded[/] a PyTorch digit classifier: convolution, batch norm, LSTM, attention.")
+    console.print("[bold]Converted[/] a PyTorch digit classifier from its TorchScript file:")
+    console.print(textwrap.indent(str(model), "  "), markup=False)
 
     logits = digits.predict(model, data["test_images"])
     difference = np.abs(logits - data["torch_logits"]).max()

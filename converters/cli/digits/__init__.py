@@ -12,9 +12,8 @@ import optax
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Integer
 
-from converters.cli.digits.reader import DigitReader
 from converters.formats import read_checkpoint
-from converters.weights import load_weights
+from converters.loading import load_model
 
 FOLDER = Path(__file__).parent
 BATCH = 32
@@ -28,10 +27,7 @@ def load_data() -> Mapping[str, np.ndarray]:
 
 
 def build_model() -> nnx.Module:
-    model = nnx.eval_shape(lambda: DigitReader(nnx.Rngs(0)))
-    load_weights(model, FOLDER / "checkpoint.pt")
-    model.eval()
-    return model
+    return load_model(FOLDER / "traced.pt")
 
 
 @nnx.jit
