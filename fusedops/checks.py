@@ -31,6 +31,14 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
         raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, but is {value!r}.")
 
 
+def check_requirements(implementation: str, requirements: Mapping[str, bool]) -> None:
+    """Raises unless a back end that was asked for by name has all that it needs."""
+    if unmet := [requirement for requirement, holds in requirements.items() if not holds]:
+        raise NotImplementedError(
+            f'implementation="{implementation}" needs {"; ".join(unmet)}. Use implementation=None to choose what fits.'
+        )
+
+
 def check_positive(**sizes: int | None) -> None:
     for name, size in sizes.items():
         if size is not None and size < 1:

@@ -1,11 +1,11 @@
 """Scaled dot-product attention, and the choice among its back ends."""
 
-import jax
 import jax.numpy as jnp
 from jax.lax import PrecisionLike
 from jaxtyping import Array, Float
 
-from fusedops.kernels import devices
+from fusedops.checks import check_requirements
+from fusedops.kernels import cudnn, devices
 from fusedops.kernels.blockwise import blockwise_attention
 from fusedops.kernels.dropout import Dropout
 from fusedops.kernels.scores import Masks, masked_scores, softmax_parts
@@ -35,14 +35,12 @@ def attention(
     `i + causal_offset`.
     """
     if implementation in (None, "cudnn"):
-        obstacles = _cudnn_obstacles(query, key, masks, causal_offset, dropout, return_weights)
-        if not obstacles:
-            is_causal = causal_offset is not None
-            return jax.nn.dot_product_attention(query, key, value, is_causal=is_causal, implementation="cudnn"), None
+        requirements = cudnn.requirements(query, key, value, masks, causal_offset)
+        requirements |= {"no dropout": dropout is None, "return_weights=False": not return_weights}
         if implementation == "cudnn":
-            raise NotImplementedError(
-                f'implementation="cudnn" needs {"; ".join(obstacles)}. Use implementation=None to choose what fits.'
-            )
+            check_requirements(implementation, requirements)
+        if all(requirements.values()):
+            return cudnn.cudnn_attention(query, key, value, masks, is_causal=causal_offset is not None), None
 
     query, key, value = (x.swapaxes(1, 2) for x in (query * query.shape[-1] ** -0.5, key, value))
     if causal_offset is not None:
@@ -61,22 +59,3 @@ def _is_long(query: Float[Array, "batch heads queries _"], key: Float[Array, "ba
     if devices.on_cpu():
         return batch > 0 and queries * keys > _CPU_SCORES_PER_HEAD
     return batch * heads * queries * keys > _ACCELERATOR_SCORES
-
-
-def _cudnn_obstacles(
-    query: Array, key: Array, masks: Masks, causal_offset: int | None, dropout: Dropout | None, return_weights: bool
-) -> list[str]:
-    """The conditions of cuDNN's flash attention that this call does not meet."""
-    device, depth, mesh = devices.default_device(), query.shape[-1], jax.typeof(query).sharding.mesh
-    is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
-    conditions = {
-        "an NVIDIA GPU of compute capability 8.0 or later": is_cuda and float(device.compute_capability) >= 8,
-        f"float16 or bfloat16, not {query.dtype}": query.dtype in (jnp.float16, jnp.bfloat16),
-        f"heads whose width is a multiple of 8 up to 128, not {depth}": depth % 8 == 0 and depth <= 128,
-        "at least one query and one key": query.size > 0 and key.size > 0,
-        "no mask but a plain causal one": not (masks.keep or masks.add or causal_offset),
-        "no dropout": dropout is None,
-        "return_weights=False": not return_weights,
-        "no Explicit mesh axes and no shard_map": not (mesh.explicit_axes or mesh.manual_axes),
-    }
-    return [condition for condition, holds in conditions.items() if not holds]

@@ -18,6 +18,13 @@ def on_cpu() -> bool:
     return default_device().platform == "cpu"
 
 
+def cuda_generation() -> int:
+    """The major compute capability of the default device, or 0 if that is no NVIDIA GPU."""
+    device = default_device()
+    is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+    return int(float(device.compute_capability)) if is_cuda else 0
+
+
 def on_one_cpu(x: jax.Array) -> bool:
     """Whether `x` lies whole on a CPU, so that merging or looping over its batch moves no data between devices."""
     mesh = jax.typeof(x).sharding.mesh

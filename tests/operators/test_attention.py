@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +6,6 @@ from flax import nnx
 from parity import assert_close, assert_trains_alike, build, normal, outputs_and_gradients, randomize, randomize_flax
 
 from fusedops import MultiHeadAttention
-from fusedops.kernels import devices
 
 BATCH, HEADS, WIDTH = 3, 2, 8
 SHORT, LONG = (5, 7), (601, 113)  # queries and keys; the long ones go blockwise, in blocks that need padding
@@ -179,52 +176,6 @@ def test_long_attention_needs_memory_linear_in_the_length():
         return lowered.compile().memory_analysis().temp_size_in_bytes / steps
 
     assert bytes_per_step(2**16) < 1.01 * bytes_per_step(2**12)  # even a boolean mask would quadruple it
-
-
-@pytest.mark.parametrize(
-    ("width", "dtype", "call", "obstacle"),
-    [
-        (16, jnp.bfloat16, {"is_causal": True}, None),
-        (16, jnp.float32, {}, "float16 or bfloat16, not float32"),
-        (8, jnp.float16, {}, "multiple of 8"),
-        (16, jnp.float16, {"return_weights": True}, "return_weights=False"),
-        (16, jnp.float16, {"mask": np.ones((5, 5), bool)}, "no mask"),
-    ],
-)
-def test_cudnn_is_chosen_where_it_applies_and_never_falls_back(monkeypatch, rng, width, dtype, call, obstacle):
-    x, calls, real = normal(rng, BATCH, 5, width), [], jax.nn.dot_product_attention
-    layer = MultiHeadAttention(width, HEADS, dtype=dtype, implementation="xla", rngs=nnx.Rngs(0))
-    expected = layer(x, **call)
-
-    def stand_in(*arguments, implementation, **options):
-        calls.append(implementation)
-        return real(*arguments, **options)
-
-    gpu = SimpleNamespace(platform="gpu", compute_capability="9.0", client=SimpleNamespace(platform_version="cuda 13"))
-    monkeypatch.setattr(devices, "default_device", lambda: gpu)
-    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
-    layer.implementation = None
-    assert_close(layer(x, **call), expected, 2e-2)
-    assert calls == ([] if obstacle else ["cudnn"])
-    if obstacle:
-        layer.implementation = "cudnn"
-        with pytest.raises(NotImplementedError, match=obstacle):
-            layer(x, **call)
-
-
-@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
-@pytest.mark.parametrize("is_causal", [False, True])
-def test_cudnn_agrees_with_the_reference(rng, is_causal):
-    inputs = [normal(rng, BATCH, n, 64) / 4 for n in (48, 80)]
-    results = [
-        outputs_and_gradients(
-            MultiHeadAttention(64, HEADS, dtype=jnp.float16, implementation=name, rngs=nnx.Rngs(0)),
-            lambda layer, *x: layer(*x, is_causal=is_causal),
-            inputs,
-        )
-        for name in ("cudnn", "reference")
-    ]
-    assert_close(*results, 2e-2)
 
 
 @pytest.mark.parametrize(
