@@ -24,7 +24,7 @@ class _Options(TypedDict, total=False):
     use_bias: bool
     dropout_rate: float
     batch_first: bool
-    implementation: Literal["reference", "xla"] | None
+    implementation: Literal["reference", "xla", "mosaic"] | None
     dtype: Dtype | None
     param_dtype: Dtype
     precision: PrecisionLike
@@ -62,7 +62,7 @@ class Recurrent(Stochastic, Generic[State]):
         proj_size: int | None = None,
         dropout_rate: float = 0.0,
         batch_first: bool = True,
-        implementation: Literal["reference", "xla"] | None = None,
+        implementation: Literal["reference", "xla", "mosaic"] | None = None,
         dtype: Dtype | None = None,
         param_dtype: Dtype = jnp.float32,
         precision: PrecisionLike = None,
@@ -221,7 +221,8 @@ class LSTM(Recurrent[tuple[Hidden, Hidden]]):
       proj_size: if given, `h` and the outputs are projected to this width; `c` stays `hidden_size` wide.
       dropout_rate: applied to the outputs of every layer but the last.
       batch_first: whether inputs and outputs have the batch before the steps. PyTorch's default is False.
-      implementation: None or "xla" for the tuned scan; "reference" for plain autodiff, which `jvp` needs.
+      implementation: None or "xla" for the tuned scan; "reference" for plain autodiff, which `jvp` needs; "mosaic" for
+        one kernel that runs all steps on a Hopper GPU. A named one never falls back.
       dtype: of the products and results; by default that of the input and the weights, promoted. The state is carried
         in at least float32.
       param_dtype: of the weights.

@@ -26,6 +26,11 @@ def sigmoid(x: Array) -> Array:
     return 0.5 * jnp.tanh(0.5 * x) + 0.5  # faster than `jax.nn.sigmoid` on the CPU
 
 
+def split(gates: Array | list[Array], count: int) -> list[Array]:
+    """The gates one by one. The GPU kernel holds them so already."""
+    return gates if isinstance(gates, list) else jnp.split(gates, count, axis=-1)
+
+
 def _times(x: Array, kernel: Array, precision: PrecisionLike) -> Array:
     return jnp.matmul(x.astype(kernel.dtype), kernel, precision=precision).astype(x.dtype)
 
@@ -41,7 +46,7 @@ class SimpleCell(Cell):
     activation: str = struct.field(pytree_node=False)
 
     def __call__(self, gates: Gates, carry: Carry) -> Carry:
-        return (ACTIVATIONS[self.activation](gates[0]),)
+        return (ACTIVATIONS[self.activation](*split(gates[0], 1)),)
 
 
 class LSTMCell(Cell):
@@ -51,7 +56,7 @@ class LSTMCell(Cell):
     precision: PrecisionLike = struct.field(pytree_node=False, default=None)
 
     def __call__(self, gates: Gates, carry: Carry) -> Carry:
-        i, f, g, o = jnp.split(gates[0], 4, axis=-1)
+        i, f, g, o = split(gates[0], 4)
         c = sigmoid(f) * carry[1] + sigmoid(i) * jnp.tanh(g)
         h = sigmoid(o) * jnp.tanh(c)
         return h if self.projection is None else _times(h, self.projection, self.precision), c
@@ -65,7 +70,7 @@ class GRUCell(Cell):
     """Where the reset gate, the update gate and the candidate lie."""
 
     def __call__(self, gates: Gates, carry: Carry) -> Carry:
-        (x_r, x_z, x_n), (h_r, h_z, h_n) = (itemgetter(*self.order)(jnp.split(part, 3, axis=-1)) for part in gates)
+        (x_r, x_z, x_n), (h_r, h_z, h_n) = (itemgetter(*self.order)(split(part, 3)) for part in gates)
         n = jnp.tanh(x_n + sigmoid(x_r + h_r) * h_n)
         return (n + sigmoid(x_z + h_z) * (carry[0] - n),)
 
@@ -85,7 +90,7 @@ class ResetFirstGRUCell(Cell):
     precision: PrecisionLike = struct.field(pytree_node=False, default=None)
 
     def __call__(self, gates: Gates, carry: Carry) -> Carry:
-        (x_r, x_z, x_n), (h_r, h_z) = jnp.split(gates[0], 3, axis=-1), jnp.split(gates[1], 2, axis=-1)
+        (x_r, x_z, x_n), (h_r, h_z) = split(gates[0], 3), split(gates[1], 2)
         h_n = _times(sigmoid(x_r + h_r) * carry[0], self.kernel, self.precision)
         n = jnp.tanh(x_n + (h_n if self.bias is None else h_n + self.bias[None].astype(h_n.dtype)))
         return (n + sigmoid(x_z + h_z) * (carry[0] - n),)

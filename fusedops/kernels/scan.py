@@ -14,11 +14,12 @@ from jax import lax
 from jax.lax import PrecisionLike
 from jaxtyping import Array, Bool, Float
 
+from fusedops.checks import check_requirements
 from fusedops.kernels.cells import Carry, Cell, Gates
 from fusedops.kernels.devices import accumulator, on_cpu, vary_together
 from fusedops.kernels.linear import materialize, project
 
-IMPLEMENTATIONS = (None, "reference", "xla")
+IMPLEMENTATIONS = (None, "reference", "xla", "mosaic")
 
 Sequences = Float[Array, "steps batch _"]
 Live = Bool[Array, "steps batch 1"] | None
@@ -54,7 +55,8 @@ def scan(
 ) -> tuple[Sequences, Carry]:
     """Runs `cell` over `x`, and returns every step's hidden state and the last carry.
 
-    Where `live` is False the input is not read, the carry passes through and the output is zero.
+    Where `live` is False the input is not read, the carry passes through and the output is zero. For "mosaic",
+    the live steps of each sequence must come first.
     """
     if live is not None:
         x = jnp.where(live, x, 0)
@@ -63,11 +65,25 @@ def scan(
     operands = vary_together((cell, weights, x, tuple(rows + part.astype(rows.dtype) for part in carry), live))
     if implementation == "reference" or x.size == 0:
         outputs, carry = _reference_scan(_Plan(reverse, precision), *operands)
+    elif implementation == "mosaic":
+        outputs, carry = _mosaic_scan(_Plan(reverse, precision), *operands)
     else:
         outputs, carry = _tuned_scan(_plan(weights, x.shape[1], reverse, precision), *operands)
     if live is not None:
         outputs = jnp.where(live, outputs, 0)
     return outputs, tuple(part.astype(x.dtype) for part in carry)
+
+
+def _mosaic_scan(plan: _Plan, cell: Cell, weights: Weights, x: Sequences, carry: Carry, live: Live) -> tuple:
+    from fusedops.kernels import persistent  # Pallas is slow to import
+
+    check_requirements("mosaic", persistent.requirements(cell, x, len(weights.kernel_hh), plan.precision))
+    projected = x if weights.kernel_ih is None else jnp.matmul(x, weights.kernel_ih, precision=plan.precision)
+    bias = _add(jnp.zeros_like(weights.kernel_hh[0]), weights.bias_hh)
+    lengths = jnp.array([len(x)]) if live is None else live.sum((0, 2))
+    return persistent.persistent_scan(
+        cell, _add(projected, weights.bias_ih), weights.kernel_hh, bias, carry, lengths, plan.reverse
+    )
 
 
 def _plan(weights: Weights, batch: int, reverse: bool, precision: PrecisionLike) -> _Plan:
