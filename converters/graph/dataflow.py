@@ -12,7 +12,12 @@ from converters.ops.registry import OPERATORS, pure_form
 def is_pure(node: Node) -> bool:
     """Whether nothing but its result comes of running `node`."""
     known = node.op in OPERATORS or node.op in PYTHON
-    return known and node.op not in WRITES and not node.op.endswith(("batch_norm", "instance_norm")) and "out" not in node.kwargs
+    return (
+        known
+        and node.op not in WRITES
+        and not node.op.endswith(("batch_norm", "instance_norm"))
+        and "out" not in node.kwargs
+    )
 
 
 def prune(graph: Graph, removable: Collection[Node] = ()) -> Graph:

@@ -22,13 +22,18 @@ def check_sizes(
     limits, seen = {name: (least, most) for name, least, most in ranges}, dict[str, tuple[int, str]]()
     for label, tensor, shape in zip(labels, tensors, shapes, strict=True):
         if len(given := getattr(tensor, "shape", ())) != len(shape) or not hasattr(tensor, "shape"):
-            raise _refuse(f"`{label}` as a tensor of {len(shape)} axes, but got {tensor}", "Pass it as the source does.")
+            raise _refuse(
+                f"`{label}` as a tensor of {len(shape)} axes, but got {tensor}", "Pass it as the source does."
+            )
         for axis, (size, expected) in enumerate(zip(given, shape, strict=True)):
             place = f"`{label}.shape[{axis}]`"
             if isinstance(expected, int) and size != expected:
                 raise _refuse(f"{place} fixed at {expected}, but got {size}")
             if isinstance(expected, str):
-                (first, other), (least, most) = seen.setdefault(expected, (size, place)), limits.get(expected, (0, None))
+                (first, other), (least, most) = (
+                    seen.setdefault(expected, (size, place)),
+                    limits.get(expected, (0, None)),
+                )
                 if size != first:
                     raise _refuse(f"{place} equal to {other}, but got {size} and {first}")
                 if size < least or (most is not None and size > most):

@@ -24,7 +24,9 @@ def recover_batchnorm(graph: Graph, unit: Unit, placement: Placement) -> Graph:
         if given["training"] is False and is_constant(given["eps"]):
             layer = Layer.of(StaticBatchNorm, *bindings, **options)
         elif isinstance(given["training"], Training) and is_constant(given["eps"], given["momentum"]):
-            layer = Layer.of(BatchNorm, *bindings, **options, momentum=1 - given["momentum"], unbiased=given["unbiased"])
+            layer = Layer.of(
+                BatchNorm, *bindings, **options, momentum=1 - given["momentum"], unbiased=given["unbiased"]
+            )
         else:
             return KEEP
         home = placement.fused(unit, layer, "batch_norm")

@@ -52,7 +52,9 @@ def follow_modes(root: Unit, placement: Placement, static_batchnorm: bool) -> No
                 return node.args[0]
             if node.op == "scaled_dot_product_attention" and is_recorded and was_training:
                 given = arguments(node)
-                return b.emit(node.op, *node.args, **{**node.kwargs, "train": Training()}) if given["dropout_p"] else KEEP
+                return (
+                    b.emit(node.op, *node.args, **{**node.kwargs, "train": Training()}) if given["dropout_p"] else KEEP
+                )
             if node.op != "batch_norm":
                 return _with_flag(b, node, Training()) if follows else KEEP
             if not isinstance(mean := node.args[3], Tensor):

@@ -275,7 +275,9 @@ CONTROL = {
 def _precision(precision: Any) -> contextlib.AbstractContextManager:
     if precision is None:
         return contextlib.nullcontext()
-    return jax.default_matmul_precision(precision.name.lower() if isinstance(precision, jax.lax.Precision) else precision)
+    return jax.default_matmul_precision(
+        precision.name.lower() if isinstance(precision, jax.lax.Precision) else precision
+    )
 
 
 def _channels_last(layer: Any, x: Handle, axis: int) -> Handle:

@@ -79,7 +79,9 @@ def assert_learns_alike(source, model, *inputs, steps=2, tolerance=1e-5):
             outputs = jax.tree.leaves(model(*(varied.get(index, x) for index, x in enumerate(inputs))))
             return sum((y * c).sum() for y, c in zip(outputs, cotangents, strict=True)), outputs
 
-        (gradients, by_input), outputs = nnx.grad(loss, argnums=(0, 1), has_aux=True)(model, {i: inputs[i] for i in floats})
+        (gradients, by_input), outputs = nnx.grad(loss, argnums=(0, 1), has_aux=True)(
+            model, {i: inputs[i] for i in floats}
+        )
         nnx.update(model, jax.tree.map(lambda p, g: p - RATE * g, nnx.state(model, nnx.Param), gradients))
         return outputs, by_input
 

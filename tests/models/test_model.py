@@ -53,7 +53,9 @@ def test_filters_train_a_part(source, x):
     head, before = nnx.All(nnx.Param, nnx.PathContains("fc")), nnx.clone(model)
     optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=head)
     optimizer.update(model, nnx.grad(lambda model: model(x).sum(), argnums=nnx.DiffState(0, head))(model))
-    same = jax.tree.map(np.array_equal, *(nnx.to_pure_dict(nnx.state(each, nnx.Not(nnx.RngState))) for each in (model, before)))
+    same = jax.tree.map(
+        np.array_equal, *(nnx.to_pure_dict(nnx.state(each, nnx.Not(nnx.RngState))) for each in (model, before))
+    )
     assert same.pop("fc") == {"kernel": False, "bias": False}
     assert jax.tree.all(same)
 
@@ -68,7 +70,9 @@ def test_outputs_gives_inner_tensors(torch, source, x, form):
         convert(source, [x], form, outputs="block.0")
 
 
-@pytest.mark.parametrize(("form", "fuse"), [("traced", True), ("scripted", True), ("exported", True), ("traced", False)])
+@pytest.mark.parametrize(
+    ("form", "fuse"), [("traced", True), ("scripted", True), ("exported", True), ("traced", False)]
+)
 @pytest.mark.parametrize("recorded_in_training", [False, True])
 def test_training_mode_follows_pytorch(source, x, form, fuse, recorded_in_training):
     start = {name: tensor.clone() for name, tensor in source.state_dict().items()}

@@ -89,11 +89,18 @@ def test_large_integers_are_refused_or_exact():
 
 @pytest.mark.parametrize("form", ["traced", "exported"])
 def test_one_error_lists_what_is_unsupported(rng, monkeypatch, form):
-    first, second = (zoo.Function(lambda self, x, f=f: f(x)) for f in (torch.special.spherical_bessel_j0, torch.linalg.matrix_exp))
+    first, second = (
+        zoo.Function(lambda self, x, f=f: f(x)) for f in (torch.special.spherical_bessel_j0, torch.linalg.matrix_exp)
+    )
     source, x = torch.nn.Sequential(first, torch.nn.ReLU(), second), normal(rng, 3, 3)
-    with pytest.raises(ConversionError, match=r"special_spherical_bessel_j0, in 0\n  linalg_matrix_exp, in 2\n.*register_"):
+    with pytest.raises(
+        ConversionError, match=r"special_spherical_bessel_j0, in 0\n  linalg_matrix_exp, in 2\n.*register_"
+    ):
         convert(source, [x], form)
-    for name, function in [("special_spherical_bessel_j0", lambda x: jax.numpy.sin(x) / x), ("linalg_matrix_exp", jax.scipy.linalg.expm)]:
+    for name, function in [
+        ("special_spherical_bessel_j0", lambda x: jax.numpy.sin(x) / x),
+        ("linalg_matrix_exp", jax.scipy.linalg.expm),
+    ]:
         monkeypatch.setitem(OPERATORS, name, None)  # so that it is forgotten afterwards
         register_operator(f"aten::{name}")(function)
     assert_same(source, convert(source, [x], form), x)
@@ -118,6 +125,20 @@ def test_nested_inputs_and_outputs(rng):
 def test_a_live_module_captured_with_a_batch_of_one_takes_any(rng):
     source = zoo.ConvNet().eval()
     assert_same(source, load_model(source, normal(rng, 1, 3, 12, 9)), normal(rng, 4, 3, 12, 9))
+
+
+def test_a_batch_of_one_is_free_in_attention_and_on_the_second_axis(rng):
+    source = zoo.Encoder().eval()
+    model = load_model(source, normal(rng, 1, 5, 8), np.zeros((1, 5), bool))
+    for shape in [(3, 7), (1, 1)]:
+        assert_same(source, model, normal(rng, *shape, 8), np.zeros(shape, bool))
+    source = torch.nn.GRU(3, 4)
+    assert_same(source, load_model(source, normal(rng, 5, 1, 3)), normal(rng, 7, 2, 3))
+
+
+def test_a_model_that_treats_a_batch_of_one_apart_is_right_for_it(rng):
+    source, x = zoo.Function(lambda self, x: x * (2 if x.shape[0] == 1 else 3)), normal(rng, 1, 4)
+    assert_same(source, load_model(source, x), x)
 
 
 def test_an_export_refuses_sizes_that_would_take_another_branch(rng):

@@ -45,7 +45,9 @@ def test_recurrent_network_with_tied_weights(torch, rng, form):
 def test_attention_finds_each_input(torch, rng, form, options):
     def inputs(batch, queries, keys):
         sizes = (queries, 12), (keys, options.get("kdim", 12)), (keys, options.get("vdim", 12))
-        query, key, value = (normal(rng, batch, *size).swapaxes(0, int(not options.get("batch_first"))) for size in sizes)
+        query, key, value = (
+            normal(rng, batch, *size).swapaxes(0, int(not options.get("batch_first"))) for size in sizes
+        )
         return value, padding(batch, keys), query, np.tri(keys, queries, -2, bool).T, key
 
     source = randomize(zoo.Attends(**options), rng).eval()

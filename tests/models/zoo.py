@@ -65,7 +65,9 @@ class Attends(nn.Module):
 class Encoder(nn.Module):
     def __init__(self, dropout=0.0, **options):
         super().__init__()
-        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 10, dropout, batch_first=True, **options), 2)
+        self.encoder = nn.TransformerEncoder(
+            nn.TransformerEncoderLayer(8, 2, 10, dropout, batch_first=True, **options), 2
+        )
 
     def forward(self, x, padding):
         return self.encoder(x, src_key_padding_mask=padding)
@@ -87,7 +89,9 @@ class HandWritten(nn.Module):
         return x.view(x.size(0), x.size(1), 3, 4).transpose(1, 2)
 
     def forward(self, x, mask):
-        q, k, v = map(self.heads, self.qkv(x).chunk(3, -1) if self.packed else (self.query(x), self.key(x), self.value(x)))
+        q, k, v = map(
+            self.heads, self.qkv(x).chunk(3, -1) if self.packed else (self.query(x), self.key(x), self.value(x))
+        )
         if self.fused:
             y = F.scaled_dot_product_attention(q, k, v, mask, scale=0.3 if self.flaw == "scale" else None)
         else:

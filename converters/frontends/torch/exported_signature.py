@@ -116,6 +116,10 @@ def _guard(outer: Builder, code: str, inputs: Mapping[str, str]) -> None:
                 return value
             case ast.Subscript(ast.Name("L"), ast.Constant(str(name))):
                 return Ref(inputs[name])
+            case ast.Subscript(ast.Subscript(ast.Name("L"), ast.Constant(name)), ast.Constant(key)) if (
+                name not in inputs
+            ):
+                return Ref(inputs[f"{name!s}_{key}" if isinstance(key, int) else str(key)])  # in `*args` or `**kwargs`
             case ast.Subscript(value, index):
                 return b.getitem(visit(value), visit(index))
             case ast.Call(ast.Attribute(tensor, "size"), []):

@@ -1,6 +1,7 @@
 """Captures a live PyTorch module, by having PyTorch write the archive that a user would."""
 
 import contextlib
+import copy
 import inspect
 import io
 import logging
@@ -52,16 +53,10 @@ def _export(module: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any
         inspect.signature(module.forward).bind(*args, **kwargs)
     except TypeError as error:
         raise ConversionError(f"A live module needs example inputs: `load_model(module, x)` ({error}).") from None
-    shapes = torch.export.ShapesCollection()
-    for tensor in (leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)):
-        shapes[tensor] = dict.fromkeys(range(tensor.ndim), torch.export.Dim.AUTO)
-    # The first keeps even a batch of one free. Each of the others asks less of the model's code.
-    attempts = [(shapes, True), (shapes, False), (None, False)]
-    with _in_eval_mode(module), _any_length(), torch.enable_grad():
-        for dynamic_shapes, frees_ones in attempts:
+    with _in_eval_mode(module), torch.enable_grad():
+        for attempt in (_with_any_batch, _with_free_sizes, torch.export.export):  # each asks less of the model's code
             try:
-                with torch.fx.experimental._config.patch(backed_size_oblivious=frees_ones):
-                    return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+                return attempt(module, args, kwargs)
             except Exception as error:
                 failure = error
     reason = str(failure).strip().partition("\n")[0]
@@ -70,6 +65,35 @@ def _export(module: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any
         "Packed sequences and branches on a tensor's values are the usual causes. Write the model in Flax and fill it "
         "with `load_weights`, or pass `load_model` the result of `torch.jit.script`."
     ) from failure
+
+
+def _tensors(nest: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(nest) if isinstance(leaf, torch.Tensor)]
+
+
+def _with_free_sizes(module: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+    shapes = torch.export.ShapesCollection()
+    for tensor in _tensors((args, kwargs)):
+        shapes[tensor] = dict.fromkeys(range(tensor.ndim), torch.export.Dim.AUTO)
+    with _any_length():
+        return torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
+
+
+def _with_any_batch(module: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """The exporter fixes every size of one, so it gets a batch of two. The result must hold for the example too."""
+    tensors = _tensors((args, kwargs))
+    axis = next(axis for axis in (0, 1) if all(tensor.shape[axis] == 1 for tensor in tensors if tensor.ndim > axis))
+
+    def doubled(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.cat([tensor, tensor], axis) if tensor.ndim > axis else tensor
+
+    program = _with_free_sizes(module, *pytree.tree_map_only(torch.Tensor, doubled, (args, kwargs)))
+    # Copies, as running may write to buffers and inputs.
+    twins = copy.deepcopy((program.module(), args, kwargs)), copy.deepcopy((module, args, kwargs))
+    with torch.no_grad():
+        ours, theirs = (_tensors(twin(*args, **kwargs)) for twin, args, kwargs in twins)
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3, equal_nan=True)
+    return program
 
 
 def _save(program: Any, file: io.BytesIO) -> None:
@@ -125,6 +149,8 @@ def _any_length() -> Iterator[None]:
         for op in ops:
             kernel = {torch._C.DispatchKey.CompositeImplicitAutograd: _recurrent_shapes}
             patches.enter_context(mock.patch.dict(op.py_kernels, kernel))
+            patches.callback(op._dispatch_cache.clear)
+            op._dispatch_cache.clear()
         patches.callback(torch._subclasses.FakeTensorMode.cache_clear)
         yield
 

@@ -82,7 +82,10 @@ class _Translator:
         with self.block() as b:
             defaults = self.defaults(function)
             output = self.argument(self.inline(function, [module, *map(Ref, inputs)], {}))
-        module.unit.methods[name], self.running = inline_lists(b.graph(inputs, output).replace(defaults=defaults)), outer
+        module.unit.methods[name], self.running = (
+            inline_lists(b.graph(inputs, output).replace(defaults=defaults)),
+            outer,
+        )
 
     @contextlib.contextmanager
     def block(self) -> Iterator[Builder]:
@@ -234,7 +237,9 @@ class _Translator:
                 return None
             case ast.Call(ast.Name("isinstance"), [value, kinds]):
                 listed = kinds.elts if isinstance(kinds, ast.Tuple) else [kinds]
-                return self.operator("isinstance", [*each([value]), tuple(ast.unparse(k).split("[")[0] for k in listed)])
+                return self.operator(
+                    "isinstance", [*each([value]), tuple(ast.unparse(k).split("[")[0] for k in listed)]
+                )
             case ast.Call(ast.Attribute(tensor, "tolist"), []):
                 return self.operator("tolist", each([tensor]))
             case ast.Call(function, args, keywords):

@@ -58,7 +58,9 @@ class Modules:
     def _module(self, stored: Any, path: tuple[str, ...]) -> Module:
         self._visits += 1
         if len(path) > pickles.MAX_DEPTH or self._visits > MAX_MODULES:
-            raise ConversionError(f"it nests deeper than {pickles.MAX_DEPTH} levels or has over {MAX_MODULES:,} modules")
+            raise ConversionError(
+                f"it nests deeper than {pickles.MAX_DEPTH} levels or has over {MAX_MODULES:,} modules"
+            )
         cls = self.script.module_class(stored)
         if cls is None or "__setstate__" in cls.methods:
             raise ConversionError(

@@ -47,14 +47,20 @@ def inline_lists(graph: Graph) -> Graph:
     for node in graph.walk():
         escaping.update(name for block in node.blocks for name in reads(block.output))
         if node.op in MUTATORS or not (node.op in OPERATORS or node.op in ("getitem", "identity")):
-            escaping.update(reads((tuple(arg for arg in node.args if not isinstance(arg, Graph)), *node.kwargs.values())))
+            escaping.update(
+                reads((tuple(arg for arg in node.args if not isinstance(arg, Graph)), *node.kwargs.values()))
+            )
 
     def rule(b: Builder, node: Node) -> Argument:
         if node.op == "list" and isinstance(node.args[0], Items) and node.target not in escaping:
             return node.args[0]
         if node.op == "identity" and isinstance(node.args[0], tuple):
             return node.args[0]
-        return KEEP if node.op not in ("getitem", "len") or (known := fold(node.op, node.args)) is NotImplemented else known
+        return (
+            KEEP
+            if node.op not in ("getitem", "len") or (known := fold(node.op, node.args)) is NotImplemented
+            else known
+        )
 
     nodes: list[Node] = []
     for node in graph.nodes:

@@ -143,7 +143,9 @@ def _fuse(flow: Dataflow, match: Match, unit: Unit, placement: Placement) -> dic
             mask = term if mask is None else b.add(mask, term)
         options = ({"attn_mask": mask} if mask else {}) | ({"is_causal": True} if match.outline.is_causal else {})
         if match.weights:
-            output, weights = b.call(Callee(home), *inputs, **options, return_weights=True, average_weights=False, into=2)
+            output, weights = b.call(
+                Callee(home), *inputs, **options, return_weights=True, average_weights=False, into=2
+            )
             rest = [b.flatten(weights, 0, 1) if proof.weights_rank == 3 else weights]
         else:
             output, rest = b.call(Callee(home), *inputs, **options), []
