@@ -84,7 +84,10 @@ def has_shapes(tensors: list[Array], patterns: tuple[tuple[int | str, ...], ...]
     named: dict[int | str, int] = {}
     return all(
         x.ndim == len(pattern)
-        and all(size == (p if isinstance(p, int) else named.setdefault(p, size)) for size, p in zip(x.shape, pattern, strict=True))
+        and all(
+            size == (p if isinstance(p, int) else named.setdefault(p, size))
+            for size, p in zip(x.shape, pattern, strict=True)
+        )
         for x, pattern in zip(tensors, patterns, strict=True)
     )
 

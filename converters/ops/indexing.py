@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from converters.ops.arguments import along, choose, concrete
-from converters.ops.promotion import cast, integer
+from converters.ops.promotion import cast, integer, is_inexact
 from converters.ops.registry import operator
 
 Key = tuple[Any, ...]
@@ -147,6 +147,20 @@ def scatter(
 @operator()
 def scatter_add(x: Array, dim: int, index: Array, src: Array) -> Array:
     return scatter(x, dim, index, src, reduce="add")
+
+
+@operator()
+def scatter_reduce(x: Array, dim: int, index: Array, src: Array, reduce: str, *, include_self: bool = True) -> Array:
+    x, key, src = cast(x), _per_element(index, dim), src[tuple(map(slice, index.shape))]
+    limits = jnp.finfo(x.dtype) if is_inexact(x.dtype) else jnp.iinfo(x.dtype)
+    ways = {"sum": ("add", 0), "mean": ("add", 0), "amax": ("max", limits.min), "amin": ("min", limits.max)}
+    way, neutral = choose("scatter_reduce with reduce", reduce, ways)
+    counts = jnp.zeros_like(x).at[key].add(1)
+    start = x if include_self else jnp.where(counts > 0, cast(neutral, x.dtype), x)
+    result = getattr(start.at[key], way)(src, wrap_negative_indices=False)
+    if reduce != "mean":
+        return result
+    return (jnp.divide if is_inexact(x.dtype) else jnp.floor_divide)(result, jnp.maximum(counts + include_self, 1))
 
 
 @operator()

@@ -81,3 +81,17 @@ def topk(x: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = T
 def bucketize(x: Array, boundaries: Array, *, out_int32: bool = False, right: bool = False) -> Array:
     boundaries, x = promote(boundaries, x)
     return jnp.searchsorted(boundaries, x, "right" if right else "left").astype(jnp.int32 if out_int32 else integer())
+
+
+@operator()
+def kthvalue(x: Array, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Array, Array]:
+    return _with_values(x, lax.index_in_dim(argsort(x, dim), k - 1, dim), dim, keepdim)
+
+
+@operator()
+def median(x: Array, dim: int | None = None, keepdim: bool = False) -> Array | tuple[Array, Array]:
+    """The lower of two middle elements, or a NaN if there is one."""
+    if dim is None:
+        return median(jnp.ravel(x), 0)[0]
+    middle, is_nan = kthvalue(x, (x.shape[dim] + 1) // 2, dim, True)[1], jnp.isnan(x)
+    return _with_values(x, jnp.where(is_nan.any(dim, keepdims=True), argmax(is_nan, dim, True), middle), dim, keepdim)

@@ -3,12 +3,10 @@
 import math
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.ndimage import map_coordinates
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from converters.ops.arguments import along
 from converters.ops.interpolation import blend, cubic_weight
@@ -90,20 +88,3 @@ def resize(
         else:
             x = blend(x, axis, below, [1 - fraction, fraction])
     return x
-
-
-@operator("paddle.grid_sample")
-def grid_sample(
-    x: Float[Array, "batch channels ..."], grid: Float[Array, "batch ... axes"], order: int, outside: str,
-    align_corners: bool,
-) -> Float[Array, "batch channels ..."]:  # fmt: skip
-    """`grid` runs from -1 to 1, and lists the last axis first."""
-    places = [
-        (grid[..., -1 - axis] + 1) * (size - align_corners) / 2 - (0 if align_corners else 0.5)
-        for axis, size in enumerate(x.shape[2:])
-    ]
-    each_channel = jax.vmap(lambda image, places: map_coordinates(image, places, order, outside), (0, None))
-    return jax.vmap(each_channel)(x, places)
-
-
-operator("paddle.inverse")(jnp.linalg.inv)

@@ -80,3 +80,13 @@ def tensordot(x: Array, other: Array, dims_self: Sequence[int], dims_other: Sequ
 def affine(x: Array, weight: Array, bias: Array | None = None) -> Array:
     """`linear` for a weight of `[inputs, outputs]`."""
     return linear(x, weight.T, bias)
+
+
+@operator()
+def linalg_cross(x: Array, other: Array, *, dim: int = -1) -> Array:
+    return jnp.cross(*promote(x, other), axis=dim)
+
+
+@operator("linalg_inv", "inverse")
+def linalg_inv(x: Array) -> Array:
+    return jnp.linalg.inv(x)

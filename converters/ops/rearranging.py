@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -74,3 +75,31 @@ def im2col(x: Array, kernel_size: Ints, dilation: Ints, padding: Ints, stride: I
     )
     patches = x[..., rows[:, None, :, None], columns[None, :, None, :]]
     return patches.reshape(*x.shape[:-3], math.prod(patches.shape[-5:-2]), math.prod(patches.shape[-2:]))
+
+
+@operator()
+def col2im(x: Array, output_size: Ints, kernel_size: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Array:
+    shape = *x.shape[:-2], x.shape[-2] // math.prod(per_axis(kernel_size, 2)), *per_axis(output_size, 2)
+    _, add_up = jax.vjp(lambda image: im2col(image, kernel_size, dilation, padding, stride), jnp.zeros(shape, x.dtype))
+    return add_up(jnp.asarray(x))[0]
+
+
+@operator()
+def diag(x: Array, diagonal: int = 0) -> Array:
+    return jnp.diag(x, diagonal)
+
+
+@operator()
+def diag_embed(x: Array, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Array:
+    matrices = jnp.vectorize(lambda row: jnp.diag(row, offset), signature="(n)->(m,m)")(x)
+    return jnp.moveaxis(matrices, (-2, -1), (dim1, dim2))
+
+
+@operator()
+def hstack(tensors: Sequence[Array]) -> Array:
+    return jnp.hstack(tensors, result_type(*tensors))
+
+
+@operator()
+def vstack(tensors: Sequence[Array]) -> Array:
+    return jnp.vstack(tensors, result_type(*tensors))

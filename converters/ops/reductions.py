@@ -9,7 +9,7 @@ from jaxtyping import Array
 from converters.ops.arguments import Ints, as_tuple, axes_of
 from converters.ops.arithmetic import absolute
 from converters.ops.dtypes import DtypeCode, to_dtype
-from converters.ops.promotion import cast, integer, is_inexact, promote, result_type, widened
+from converters.ops.promotion import align, cast, integer, is_inexact, promote, result_type, widened
 from converters.ops.registry import operator
 
 
@@ -161,3 +161,13 @@ def cosine_similarity(x1: Array, x2: Array, dim: int = 1, eps: float = 1e-8) -> 
 
     x1, x2 = jnp.broadcast_arrays(*promote(x1, x2, floating=True))
     return (direction(widened(x1)) * direction(widened(x2))).sum(dim).astype(x1.dtype)
+
+
+@operator()
+def pairwise_distance(x1: Array, x2: Array, p: float = 2, eps: float = 1e-6, keepdim: bool = False) -> Array:
+    return linalg_vector_norm(jnp.subtract(*align(x1, x2)) + eps, p, -1, keepdim)
+
+
+@operator()
+def cdist(x1: Array, x2: Array, p: float = 2, compute_mode: int | None = None) -> Array:
+    return pairwise_distance(x1[..., None, :], x2[..., None, :, :], p, 0)

@@ -386,6 +386,35 @@ for order in ("fro", "nuc", 1, inf):
 case("cosine_similarity", cube, matrix, -1)
 case("cosine_similarity", ties * floats([0], [1e-3], [1]), other, 1, 0.1)
 
+case("pairwise_distance", matrix, row)
+case("pairwise_distance", matrix, other, 1.0, 0.1, True)
+case("cdist", cube, normal(5, 4))
+case("cdist", matrix, other, 1.0)
+case("median", normal(2, 5))
+case("median", normal(3, 4), 1, True)
+case("median", floats([1, nan, 2], [4, 3, 5]), -1)
+case("kthvalue", cube, 2, 1)
+case("scatter_reduce", matrix, 1, longs([0, 0, 3], [1, 2, 1]), normal(2, 3), "amax", include_self=False)
+case("scatter_reduce", matrix, 0, longs([0, 0, 2], [0, 2, 2]), normal(2, 3), "amin")
+case("scatter_reduce", matrix, 1, longs([0, 0, 3], [1, 2, 1]), normal(2, 3), "mean")
+case("scatter_reduce", whole, 1, longs([0, 0, 3], [1, 2, 1]), whole - 3, "mean", include_self=False)
+case("scatter_reduce", matrix, 1, longs([0, 0, 3], [1, 2, 1]), normal(2, 3), "sum", include_self=False)
+case("linalg_cross", cube, normal(1, 3, 4), dim=1)
+case("linalg_inv inverse", normal(2, 3, 3) + 3 * np.eye(3, dtype=np.float32))
+case("col2im", normal(2, 18, 15), [5, 4], [3, 2], [1, 2], [1, 2], [1, 2])
+case("diag diag_embed", row, -1)
+case("diag", matrix, 1)
+case("diag_embed", cube, 1, 2, 0)
+case("hstack vstack", [matrix, whole])
+case("hstack vstack", [row, row * 2])
+
+# Warping
+for method, outside, corners in [(0, 0, False), (0, 1, True), (0, 2, False), (0, 2, True), (1, 0, True), (1, 2, False)]:
+    case("grid_sampler", image, uniform(-2, 2, 2, 3, 5, 2), method, outside, corners)
+case("grid_sampler", volume, uniform(-1.2, 1.2, 2, 3, 1, 4, 3), 0, 0, False)
+case("affine_grid_generator", normal(2, 2, 3), [2, 1, 4, 5], False)
+case("affine_grid_generator", normal(2, 3, 4), [2, 1, 1, 4, 5], True)
+
 # Fourier transforms and complex numbers
 case("real imag conj _conj conj_physical angle view_as_real", waves)
 case("angle real conj", kinks)

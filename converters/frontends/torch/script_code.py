@@ -17,7 +17,7 @@ from converters.frontends.torch.script_modules import Module, Modules
 from converters.frontends.torch.script_values import fold, inline_lists, is_argument, is_known
 from converters.frontends.torch.shared import PLACEMENT_OPTIONS
 from converters.graph.builder import Builder, fresh
-from converters.graph.nodes import Argument, Callee, Graph, Items, Literal, Ref, Training
+from converters.graph.nodes import Argument, Callee, Items, Literal, Ref, Training
 from converters.graph.units import State, Tensor, Unit, constant
 from converters.ops.registry import canonical_name
 

@@ -152,9 +152,9 @@ def grid_sample(
     b: Emitter, x: Value, grid: Value, *, mode: str = "bilinear", padding_mode: str = "zeros",
     align_corners: bool = True,
 ) -> Argument:  # fmt: skip
-    order = choose("mode", mode, {"nearest": 0, "bilinear": 1})
-    outside = choose("padding_mode", padding_mode, {"zeros": "constant", "border": "nearest"})
-    return b.emit("paddle.grid_sample", x, grid, order, outside, align_corners)
+    method = choose("mode", mode, {"bilinear": 0, "nearest": 1})
+    outside = choose("padding_mode", padding_mode, {"zeros": 0, "border": 1, "reflection": 2})
+    return b.grid_sampler(x, grid, method, outside, align_corners)
 
 
 @rule("pixel_shuffle", rows="x")

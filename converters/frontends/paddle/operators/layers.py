@@ -71,7 +71,7 @@ def bilinear(b: Emitter, x: Value, y: Value, weight: Value, bias: Value | None =
 
 @rule("inverse")
 def inverse(b: Emitter, x: Value) -> Argument:
-    return b.emit("paddle.inverse", x)
+    return b.emit("linalg_inv", x)
 
 
 @rule("einsum")

@@ -1,0 +1,38 @@
+"""Sampling an image at given places. A grid runs from -1 to 1, and lists the last axis first."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.ndimage import map_coordinates
+from jaxtyping import Array, Float
+
+from converters.ops.arguments import choose
+from converters.ops.registry import operator
+
+
+@operator()
+def grid_sampler(
+    x: Float[Array, "batch channels ..."], grid: Float[Array, "batch ... axes"], interpolation_mode: int,
+    padding_mode: int, align_corners: bool,
+) -> Float[Array, "batch channels ..."]:  # fmt: skip
+    snap = choose("interpolation_mode", interpolation_mode, {0: jnp.asarray, 1: jnp.round})  # bilinear, nearest
+    outside = ("constant", "nearest", "mirror" if align_corners else "reflect")[padding_mode]
+    places = [
+        snap((grid[..., -1 - axis] + 1) * (size - align_corners) / 2 - (0 if align_corners else 0.5))
+        for axis, size in enumerate(x.shape[2:])
+    ]
+
+    def sample(image: Array, places: list[Array]) -> Array:
+        return map_coordinates(image, places, 1 - interpolation_mode, outside)
+
+    return jax.vmap(jax.vmap(sample, (0, None)))(x, places)
+
+
+@operator()
+def affine_grid_generator(theta: Float[Array, "batch axes _"], size: Sequence[int], align_corners: bool) -> Array:
+    def centers(count: int) -> Array:
+        return jnp.linspace(-1, 1, count, dtype=theta.dtype) * (count > 1 if align_corners else 1 - 1 / count)
+
+    places = jnp.meshgrid(*map(centers, size[2:]), indexing="ij")
+    return jnp.einsum("...j,bij->b...i", jnp.stack([*places[::-1], jnp.ones_like(places[0])], -1), theta)
