@@ -1,0 +1,80 @@
+"""The pointwise and depthwise forms of `convolve`, against XLA's own convolution."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from parity import assert_close, normal
+
+from fusedops.kernels.convolution import convolve
+
+
+def both(rank, *options, **named):
+    axes = "DHW"[-rank:]
+    named["dimension_numbers"] = f"N{axes}C", f"{axes}IO", f"N{axes}C"
+    return [lambda x, kernel, f=f: f(x, kernel, *options, **named) for f in (convolve, lax.conv_general_dilated)]
+
+
+def with_gradients(function, x, kernel):
+    y, pull = jax.vjp(function, x, kernel)
+    return y, pull(normal(np.random.default_rng(1), *y.shape) / 4)
+
+
+def assert_same(transform, functions, *inputs):
+    ours, theirs = (jax.jit(functools.partial(transform, function)).trace(*inputs) for function in functions)
+    assert "conv_general_dilated" not in str(ours.jaxpr)
+    assert_close(*(traced.lower().compile()(*inputs) for traced in (ours, theirs)))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_depthwise(seed):
+    rng, rank = np.random.default_rng(seed), 1 + seed % 3
+    window, strides, dilation = rng.integers(1, 4, (3, rank)).tolist()
+    padding = "SAME" if seed == 4 else rng.integers(-1, 5, (rank, 2)).tolist()
+    size = rng.integers(9, (70, 20, 12)[rank - 1], rank)
+    functions = both(rank, strides, padding, rhs_dilation=dilation, feature_group_count=3)
+    assert_same(with_gradients, functions, normal(rng, 2, *size, 3), normal(rng, *window, 1, 3 * (1 + seed % 2)))
+
+
+@pytest.mark.parametrize("strides", [(1, 1), (2, 3)])
+def test_pointwise(rng, strides):
+    assert_same(with_gradients, both(2, strides, "VALID"), normal(rng, 2, 5, 7, 3), normal(rng, 1, 1, 3, 4))
+
+
+def second_derivatives(function, x, kernel):
+    return jax.hessian(lambda x, kernel: jnp.sin(function(x, kernel)).sum(), (0, 1))(x, kernel)
+
+
+def for_each_example(function, x, kernel):
+    return jax.vmap(lambda example: with_gradients(function, example[None], kernel))(x)
+
+
+def on_two_devices(function, x, kernel):
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+    sharded = jax.shard_map(function, mesh=mesh, in_specs=(jax.P("data"), jax.P()), out_specs=jax.P("data"))
+    return with_gradients(sharded, x, kernel)
+
+
+def forward_mode(function, x, kernel):
+    return jax.jvp(function, (x, kernel), (x[::-1], kernel[::-1]))
+
+
+@pytest.mark.parametrize("transform", [forward_mode, second_derivatives, for_each_example, on_two_devices])
+def test_depthwise_under_transforms(rng, transform):
+    assert_same(transform, both(1, (2,), "SAME", feature_group_count=3), normal(rng, 2, 5, 3), normal(rng, 2, 1, 3))
+
+
+def test_half_precision_sums_in_single(rng):
+    ours, theirs = both(1, (1,), "SAME", feature_group_count=3)
+    x, kernel = (rng.integers(-99, 99, shape).astype(np.float32) for shape in ((2, 30, 3), (9, 1, 3)))
+    actual = ours(x.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16))
+    np.testing.assert_array_equal(actual, theirs(x, kernel).astype(jnp.bfloat16), strict=True)
+
+
+@pytest.mark.parametrize("shape", [(0, 5, 3), (2, 2, 3)])
+def test_an_empty_result(rng, shape):
+    x, kernel = normal(rng, *shape), normal(rng, 3, 1, 3)
+    assert_close(*(with_gradients(f, x, kernel) for f in both(1, (1,), "VALID", feature_group_count=3)))
