@@ -7,7 +7,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 # For each message, its fields by number: a name and a type, with "*" before the type if the field repeats.
 _SCHEMA = {
     "ProgramDesc": {1: "blocks *BlockDesc"},
-    "BlockDesc": {3: "vars *VarDesc", 4: "ops *OpDesc"},
+    "BlockDesc": {1: "index int32", 2: "parent int32", 3: "vars *VarDesc", 4: "ops *OpDesc"},
     "VarDesc": {1: "name string", 2: "type VarType", 3: "persistable bool", 5: "is_parameter bool"},
     "VarType": {1: "kind int32", 3: "dense DenseDesc"},
     "DenseDesc": {1: "tensor TensorDesc", 2: "lod_level int32"},
