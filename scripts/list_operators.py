@@ -1,0 +1,50 @@
+"""Rewrites `docs/supported.md` from the tables of operators."""
+
+import itertools
+from collections.abc import Iterable
+from pathlib import Path
+
+from converters.formats.paddle_program import PIR_PREFIX
+from converters.frontends.paddle.rules import RULES
+from converters.ops.registry import OPERATORS
+
+PAGE = Path(__file__).parents[1] / "docs" / "supported.md"
+
+TEMPLATE = """\
+# Supported operators
+
+`scripts/list_operators.py` writes this page. [Whole models](models.md#operators) shows how to add an operator.
+
+## PyTorch
+
+These are ATen's names. The in-place forms, such as `relu_`, are supported too.
+
+{torch}
+
+## Paddle: ProgramDesc
+
+{desc}
+
+## Paddle: PIR
+
+{pir}
+"""
+
+
+def listing(names: Iterable[str]) -> str:
+    """One item for each initial."""
+    ordered = sorted(names, key=lambda name: name.strip("_").lower())
+    groups = itertools.groupby(ordered, lambda name: name.strip("_")[0].lower())
+    return "\n".join("- " + ", ".join(f"`{name}`" for name in group) for _, group in groups)
+
+
+def page() -> str:
+    return TEMPLATE.format(
+        torch=listing(name for name in OPERATORS if "." not in name),
+        desc=listing(name for name in RULES if not name.startswith(PIR_PREFIX)),
+        pir=listing(name.removeprefix(PIR_PREFIX) for name in RULES if name.startswith(PIR_PREFIX)),
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), "utf-8")
