@@ -98,4 +98,5 @@ def _flash(
     # Under `vmap`, it needs every array mapped, along its first axis. This ties them; XLA removes it again.
     never = functools.reduce(jnp.logical_and, (x[(0,) * x.ndim] == 0 for x in arrays.values()), jnp.array(False))
     tied = jax.tree.map(lambda x: jnp.where(never, 0, x), arrays)
-    return jax.nn.dot_product_attention(**tied, **options, implementation="cudnn")[:, :queries]
+    output = jax.nn.dot_product_attention(**tied, **options, implementation="cudnn")
+    return jnp.where(never, 0, output)[:, :queries]  # the output's gradient is one of those arrays
