@@ -23,7 +23,10 @@ def project(
 ) -> Float[Array, "*batch outputs"]:
     """`x @ kernel`."""
     if not on_one_cpu(x):
-        return jnp.tensordot(x, kernel, 1, precision=precision)
+        # Explicit axes ask how to lay out a sum over sharded inputs, such as heads: every device gets the whole sum.
+        layout, columns = jax.typeof(x).sharding, jax.typeof(kernel).sharding.spec[1]
+        summed = layout.update(spec=jax.P(*layout.spec[:-1], columns)) if layout.spec[-1] else None
+        return jnp.tensordot(x, kernel, 1, precision=precision, out_sharding=summed)
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     return _matmul(rows, kernel, precision).reshape(*x.shape[:-1], kernel.shape[1])
 

@@ -77,6 +77,22 @@ def test_four_devices_give_the_results_of_one(name, style):
     assert actual[0][0].sharding.spec[0] == "data"
 
 
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.mark.parametrize("name", ["attention", "blockwise"])
+def test_heads_can_be_sharded(name, axis_type):
+    expected, layer = on_one_device(name), make(name)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2, devices=jax.devices("cpu"))):
+        for path, param in nnx.to_flat_state(nnx.state(layer)):
+            of_kernel, of_bias = (P("model"), P()) if path[0] == "out_proj" else (P(None, "model"), P("model"))
+            param.set_value(jax.device_put(param[...], of_kernel if path[-1] == "kernel" else of_bias))
+        operands = layer, *jax.device_put(example(name), P("data"))
+        step = jax.jit(train_step).lower(*operands).compile()
+        actual = step(*operands)
+    assert_close(actual, expected)
+    assert actual[1][0]["k_proj"]["kernel"][...].sharding.spec == P(None, "model")
+    assert "all-gather" not in step.as_text()  # each head stays on its device
+
+
 @pytest.mark.parametrize("name", ["lstm", "attention", "blockwise", "static"])
 def test_vmap_over_examples_and_gradients(name):
     layer, (x, lengths) = make(name), example(name)
@@ -114,15 +130,30 @@ def test_the_reference_has_forward_and_second_derivatives(name):
         assert_close(jax.jvp(gradient, (x,), (direction,))[1], difference, 1e-7)
 
 
-@pytest.mark.parametrize("name", ["lstm", "blockwise"])
-def test_the_choices_for_an_accelerator_give_the_same_results(monkeypatch, name):
-    expected = on_one_device(name)
+@pytest.fixture
+def trace_for_tpu(monkeypatch):
     monkeypatch.setattr(devices, "default_device", lambda: type("Device", (), {"platform": "tpu"}))
     monkeypatch.setattr("fusedops.kernels.attention._ACCELERATOR_SCORES", 1000)
-    with jax.default_matmul_precision("float32"):  # as "highest", but it shares no cached trace with other tests
-        traced = jax.jit(train_step).trace(make(name), *example(name))
-    assert "optimization_barrier" not in traced.lower(lowering_platforms=("tpu",)).as_text()
-    assert_close(traced.lower().compile()(make(name), *example(name)), expected)
+
+    def trace(*operands):
+        with jax.default_matmul_precision("float32"):  # as "highest", but it shares no cached trace with other tests
+            return jax.jit(train_step).trace(*operands)
+
+    return trace
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_lowers_for_tpu(trace_for_tpu, name):
+    layer = nnx.eval_shape(lambda: LAYERS[name](dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
+    text = trace_for_tpu(layer, *example(name)).lower(lowering_platforms=("tpu",)).as_text()
+    assert "optimization_barrier" not in text
+    assert "custom_call" not in text
+
+
+@pytest.mark.parametrize("name", ["lstm", "blockwise"])
+def test_the_choices_for_an_accelerator_give_the_same_results(request, name):
+    expected, operands = on_one_device(name), (make(name), *example(name))
+    assert_close(request.getfixturevalue("trace_for_tpu")(*operands).lower().compile()(*operands), expected)
 
 
 @pytest.mark.parametrize("name", ["gru", "attention"])
