@@ -10,15 +10,14 @@ from jaxtyping import Array
 from fusedops.kernels.devices import on_one_cpu
 from fusedops.ragged import Ragged
 
-import os
-_GROUP = int(os.environ.get("G", 16))
+_GROUP = 16
 
 
 def in_groups(function: Callable[..., Ragged], *batches: Ragged) -> Ragged:
     """`function(*batches)`, for a function that treats each sequence alone and accepts empty ones.
 
-    A CPU pays for its temporaries in cache misses and page faults. A group's are small, and the backward pass computes
-    them again for less than it would cost to keep them.
+    A CPU pays for its temporaries in cache misses and page faults. A group's are small, and the backward pass keeps only
+    the products: the rest costs less to compute again than to keep.
     """
     batch = len(batches[0].values)
     if batch <= _GROUP or not on_one_cpu(batches[0].values):
@@ -29,5 +28,6 @@ def in_groups(function: Callable[..., Ragged], *batches: Ragged) -> Ragged:
     def split(x: Array) -> Array:
         return jnp.pad(x, [(0, count * size - batch)] + [(0, 0)] * (x.ndim - 1)).reshape(count, size, *x.shape[1:])
 
-    groups = lax.map((jax.checkpoint if os.environ.get("R") else lambda f, **k: f)(lambda group: function(*group), prevent_cse=False), jax.tree.map(split, batches))
+    run = jax.checkpoint(function, prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable)
+    groups = lax.map(lambda group: run(*group), jax.tree.map(split, batches))
     return jax.tree.map(lambda x: x.reshape(count * size, *x.shape[2:])[:batch], groups)

@@ -45,7 +45,7 @@ def _probes(x: Ragged, kernel: Array, precision: PrecisionLike) -> Ragged:
 
 def _pair(probes: Ragged, y: Ragged, precision: PrecisionLike) -> Images:
     values = jnp.einsum("bicq,bjq->cjib", probes.values, zero_padded(y), precision=precision)
-    return Images(values, probes.lengths, y.lengths)
+    return Images(materialize(values), probes.lengths, y.lengths)
 
 
 def convolve(

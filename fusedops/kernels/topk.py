@@ -1,13 +1,15 @@
 """The sums of the few largest values along an axis, for many short rows at once."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from fusedops.kernels.devices import on_cpu
+from fusedops.kernels.devices import on_cpu, on_one_cpu
+from fusedops.kernels.linear import materialize
 
 
 def _largest(x: Float[Array, "size *rows"], count: int) -> list[Float[Array, "*rows"]]:
@@ -54,4 +56,7 @@ def topk_sums(x: Float[Array, "size *rows"], topks: tuple[int, ...]) -> list[Flo
 
     Values that tie for the last places share their gradient equally.
     """
-    return _topk_sums(x, topks)
+    if not on_one_cpu(x):
+        return _topk_sums(x, topks)
+    flat = materialize(x).reshape(len(x), math.prod(x.shape[1:]))  # one long axis vectorises best
+    return [total.reshape(x.shape[1:]) for total in _topk_sums(flat, topks)]
