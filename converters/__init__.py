@@ -8,6 +8,7 @@ from converters.formats import read_checkpoint
 
 if TYPE_CHECKING:
     from converters.export.onnx import export_onnx
+    from converters.export.weights import export_weights
     from converters.loading import load_model
     from converters.model import Model
     from converters.ops.registry import register_operator
@@ -17,6 +18,7 @@ __all__ = [
     "ConversionError",
     "Model",
     "export_onnx",
+    "export_weights",
     "load_model",
     "load_weights",
     "read_checkpoint",
@@ -27,6 +29,7 @@ __all__ = [
 _NEED_JAX = {
     "Model": "converters.model",
     "export_onnx": "converters.export.onnx",
+    "export_weights": "converters.export.weights",
     "load_model": "converters.loading",
     "load_weights": "converters.weights",
     "register_operator": "converters.ops.registry",

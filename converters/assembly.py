@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from converters.graph.nodes import Argument, Callee, Graph, Literal, Ref, leaves, stem, substitute
+from converters.graph.nodes import Argument, Callee, Graph, Ref, leaves, stem, substitute
 from converters.graph.units import WHOLE, Binding, Layer, Part, State, Tensor, Unit
 from converters.layers import Identity
 from converters.layouts import module_slots, walk
@@ -19,12 +19,13 @@ from converters.layouts.slots import SAME, Layout, Slot
 from converters.model import Model
 from converters.ops.dtypes import narrow
 from converters.ops.registry import OPERATORS, pure_form
+from converters.provenance import Spare
 from converters.runtime.executor import follow, to_state
 from converters.runtime.handles import nested_map
 from converters.runtime.variables import Buffer, Member, Origin, Path, Weight
 
 _RESERVED = {*dir(Model), "deterministic", "use_running_average", "dtype", "precision", "rngs"}
-_RESERVED |= {"_kind", "_order", "_methods", "_used", "_moved"}
+_RESERVED |= {"_kind", "_order", "_methods", "_used", "_moved", "_source", "_spare", "_loaded"}
 _TAKES_WEIGHTS = re.compile(r"linear$|affine|conv|embedding|(batch|layer|group|instance|rms)_norm|lstm|gru|rnn_|prelu")
 
 
@@ -38,7 +39,9 @@ class _Piece(NamedTuple):
 
 
 def assemble(root: Unit, rngs: nnx.Rngs) -> Model:
-    return _Assembly(root, rngs).build(root)
+    model = _Assembly(root, rngs).build(root)
+    model._source = root.source
+    return model
 
 
 def _attribute(name: str) -> str:
@@ -61,7 +64,8 @@ def _to_device(tensor: Tensor, array: np.ndarray) -> jax.Array:
 
 class _Assembly:
     def __init__(self, root: Unit, rngs: nnx.Rngs) -> None:
-        self.rngs = rngs
+        assert root.source is not None
+        self.framework, self.rngs = root.source.framework, rngs
         self.built: dict[Unit | Tensor | State, Any] = {}
         self.held: dict[Tensor, dict[Unit, list[_Piece]]] = collections.defaultdict(dict)
         self.variables: dict[tuple[Tensor, Part, Layout], nnx.Variable] = {}
@@ -95,12 +99,14 @@ class _Assembly:
         if member not in self.built:
             if isinstance(member, Unit):
                 self.built[member] = self._model(member) if member.layer is None else self._layer(member, member.layer)
+                if spare := _spare(member):
+                    self.built[member]._spare = spare
             elif isinstance(member, Tensor):
                 self.built[member] = self._variable(member, WHOLE, SAME, member.array, self._type_of(member))
             else:
                 arrays = nested_map(lambda x: _to_device(x, x.array) if isinstance(x, Tensor) else x, member.initial)
-                origin = _origin(member.initial) if isinstance(member.initial, Tensor) else None
-                self.built[member] = Buffer(to_state(arrays), **({"origin": origin} if origin else {}))
+                origin = self._origin(member.initial) if isinstance(member.initial, Tensor) else None
+                self.built[member] = Buffer(to_state(arrays), origin=origin)
         return self.built[member]
 
     def _type_of(self, tensor: Tensor) -> type[nnx.Variable]:
@@ -109,10 +115,14 @@ class _Assembly:
         is_weight = tensor.kind == "parameter" or (tensor.kind == "constant" and tensor in self.frozen)
         return nnx.Param if is_weight and tensor.array.dtype.kind not in "biu" else Buffer
 
+    def _origin(self, tensor: Tensor, layout: Layout = SAME, part: Part = WHOLE) -> Origin:
+        is_constant = tensor.kind == "constant"
+        return Origin(self.framework, tensor.name, tensor.array.dtype.name, layout, part, tensor.aliases, is_constant)
+
     def _variable(self, tensor: Tensor, part: Part, layout: Layout, array: np.ndarray, kind: type) -> nnx.Variable:
         """One for each form of a tensor, so tied weights stay tied."""
         if (tensor, part, layout) not in self.variables:
-            origin = _origin(tensor, layout, part)
+            origin = self._origin(tensor, layout, part)
             self.variables[tensor, part, layout] = kind(_to_device(tensor, array), origin=origin)
         return self.variables[tensor, part, layout]
 
@@ -135,10 +145,6 @@ class _Assembly:
         for _, node in list(walk(module)):
             if isinstance(node, nnx.Module):
                 self._fill(node, filled)
-        # Counters such as `num_batches_tracked` are kept for the way back, where they cost `jit` nothing.
-        spare = [t for t in unit.members.values() if isinstance(t, Tensor) and t not in layer.tensors]
-        if spare:
-            module._spare = tuple((_origin(tensor), Literal.of(tensor.array)) for tensor in spare)  # type: ignore[attr-defined]
         return module
 
     def _pieces(self, binding: Binding, slot: Slot, places: dict[int, Path]) -> list[tuple[nnx.Variable, _Piece]]:
@@ -235,5 +241,8 @@ class _Assembly:
         return substitute(graph, change, rename).replace(defaults=defaults)
 
 
-def _origin(tensor: Tensor, layout: Layout = SAME, part: Part = WHOLE) -> Origin:
-    return Origin(tensor.name, tensor.array.dtype.name, layout, part, tensor.aliases)
+def _spare(unit: Unit) -> tuple[Spare, ...]:
+    """With what a layer has no place for, such as `num_batches_tracked`."""
+    left = [] if unit.layer is None else [t for t in unit.members.values() if t not in unit.layer.tensors]
+    kept = (tensor for tensor in left if isinstance(tensor, Tensor) and tensor.kind != "constant")
+    return *unit.spare, *(Spare.of(name, tensor.array) for tensor in kept for name in (tensor.name, *tensor.aliases))

@@ -62,4 +62,4 @@ def decode(program: Program) -> Program:
             f"several operators share the weight {shared[0]!r}, which Paddle-Lite's optimizer has therefore destroyed "
             "in encoding it as int16; load the program that was given to the optimizer"
         )
-    return dataclasses.replace(program, operations=tuple(operations), weights=weights)
+    return dataclasses.replace(program, operations=tuple(operations), weights=weights, is_encoded=bool(encoded))

@@ -42,6 +42,8 @@ class Program:
     weights: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     structured_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Each stored variable's name in the `state_dict`, where the files give it."""
+    is_encoded: bool = False
+    """Whether the file had some of the weights as Paddle-Lite's int16."""
 
     @property
     def stored(self) -> list[str]:

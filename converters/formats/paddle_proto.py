@@ -43,5 +43,9 @@ def _build_pool() -> descriptor_pool.DescriptorPool:
 _POOL = _build_pool()
 
 
+def message_class(message: str) -> Any:
+    return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(message))
+
+
 def parse(message: str, data: bytes) -> Any:
-    return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(message)).FromString(data)
+    return message_class(message).FromString(data)

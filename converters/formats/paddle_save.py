@@ -12,7 +12,7 @@ from converters.formats import pickles
 from converters.formats.checkpoint import Checkpoint
 from converters.formats.pickles import PickledArray
 
-_NAME_TABLE = "StructuredToParameterName@@"
+NAME_TABLE = "StructuredToParameterName@@"
 _CUT_ARRAYS = "UnpackBigParamInfor@@"
 
 
@@ -44,7 +44,7 @@ def read(path: Path) -> Checkpoint:
     def children(node: Any) -> Iterable[tuple[Any, Any]]:
         nonlocal by_paddle
         if isinstance(node, dict):
-            by_paddle |= _NAME_TABLE in node
+            by_paddle |= NAME_TABLE in node
             _join_cut_arrays(node)
         return pickles.children(node)
 

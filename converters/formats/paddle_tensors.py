@@ -51,6 +51,15 @@ def read_records(path: Path) -> list[np.ndarray]:
     return records
 
 
+def write_records(records: Iterable[np.ndarray], path: Path) -> None:
+    codes = {np.dtype(dtype): code for code, dtype in DTYPES.items()}
+    with path.open("wb") as stream:
+        for record in records:
+            description = paddle_proto.message_class("TensorDesc")(data_type=codes[record.dtype], dims=record.shape)
+            header = description.SerializeToString()
+            stream.writelines([np.array([0, 0, 0, 0, len(header)], "<i4").tobytes(), header, record.tobytes()])
+
+
 def read_variables(paths: Iterable[Path]) -> Checkpoint:
     """One variable from each file, under the file's name."""
     tensors = {}

@@ -10,6 +10,7 @@ import numpy as np
 from converters.formats.checkpoint import Framework
 from converters.graph import nodes
 from converters.graph.nodes import Graph
+from converters.provenance import Source, Spare
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -95,6 +96,9 @@ class Unit:
     layer: Layer | None = None
     moved: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     """Children that are now inside a fused layer, with their new paths."""
+    source: Source | None = None
+    """Set on the root."""
+    spare: tuple[Spare, ...] = ()
     _serials: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
     @property

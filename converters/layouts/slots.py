@@ -49,6 +49,8 @@ class Slot:
     layout: Layout = SAME
     aliases: tuple[str, ...] = ()
     """Other names under which the source stores the same tensor, instead or as well."""
+    twins: tuple[str, ...] = ()
+    """Those of the aliases that the source's own state dict has as well."""
     optional: bool = False
     output_axis: int = 0
     """The source tensor's axis of output features, which spectral norm keeps apart."""
@@ -68,7 +70,8 @@ class Slot:
         return [(v, self.layout.to_flax(part, _shape_of(v))) for v, part in zip(self.variables, parts, strict=True)]
 
     def under(self, prefix: str) -> "Slot":
-        return dataclasses.replace(self, name=prefix + self.name, aliases=tuple(prefix + a for a in self.aliases))
+        aliases, twins = (tuple(prefix + name for name in names) for names in (self.aliases, self.twins))
+        return dataclasses.replace(self, name=prefix + self.name, aliases=aliases, twins=twins)
 
 
 def _shape_of(variable: nnx.Variable) -> tuple[int, ...]:

@@ -101,9 +101,10 @@ def _recurrent(layer: Recurrent, framework: Framework) -> Iterator[Slot]:
         ]
         for tensor, variable, layout in tensors:
             names = [f"{tensor}_l{depth}{'_reverse' if backward else ''}"]
+            twins = tuple(names) if framework == "paddle" else ()
             if framework == "paddle":
                 # Paddle stores both. The nested name comes first: with `proj_size`, the flat names are mixed up.
                 names.insert(0, f"{depth}.{owner}.{tensor}")
                 names += [f"{owner}.{tensor}"] * (layer.num_layers == 1)  # a cell inside `RNN` or `BiRNN`
             names += [tensor] * (len(layer.cells) == 1)  # a bare cell
-            yield from _slot(names[0], variable, layout, aliases=tuple(names[1:]))
+            yield from _slot(names[0], variable, layout, aliases=tuple(names[1:]), twins=twins)

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 from flax import nnx
 
+from converters.formats.checkpoint import Framework
 from converters.graph.units import WHOLE, Part
 from converters.layouts.slots import SAME, Layout
 
@@ -27,11 +28,19 @@ class Static:
 class Origin:
     """Each Variable's `origin` metadata: the source tensor that it came from, and how."""
 
+    framework: Framework
     name: str
     dtype: str
     layout: Layout = SAME
     part: Part = WHOLE
     aliases: tuple[str, ...] = ()
+    is_constant: bool = False
+    """It is in the source's code, and not in its state dict."""
+
+
+def origin_of(variable: nnx.Variable) -> Origin | None:
+    """None for a layer's that the user made. Variables that only the conversion needs have an `origin` of None."""
+    return variable.get_metadata().get("origin")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,7 @@ from flax import nnx
 from converters.errors import ConversionError
 from converters.formats.checkpoint import Checkpoint, Framework
 from converters.layouts import is_abstract
+from converters.provenance import Loaded
 from converters.weights.conventions import cautions
 from converters.weights.matching import Match, match
 from converters.weights.naming import Rename
@@ -66,6 +67,7 @@ def load_weights(
     for layer, bias in result.new_biases:
         if id(bias) in result.values:
             layer.bias, layer.use_bias = bias, True
+    _remember(module, result.record())
     _seed_abstract_streams(module)
     if any(is_abstract(variable) for variable in _variables(module)):
         report.notes.append("What was not loaded is still abstract: replace those layers before calling the module.")
@@ -86,6 +88,15 @@ def _match_either(module: nnx.Module, checkpoint: Checkpoint, prefix: str | None
             stacklevel=3,
         )
     return torch
+
+
+def _remember(module: nnx.Module, record: Loaded) -> None:
+    """A module may be filled from several sources, a part from each."""
+    if (before := vars(module).get("_loaded")) and before.framework == record.framework:
+        filled = {slot for slot, *_ in record.slots}
+        kept = tuple(entry for entry in before.slots if entry[0] not in filled)
+        record = Loaded(record.framework, kept + record.slots, record.spare)
+    module._loaded = record  # type: ignore[attr-defined]
 
 
 def _place(value: np.ndarray, variable: nnx.Variable) -> jax.Array:

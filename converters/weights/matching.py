@@ -9,8 +9,10 @@ import numpy as np
 from flax import nnx
 
 from converters.formats.checkpoint import Checkpoint, Framework
-from converters.layouts import module_slots, reparametrized, walk
+from converters.layouts import module_slots, walk
+from converters.layouts.reparametrized import Effective, effective, spellings
 from converters.layouts.slots import Slot
+from converters.provenance import Loaded, Outline, Spare
 from converters.weights.naming import Naming, Rename
 from converters.weights.report import LoadReport
 from fusedops import MultiHeadAttention
@@ -24,22 +26,46 @@ class Match:
     values: dict[int, tuple[nnx.Variable, np.ndarray]] = dataclasses.field(default_factory=dict)
     """Each Variable and its new value, by the Variable's id."""
     new_biases: list[tuple[nnx.Linear, nnx.Param]] = dataclasses.field(default_factory=list)
+    filled: list[tuple[str, Effective]] = dataclasses.field(default_factory=list)
+    """The name of each slot that gets a value, with each form in which the source has that."""
+    tensors: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    """All that lie under the prefix, by the source's names."""
+    source_names: dict[str, str] = dataclasses.field(default_factory=dict)
+    """For each of the module's names."""
+    ties: dict[str, str] = dataclasses.field(default_factory=dict)
+    """For each name that went nowhere because it is a second one, the first."""
+
+    def record(self) -> Loaded:
+        """What `export_weights` needs. A tensor that did not fit is left out, as the module has its own."""
+
+        def outlines(parts: Iterable[str]) -> tuple[Outline, ...]:
+            return tuple(Outline.of(name, self.tensors[name]) for name in map(self.source_names.__getitem__, parts))
+
+        slots = [(slot, found.form, outlines(found.parts)) for slot, found in self.filled]
+        owners = {found.parts: slot for slot, found in self.filled}
+        slots += [
+            (owners[first,], "plain", outlines([name])) for name, first in self.ties.items() if (first,) in owners
+        ]
+        placed = {outline.name for *_, parts in slots for outline in parts}
+        placed |= {self.source_names.get(name, name) for name in self.report.misshapen}
+        spare = (Spare.of(name, tensor) for name, tensor in self.tensors.items() if name not in placed)
+        return Loaded(self.report.framework, tuple(slots), tuple(spare))
 
 
 def match(
     module: nnx.Module, checkpoint: Checkpoint, framework: Framework, prefix: str | None, rename: Rename | None
 ) -> Match:
     slots = module_slots(module, framework)
-    wanted = {
-        part for slot in slots for name in slot.names for group in reparametrized.spellings(name) for part in group
-    }
+    wanted = {part for slot in slots for name in slot.names for group in spellings(name).values() for part in group}
     naming = Naming(wanted, rename)
     available = {dropped: checkpoint[kept] for dropped, kept in checkpoint.aliases.items() if kept in checkpoint}
     available |= checkpoint
     prefix = naming.find_prefix(available, prefix)
-    tensors = {name: available[source] for name, source in naming.translate(available, prefix).items()}
+    translated, below = naming.translate(available, prefix), naming.below(available, prefix)
+    tensors = {name: available[source] for name, source in translated.items()}
 
-    result = Match(LoadReport(framework, prefix))
+    result = Match(LoadReport(framework, prefix), tensors={name: available[source] for source, name in below.items()})
+    result.source_names = {name: below[source] for name, source in translated.items()}
     report = result.report
     slots += _old_attention_biases(module, tensors, result)
     used: set[str] = set()
@@ -47,7 +73,7 @@ def match(
     # A tied Variable needs only one of its names.
     needed = [slot for slot in absent if not slot.optional and any(id(v) not in result.values for v in slot.variables)]
     report.missing = [slot.name for slot in needed]
-    report.unused = _unused(tensors, used, report)
+    report.unused = _unused(tensors, used, result)
 
     if report.missing and (better := naming.better_prefixes(available, len(tensors.keys() & wanted))):
         report.notes.append(f"More names would match with {' or '.join(f'prefix={p!r}' for p in better[:5])}.")
@@ -58,12 +84,12 @@ def match(
 
 def _fill(slot: Slot, tensors: Mapping[str, np.ndarray], used: set[str], result: Match) -> bool:
     """Records what `slot` gets, or why that does not fit. Returns whether the source has it at all."""
-    candidates = (reparametrized.effective(name, tensors, slot.output_axis) for name in slot.names)
+    candidates = (effective(name, tensors, slot.output_axis) for name in slot.names)
     found = [candidate for candidate in candidates if candidate is not None]
-    used.update(part for _, parts in found for part in parts)
+    used.update(part for each in found for part in each.parts)
     if not found or not slot.variables:
         return bool(found)
-    tensor, parts = found[0]
+    tensor, _, parts = found[0]
     name = parts[0] if len(parts) == 1 else slot.name
     if tensor.shape != slot.shape:
         result.report.misshapen[name] = f"the module needs {slot.shape}, the source has {tensor.shape}"
@@ -74,6 +100,7 @@ def _fill(slot: Slot, tensors: Mapping[str, np.ndarray], used: set[str], result:
     else:
         result.values |= {id(variable): (variable, value) for variable, value in values}
         result.report.loaded += parts
+        result.filled += [(slot.name, each) for each in found if each.value.shape == slot.shape]
     return True
 
 
@@ -98,14 +125,14 @@ def _equal(a: np.ndarray, b: np.ndarray) -> bool:
     return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
 
 
-def _unused(tensors: Mapping[str, np.ndarray], used: set[str], report: LoadReport) -> list[str]:
+def _unused(tensors: Mapping[str, np.ndarray], used: set[str], result: Match) -> list[str]:
     """The tensors that went nowhere. The second name of a tied weight, which the module holds once, is not one."""
 
     def fingerprint(tensor: np.ndarray) -> tuple:
         # Equal vectors, such as two fresh biases, prove no tie: they must be the same memory.
         return tensor.shape, tensor.dtype, tensor.flat[:16].tobytes() if tensor.ndim > 1 else tensor.ctypes.data
 
-    loaded = collections.defaultdict(list)
+    loaded, report = collections.defaultdict(list), result.report
     for name in report.loaded:
         loaded[fingerprint(tensors[name])].append(name)
     unused = []
@@ -113,6 +140,7 @@ def _unused(tensors: Mapping[str, np.ndarray], used: set[str], report: LoadRepor
         if name in used:
             continue
         if twin := next((other for other in loaded[fingerprint(tensor)] if _equal(tensors[other], tensor)), None):
+            result.ties[name] = twin
             report.notes.append(f"{name} was taken to be tied to {twin}, which it equals.")
         else:
             unused.append(name)

@@ -27,12 +27,15 @@ class Naming:
     def _unwrap(self, name: str) -> str:
         return ".".join(part for part in name.split(".") if part not in self._inserted)
 
+    def below(self, names: Iterable[str], prefix: str) -> dict[str, str]:
+        """Each of `names` under `prefix`, with its name in the bare model."""
+        return {name: plain.removeprefix(prefix) for name in names if (plain := self._unwrap(name)).startswith(prefix)}
+
     def translate(self, names: Iterable[str], prefix: str) -> dict[str, str]:
         """For each of `names` under `prefix`, the module's name and the source's."""
         translated: dict[str, str] = {}
-        for name in names:
-            plain = self._unwrap(name)
-            if not plain.startswith(prefix) or (new := self._rename(plain.removeprefix(prefix))) is None:
+        for name, plain in self.below(names, prefix).items():
+            if (new := self._rename(plain)) is None:
                 continue
             if translated.setdefault(new, name) != name:
                 raise ConversionError(f"Both {translated[new]!r} and {name!r} would be loaded as {new!r}.")

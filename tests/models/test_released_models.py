@@ -149,8 +149,7 @@ def assert_converts_live(source, example, inputs, pick, attention):
         return ((output := pick(model(**inputs))) * cotangent).sum(), output
 
     gradients, ours = nnx.jit(nnx.grad(loss, has_aux=True))(model)
-    scale = max(1, theirs.abs().max().item() / 10)
-    assert_close(ours / scale, to_numpy(theirs) / scale, 1e-4)
+    assert_close(ours, to_numpy(theirs), 1e-4)
     norm = torch.stack([p.grad.double().norm() for p in source.parameters() if p.grad is not None]).norm()
     assert_close(optax.tree.norm(gradients) / norm.item(), 1, 1e-4)
 

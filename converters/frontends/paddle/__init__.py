@@ -7,6 +7,7 @@ from converters.formats.paddle_program import Program
 from converters.frontends.paddle import operators as operators  # fills the table of rules
 from converters.frontends.paddle.lite import restore
 from converters.frontends.paddle.naming import place
+from converters.frontends.paddle.source import describe
 from converters.frontends.paddle.translator import Translator
 from converters.graph.units import Tensor, Unit
 
@@ -23,12 +24,11 @@ def _tensors(program: Program) -> dict[str, Tensor]:
 
 
 def convert(program: Program) -> Unit:
-    """The root unit. Its `settings["program"]` is `program`."""
     if not program.outputs:
         raise ConversionError("The Paddle program fetches nothing. Write it with `paddle.static.save_inference_model`.")
     tensors = _tensors(program)
-    translator = Translator(restore(program), tensors)
-    root = Unit("Program", methods={"forward": translator.translate()}, settings={"program": program})
+    translator = Translator(runs := restore(program), tensors)
+    root = Unit("Program", methods={"forward": translator.translate()}, source=describe(program, runs))
     root.shapes, root.lengths = translator.shapes, translator.lengths
     place(root, tensors, program.structured_names)
     return root

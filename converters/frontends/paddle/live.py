@@ -1,5 +1,6 @@
 """Captures a live `paddle.nn.Layer`, by letting Paddle export it."""
 
+import collections
 import contextlib
 import dataclasses
 import inspect
@@ -18,7 +19,9 @@ from converters.frontends.paddle import convert
 from converters.graph.builder import KEEP, Builder, rewrite
 from converters.graph.nodes import Argument, Graph, Items, Node, Ref
 from converters.graph.units import Unit
+from converters.provenance import Spare
 from converters.runtime.handles import nested_map
+from converters.weights.sources import to_numpy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,6 +139,21 @@ def _keep_frozen(graph: Graph, layer: Any) -> Graph:
     return rewrite(graph, rule)
 
 
+def _name_as_state_dict(root: Unit, state: Mapping[str, Any]) -> None:
+    """The weights go back to the layer, and not to the program, which the user never sees."""
+    names = collections.defaultdict(list)
+    for name, parameter in state.items():
+        names[parameter.name].append(name)
+    for tensor in root.tensors:
+        if found := names.pop(tensor.name, None):
+            tensor.name, tensor.aliases = found[0], tuple(found[1:])
+        else:
+            tensor.kind = "constant"
+    root.spare = tuple(Spare.of(name, to_numpy(state[name])) for unused in names.values() for name in unused)
+    assert root.source is not None
+    root.source = dataclasses.replace(root.source, records=())
+
+
 def capture(layer: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Unit:
     if not isinstance(layer, paddle.nn.Layer):
         raise ConversionError(f"`source` must be a `paddle.nn.Layer`, but is a {type(layer).__name__}.")
@@ -152,4 +170,5 @@ def capture(layer: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Unit:
     root = convert(dataclasses.replace(program, structured_names=structured))
     root.kind = type(layer).__name__
     root.methods["forward"] = _nested(_keep_frozen(root.methods["forward"], layer), inputs, outputs)
+    _name_as_state_dict(root, layer.state_dict())
     return root

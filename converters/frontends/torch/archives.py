@@ -7,7 +7,7 @@ from converters.formats.archives import open_archive
 from converters.formats.pt2 import Exported
 from converters.formats.torch_save import TorchArchive
 from converters.formats.torchscript import Script
-from converters.frontends.torch import exported, script_code
+from converters.frontends.torch import exported, script_code, source
 from converters.graph.units import Unit
 
 
@@ -20,7 +20,10 @@ def translate(archive: zipfile.ZipFile) -> Unit | None:
     """None if it holds no program."""
     contents = TorchArchive(archive)
     if "constants.pkl" in contents.members:
-        return script_code.translate(Script(contents))
-    if "archive_format" in contents.members:
-        return exported.translate(Exported(contents))
-    return None
+        root = script_code.translate(Script(contents))
+    elif "archive_format" in contents.members:
+        root = exported.translate(Exported(contents))
+    else:
+        return None
+    root.source = source.describe(root)
+    return root

@@ -47,7 +47,8 @@ def translate(exported: Exported) -> Unit:
         elif kind in ("parameter", "buffer", "tensor_constant"):
             name = spec[f"{kind}_name"]
             array = exported.weights[name] if name in exported.weights else exported.constants[name]
-            tensor = constant(name, array) if kind == "tensor_constant" else tensors(name, array, kind)
+            in_state_dict = kind if spec.get("persistent", True) else "constant"
+            tensor = constant(name, array) if kind == "tensor_constant" else tensors(name, array, in_state_dict)
             scope.values[spec["arg"]["name"]] = stored[name] = tensor
             *path, attribute = name.split(".")
             if isinstance(tensor, Tensor):

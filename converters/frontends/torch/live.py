@@ -53,7 +53,7 @@ def _export(module: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any
         inspect.signature(module.forward).bind(*args, **kwargs)
     except TypeError as error:
         raise ConversionError(f"A live module needs example inputs: `load_model(module, x)` ({error}).") from None
-    with _in_eval_mode(module), torch.enable_grad():
+    with _in_eval_mode(module), _masks_as_given(), torch.enable_grad():
         for attempt in (_with_any_batch, _with_free_sizes, torch.export.export):  # each asks less of the model's code
             try:
                 return attempt(module, args, kwargs)
@@ -133,6 +133,13 @@ def _in_eval_mode(module: torch.nn.Module) -> Iterator[None]:
     finally:
         for inner, mode in modes.items():
             inner.training = mode
+
+
+def _masks_as_given() -> contextlib.AbstractContextManager:
+    """A transformer looks whether its mask is the causal one, only to save time. The exporter cannot follow that."""
+    return mock.patch.object(
+        torch.nn.modules.transformer, "_detect_is_causal_mask", lambda mask, is_causal=None, size=None: bool(is_causal)
+    )
 
 
 def _recurrent_shapes(x: Any, state: Any, *options: Any) -> tuple[Any, ...]:

@@ -1,0 +1,73 @@
+"""Writes tensors in the formats that PyTorch and Paddle read."""
+
+import contextlib
+import os
+import pickle
+import secrets
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import safetensors.numpy
+
+from converters.errors import ConversionError, printable
+from converters.formats import paddle_tensors
+from converters.formats.checkpoint import Framework
+from converters.formats.paddle_save import NAME_TABLE
+from converters.provenance import Source
+
+Tensors = Mapping[str, np.ndarray]
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a file to write. It takes the place of `path` in one step, once it is whole and on the disk."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        yield partial
+        with partial.open("rb+") as written:
+            os.fsync(written.fileno())
+        partial.replace(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise ConversionError(printable(f"Cannot write {path}: {getattr(error, 'strerror', 0) or error}.")) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def write(tensors: Tensors, path: Path, framework: Framework, source: Source | None) -> None:
+    suffixes = (".safetensors", ".pdparams", ".pdiparams") if framework == "paddle" else (".safetensors",)
+    if path.suffix not in suffixes:
+        raise ValueError(f"For {framework}, `path` must end in {' or '.join(suffixes)}, but is {path.name!r}.")
+    with replacing(path) as partial:
+        if path.suffix == ".safetensors":
+            safetensors.numpy.save_file(dict(tensors), partial, {"format": {"torch": "pt", "paddle": "pd"}[framework]})
+        elif path.suffix == ".pdparams":
+            _write_state_dict(tensors, partial)
+        else:
+            paddle_tensors.write_records(_records(tensors, source), partial)
+
+
+def _write_state_dict(tensors: Tensors, path: Path) -> None:
+    state = {name: a.view(np.uint16) if a.dtype == ml_dtypes.bfloat16 else a for name, a in tensors.items()}
+    with path.open("wb") as stream:
+        pickle.dump(state | {NAME_TABLE: {name: name for name in state}}, stream, protocol=4)
+
+
+def _records(tensors: Tensors, source: Source | None) -> list[np.ndarray]:
+    if source is None or not source.records:
+        raise ConversionError("A `.pdiparams` belongs to a program, and this model did not come from a program's file.")
+    if source.is_encoded:
+        raise ConversionError(
+            "This model's program is fused for the XPU, and holds the scales of its int16 weights. Convert and "
+            "fine-tune the unfused program, and run Paddle-Lite's optimizer on the result."
+        )
+    if lost := [o.name for o in source.records if o.name not in tensors or tensors[o.name].shape != o.shape]:
+        raise ConversionError(
+            printable(
+                f"The program needs {lost}, whose layers were replaced or resized. Only new values fit an old program: "
+                "write a `.pdparams` and export the changed model from Paddle."
+            )
+        )
+    return [tensors[outline.name] for outline in source.records]

@@ -1,0 +1,93 @@
+"""What a model keeps of its PyTorch graph: the names of its tensors, and the operators that carry a range."""
+
+import itertools
+import re
+from typing import Any
+
+from converters.graph.dataflow import number
+from converters.graph.nodes import Graph, Node, Ref, Target, leaves, stem, substitute
+from converters.graph.units import Unit
+from converters.ops.registry import OPERATORS, pure_form
+from converters.provenance import Source, Step
+
+_KEEPS = re.compile(r"_?(adaptive_)?(avg|max)_pool\dd|_?upsample_nearest.*|clone|identity")
+_MAX_NODES = 1_000_000
+"""Modules that each call the next one twice make few nodes run very often."""
+
+
+def _step(op: str, args: tuple, kwargs: Any, outputs: tuple[str, ...]) -> Step | None:
+    inputs = tuple(leaf.name for leaf in leaves(args[:1]) if isinstance(leaf, Ref))
+    operand = number(args[1]) if len(args) == 2 or (len(args) == 3 and args[2] == 1) else None
+    if not inputs or not outputs or op not in OPERATORS:
+        return None
+    if op in ("cat", "concat", "concatenate", "stack"):
+        return Step("concat", inputs, outputs)
+    if op in ("relu", "relu6") or (op == "hardtanh" and args[1:2] == (0,)):
+        return Step("unsigned", inputs, outputs)
+    if OPERATORS[op].view or _KEEPS.fullmatch(op):
+        return Step("keep", inputs, outputs if OPERATORS[op].view else outputs[:1])
+    if op == "neg":
+        return Step("affine", inputs, outputs, -1.0)
+    if operand and not kwargs:
+        lines = {"mul": (operand, 0), "div": (1 / operand, 0), "add": (1, operand), "sub": (1, -operand)}
+        return Step("affine", inputs, outputs, *lines[op]) if op in lines else None
+    return None
+
+
+class _Flattening:
+    """Follows `forward` through its calls, and numbers each value that it computes."""
+
+    def __init__(self, root: Unit) -> None:
+        self.paths = {unit: ".".join(path) for path, unit in root.walk()}
+        self.steps: list[Step] = []
+        self.tensors: dict[str, str] = {}
+        self.layers: dict[str, str] = {}
+        self.serials, self.visits = itertools.count(), itertools.count()
+
+    def run(self, graph: Graph, values: dict[str, Any], path: str) -> Any:
+        def resolve(part: Any) -> Any:
+            return substitute(part, lambda leaf: values.get(leaf.name) if isinstance(leaf, Ref) else leaf)
+
+        def bind(target: Target, value: Any) -> None:
+            if not isinstance(target, str):
+                fits = isinstance(value, tuple) and len(value) == len(target)
+                for pair in zip(target, value if fits else [None] * len(target), strict=True):
+                    bind(*pair)
+                return
+            values[target] = Ref(f"%{next(self.serials)}") if value is None else value
+            if isinstance(values[target], Ref) and (name := stem(target)) and not re.fullmatch(r"_\d+", name):
+                self.tensors[f"{path}.{name}" if path else name] = values[target].name
+                self.tensors.setdefault(name, values[target].name)
+
+        for node in itertools.takewhile(lambda _: next(self.visits) < _MAX_NODES, graph.nodes):
+            if node.op == "call":
+                bind(node.target, self._call(node, resolve(node.args[1:]), resolve(tuple(node.kwargs.values()))))
+                first = next(leaves(resolve(substitute(node.target, Ref))), None)
+                if isinstance(first, Ref) and node.args[0].module in self.paths:
+                    self.layers[self.paths[node.args[0].module]] = first.name
+            else:
+                bind(node.target, None)
+                outputs = tuple(values[name].name for name in leaves(node.target))
+                args = () if node.blocks else resolve(node.args)
+                self.steps += filter(None, [_step(pure_form(node.op), args, node.kwargs, outputs)])
+        return resolve(graph.output)
+
+    def _call(self, node: Node, args: tuple, named: tuple) -> Any:
+        callee = node.args[0]
+        if (graph := callee.module.methods.get(callee.method)) is None:
+            return None
+        given = {**graph.defaults, **dict(zip(graph.inputs, args, strict=False))}
+        return self.run(graph, given | dict(zip(node.kwargs, named, strict=True)), self.paths.get(callee.module, ""))
+
+
+def describe(root: Unit) -> Source:
+    """A table lists the inputs, the layers' results, and those of the root's own tensors that are neither."""
+    flat, forward = _Flattening(root), root.methods.get("forward", Graph((), (), None))
+    inputs = {stem(name): name for name in forward.inputs}
+    flat.run(forward, {name: Ref(name) for name in forward.inputs}, "")
+    shown = flat.layers | inputs
+    taken, own = set(shown.values()), {stem(name) for node in forward.nodes for name in leaves(node.target)}
+    listed = {*shown, *(name for name in own & flat.tensors.keys() if flat.tensors[name] not in taken)}
+    return Source(
+        "torch", steps=tuple(flat.steps), names=tuple((flat.tensors | shown).items()), listed=frozenset(listed)
+    )
