@@ -9,37 +9,53 @@ from converters.formats import read_checkpoint
 if TYPE_CHECKING:
     from converters.export.onnx import export_onnx
     from converters.export.weights import export_weights
+    from converters.int8.calibration import int8_weights, quantize
+    from converters.int8.report import rounding_errors
+    from converters.int8.scales import Scale, int8_scales
     from converters.loading import load_model
     from converters.model import Model
     from converters.ops.registry import register_operator
+    from converters.saving import save_model
     from converters.weights import load_weights
 
 __all__ = [
     "ConversionError",
     "Model",
+    "Scale",
     "export_onnx",
     "export_weights",
+    "int8_scales",
+    "int8_weights",
     "load_model",
     "load_weights",
+    "quantize",
     "read_checkpoint",
     "register_operator",
+    "rounding_errors",
+    "save_model",
 ]
 
 # Imported on first use: JAX costs seconds and 200 MB, and reading a file does not need it.
 _NEED_JAX = {
-    "Model": "converters.model",
-    "export_onnx": "converters.export.onnx",
-    "export_weights": "converters.export.weights",
-    "load_model": "converters.loading",
-    "load_weights": "converters.weights",
-    "register_operator": "converters.ops.registry",
+    "Model": "model",
+    "Scale": "int8.scales",
+    "export_onnx": "export.onnx",
+    "export_weights": "export.weights",
+    "int8_scales": "int8.scales",
+    "int8_weights": "int8.calibration",
+    "load_model": "loading",
+    "load_weights": "weights",
+    "quantize": "int8.calibration",
+    "register_operator": "ops.registry",
+    "rounding_errors": "int8.report",
+    "save_model": "saving",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _NEED_JAX:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_NEED_JAX[name]), name)
+    return getattr(importlib.import_module(f"{__name__}.{_NEED_JAX[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,5 +1,6 @@
 """A model as a tree of plain text."""
 
+import collections
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,6 +47,21 @@ def _lines(node: Any, indent: str) -> Iterator[str]:
         yield from _lines(fields[name], indent + below)
 
 
-def tree(model: nnx.Module) -> str:
+def _title(model: nnx.Module) -> str:
     count = sum(param.size for param in jax.tree.leaves(nnx.state(model, nnx.Param)))
-    return "\n".join([printable(f"{_describe(model)}, {count:,} parameters"), *_lines(model, "")])
+    return printable(f"{_describe(model)}, {count:,} parameters")
+
+
+def tree(model: nnx.Module) -> str:
+    return "\n".join([_title(model), *_lines(model, "")])
+
+
+def summary(model: nnx.Module) -> list[str]:
+    """How many layers of each kind the graphs call. What lies inside a layer does not count."""
+    containers = (module for _, module in nnx.iter_modules(model) if isinstance(module, GraphModule))
+    children = {id(child): child for container in containers for child in vars(container).values()}
+    layers = (
+        child for child in children.values() if isinstance(child, nnx.Module) and not isinstance(child, GraphModule)
+    )
+    counts = collections.Counter(type(layer).__name__ for layer in layers)
+    return [_title(model), *(f"{count:5} {kind}" for kind, count in counts.most_common())]

@@ -1,5 +1,6 @@
 """`load_model`: a file or a live module goes through a front end and the passes, and is assembled."""
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from converters.frontends.torch import archives
 from converters.graph.units import Unit
 from converters.model import Model
 from converters.passes import run_passes
+from converters.saving import find_saved, read_saved
 from converters.weights.sources import framework_of
 
 
@@ -35,7 +37,7 @@ def load_model(
 
     Args:
       source: a TorchScript or `torch.export` file; the program, weights, prefix or folder of a Paddle inference model;
-        or a live module or `ExportedProgram`. Only a live one needs its framework.
+        a folder from `save_model`; or a live module or `ExportedProgram`. Only a live one needs its framework.
       *example_inputs: what to call a live module with, to capture it.
       example_kwargs: likewise, by name.
       outputs: a layer's path or a tensor's name, or a list of them, to return instead of the model's own outputs.
@@ -51,24 +53,41 @@ def load_model(
     Raises:
       ConversionError: if the source is damaged, holds only weights, or uses operators that are not supported.
     """
-    if isinstance(source, str | os.PathLike):
-        root = _read(Path(source).expanduser())
+    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+    if path and (manifest := find_saved(path)):
+        if outputs is not None or not fuse or static_batchnorm:
+            raise ConversionError(
+                "`outputs`, `fuse` and `static_batchnorm` apply when converting, not to a saved model."
+            )
+        model = _open_saved(manifest, rngs)
     else:
-        root = _capture(source, example_inputs, dict(example_kwargs or {}))
-    run_passes(root, outputs=outputs, fuse=fuse, static_batchnorm=static_batchnorm)
-    model = assemble(root, nnx.Rngs(dropout=0) if rngs is None else rngs)
+        root = _read(path) if path else _capture(source, example_inputs, dict(example_kwargs or {}))
+        with blaming(path, keeps_refusals=True) if path else contextlib.nullcontext():
+            run_passes(root, outputs=outputs, fuse=fuse, static_batchnorm=static_batchnorm)
+            model = assemble(root, nnx.Rngs(dropout=0) if rngs is None else rngs)
     options = {name: value for name, value in (("dtype", dtype), ("precision", precision)) if value is not None}
     model.set_attributes(deterministic=True, use_running_average=True, **options, raise_if_not_found=False)
     return model
 
 
+def _open_saved(manifest: Path, rngs: nnx.Rngs | None) -> Model:
+    with blaming(manifest):
+        model = read_saved(manifest)
+    for _, node in nnx.iter_graph(model) if rngs is not None else ():
+        if isinstance(node, nnx.RngKey):
+            node.set_value(rngs["dropout"]())
+    return model
+
+
 def _read(path: Path) -> Unit:
     with blaming(path):
-        program = (found := paddle_model.find_program(path)) and paddle_model.read_program(found)
-        if not program and not path.is_dir() and container_of(path) == "zip" and (root := archives.read(path)):
+        if found := paddle_model.find_program(path):
+            program = paddle_model.read_program(found)
+        elif not path.is_dir() and container_of(path) == "zip" and (root := archives.read(path)):
             return root
-    if program:
-        return paddle.convert(program)
+    if found:
+        with blaming(path, keeps_refusals=True):
+            return paddle.convert(program)
     raise ConversionError(
         printable(
             f"{path} holds only weights ({read_checkpoint(path).format}), and not the code that uses them. Write the "

@@ -1,6 +1,7 @@
 """The Flax module that a converted model is made of."""
 
 import functools
+import html
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from converters.display import tree
 from converters.errors import printable
 from converters.graph.nodes import Graph
 from converters.ops.dtypes import narrow
+from converters.provenance import Source
 from converters.runtime.executor import Frame, GraphModule, Run, to_arrays
 from converters.runtime.handles import nested_map, wrap
 from converters.runtime.variables import Path
@@ -27,6 +29,8 @@ class Model(GraphModule):
     Call it with the source's inputs, in the source's layout. Its submodules are attributes under the source's names;
     numbered ones are also items, as in `model.layer1[0]`. A scripted model's other methods are methods here too.
     """
+
+    _source: Source
 
     def __init__(
         self,
@@ -128,3 +132,6 @@ class Model(GraphModule):
         return tree(self)
 
     __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(tree(self))}</pre>"

@@ -1,8 +1,9 @@
 """Differentiable Flax NNX modules that mirror the fused operators of PyTorch and Paddle."""
 
+from fusedops import mmdnn, quant
 from fusedops.attention import MultiHeadAttention
 from fusedops.batchnorm import BatchNorm, StaticBatchNorm
 from fusedops.ragged import Ragged
 from fusedops.recurrent import GRU, LSTM, SimpleRNN
 
-__all__ = ["GRU", "LSTM", "BatchNorm", "MultiHeadAttention", "Ragged", "SimpleRNN", "StaticBatchNorm"]
+__all__ = ["GRU", "LSTM", "BatchNorm", "MultiHeadAttention", "Ragged", "SimpleRNN", "StaticBatchNorm", "mmdnn", "quant"]

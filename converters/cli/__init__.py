@@ -2,6 +2,7 @@
 
 import typer
 
+from converters.cli.convert import convert
 from converters.cli.demo import demo
 from converters.cli.inspect import inspect
 from converters.cli.terminal import plain_errors
@@ -13,5 +14,5 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for command in (demo, inspect):
+for command in (demo, inspect, convert):
     app.command()(plain_errors()(command))

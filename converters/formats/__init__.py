@@ -52,11 +52,16 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
 
 
 @contextlib.contextmanager
-def blaming(path: Path) -> Iterator[None]:
-    """Turns whatever goes wrong with a file into a `ConversionError` that names it."""
+def blaming(path: Path, keeps_refusals: bool = False) -> Iterator[None]:
+    """Turns whatever goes wrong with a file into a `ConversionError` that names it.
+
+    With `keeps_refusals`, a `ConversionError` is about a sound file's model, and only gains the name.
+    """
     try:
         yield
     except ConversionError as error:
+        if keeps_refusals:
+            raise ConversionError(f"{printable(str(path))}: {error}") from error.__cause__
         raise ConversionError(printable(f"Cannot read {path}: {str(error).rstrip('.')}.")) from error.__cause__
     except OSError as error:
         raise ConversionError(printable(f"Cannot read {path}: {error.strerror or error}.")) from error

@@ -68,7 +68,10 @@ class Run:
 
 
 def follow(module: Any, path: Path) -> Any:
+    """Goes only through modules' own members, as a path may come from a file."""
     for name in path:
+        if not isinstance(module, nnx.Module) or (hasattr(type(module), name) and name not in vars(module)):
+            raise AttributeError(name)
         module = module[int(name)] if isinstance(module, nnx.List) else getattr(module, name)
     return module
 
@@ -164,7 +167,7 @@ class Frame:
                 return Frame(self.run, module, self.path + callee.module).call(callee.method, args, kwargs)
             if isinstance(module, nnx.Dropout) and module.deterministic:
                 return args[0]  # the same tensor, as in PyTorch: a later write reaches both names
-            function = module if callee.method.startswith("forward") else getattr(module, callee.method)
+            function = module if callee.method.startswith("forward") else _method(module, callee.method)
             if callee.channel_axis is None:
                 result = wrap(function(*to_arrays(args), **to_arrays(kwargs)))
             else:
@@ -270,6 +273,13 @@ CONTROL = {
     "tapped": Frame._tapped,
 }
 """The nodes that need more than their arguments."""
+
+
+def _method(module: Any, name: str) -> Any:
+    """A scripted model may call any method of a submodule, and the user may have replaced that."""
+    if name.startswith("_") or hasattr(nnx.Module, name) or not hasattr(module, name):
+        raise ConversionError(printable(f"it calls `{name}`, which this {type(module).__name__} does not offer"))
+    return getattr(module, name)
 
 
 def _precision(precision: Any) -> contextlib.AbstractContextManager:

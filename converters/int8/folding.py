@@ -1,0 +1,75 @@
+"""Folds each batch norm into the layer before it, where the graphs show that this changes nothing."""
+
+import collections
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from converters.graph.dataflow import Dataflow
+from converters.graph.nodes import Callee, leaves
+from converters.layers import Identity
+from converters.layouts import walk
+from converters.model import Model
+from converters.provenance import Spare
+from converters.runtime.executor import follow
+from converters.runtime.variables import Member, Weight, origin_of
+from fusedops import StaticBatchNorm
+from fusedops.batchnorm import Normalization
+
+
+def fold_batch_norms(model: Model, ranks: dict[int, set[int]], skipped: Collection[int]) -> None:
+    """In place. `ranks` has the numbers of axes that each layer's input was seen with, by the layer's id."""
+    for owner, layer, norm_call in list(_pairs(model)):
+        norm, axis = follow(owner, norm_call.module), norm_call.channel_axis
+        # A linear layer's features are last, and an unbatched convolution's are first.
+        is_aligned = axis == 1 and ranks.get(id(layer)) == {layer.kernel.ndim}
+        if is_aligned and id(layer) not in skipped and id(norm) not in skipped and norm.axis == -1:
+            setattr(follow(owner, norm_call.module[:-1]), norm_call.module[-1], _fold(layer, norm))
+
+
+def _pairs(model: Model) -> Iterator[tuple[Model, Any, Callee]]:
+    """Each layer whose only call feeds only the only call of a batch norm, and whose weights nothing else reads."""
+    containers = [module for _, module in nnx.iter_modules(model) if isinstance(module, Model)]
+    uses = collections.Counter(id(node) for _, node in walk(model) if isinstance(node, nnx.Variable))
+    for owner in containers:
+        for leaf in leaves(tuple(graph for _, graph in owner._methods)):
+            match leaf:
+                case Callee(path) | Member(path):
+                    uses[id(follow(owner, path))] += 1
+                case Weight(paths):
+                    uses.update(id(follow(owner, path)) for path in paths)
+
+    def is_private(module: nnx.Module) -> bool:
+        return all(uses[id(node)] == 1 for _, node in walk(module) if isinstance(node, nnx.Module | nnx.Variable))
+
+    for owner in containers:
+        for flow in (Dataflow(graph) for _, graph in owner._methods):
+            for node in flow.graph.nodes:
+                before = flow.producer(node.args[1], "call") if node.op == "call" and len(node.args) == 2 else None
+                if before is None or flow.only_user(before) is not node:
+                    continue
+                layer, norm = (follow(owner, call.args[0].module) for call in (before, node))
+                fits = isinstance(layer, nnx.Linear | nnx.Conv | nnx.ConvTranspose) and isinstance(norm, Normalization)
+                if fits and is_private(layer) and is_private(norm):
+                    yield owner, layer, node.args[0]
+
+
+def _fold(layer: Any, norm: Normalization) -> Identity:
+    """Changes `layer`. What takes the norm's place holds the tensors that make the source's norm do nothing."""
+    folded = StaticBatchNorm.fold_into(norm, layer)  # type: ignore[arg-type]
+    layer.kernel.set_value(folded.kernel[...])
+    neutral = [(norm.mean, 0), (norm.var, 1 - norm.epsilon), (norm.scale, 1)]
+    if layer.bias is None:
+        layer.bias, layer.use_bias = nnx.data(folded.bias if norm.bias is None else norm.bias), True
+    else:
+        neutral.append((norm.bias, 0))
+    layer.bias.set_value(jnp.asarray(folded.bias[...], layer.bias.dtype))
+    identity, spare = Identity(), list(vars(norm).get("_spare", ()))
+    for variable, value in neutral:
+        if variable is not None and (origin := origin_of(variable)):
+            spare.append(Spare.of(origin.name, origin.layout.to_source(np.full(variable.shape, value, origin.dtype))))
+    identity._spare = tuple(spare)  # type: ignore[attr-defined]
+    return identity

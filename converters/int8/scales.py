@@ -1,0 +1,129 @@
+"""`int8_scales`: the scales of the weights, and those that follow from the given ones."""
+
+import difflib
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from flax import nnx
+from jaxtyping import ArrayLike, Float
+
+from converters.errors import ConversionError, printable
+from converters.export.weights import Entry, entries
+from converters.int8.kernels import Kernel, kernels_in_code, kernels_of
+from converters.model import Model
+from converters.provenance import Source, Step
+
+
+class Scale(NamedTuple):
+    """One over the largest magnitude: once for an activation, and for each output channel of a weight."""
+
+    values: Float[np.ndarray, " channels"]
+    unsigned: bool = False
+
+
+class ScaleTable(dict[str, Scale]):
+    def to_json(self) -> str:
+        """An object that has `{"scale": [...], "unsigned": false}` for each name."""
+        return json.dumps({name: {"scale": s.values.tolist(), "unsigned": s.unsigned} for name, s in self.items()})
+
+
+class _Range(NamedTuple):
+    scale: float
+    unsigned: bool = False
+
+
+def int8_scales(model: Model, given: Mapping[str, ArrayLike | Scale] | None = None) -> ScaleTable:
+    """Works out the int8 scale of every tensor that it can, under the source's names.
+
+    Args:
+      model: from `load_model`. The scales of the weights are for their present values.
+      given: one over the largest magnitude of some activations, each under an input's name, a layer's path or a
+        tensor's name. They are added to the `out_threshold` attributes of a Paddle program.
+
+    Returns:
+      A dict of `Scale(values, unsigned)`, which has a method `to_json()`.
+    """
+    source, given = source_of(model), given or {}
+    names, weights = dict(source.names), weight_kernels(model, source)
+    ranges = {name: _Range(1 / largest) for name, largest in source.thresholds if 0 < largest < math.inf}
+    for name, scale in given.items():
+        if name not in names:
+            close = difflib.get_close_matches(name, source.listed, 5, 0.4) or sorted(source.listed)[:10]
+            raise ConversionError(printable(f"`given` has {name!r}, which the model never computes. It has {close}."))
+        ranges[names[name]] = _checked(name, scale)
+    _propagate(source.steps, ranges)
+    shown = (
+        (name, ranges[key]) for name, key in names.items() if key in ranges and (name in source.listed or name in given)
+    )
+    table = ScaleTable({name: Scale(np.array([scale]), unsigned) for name, (scale, unsigned) in shown})
+    table.update({name: Scale(joined_scales(kernels)) for name, (_, kernels) in weights.items()})
+    return table
+
+
+def source_of(model: Model) -> Source:
+    if not isinstance(model, Model) or "_source" not in vars(model):
+        raise TypeError(f"`model` must be a whole model from `load_model`, but is a {type(model).__name__} on its own.")
+    return model._source
+
+
+def weight_kernels(model: Model, source: Source) -> dict[str, tuple[Entry, list[Kernel]]]:
+    """Each source tensor that has scales, with the kernel of each of its pieces."""
+    kernels = {
+        id(kernel.variable): kernel
+        for _, module in nnx.iter_modules(model)
+        for kernel in (kernels_in_code(module) if isinstance(module, Model) else kernels_of(module))
+    }
+    return {
+        name: (entry, [kernels[id(piece.variable)] for piece in entry.pieces])
+        for name, entry in entries(model, source.framework).items()
+        if entry.spelling is None and all(id(piece.variable) in kernels for piece in entry.pieces)
+    }
+
+
+def joined_scales(kernels: Iterable[Kernel]) -> np.ndarray:
+    return np.concatenate([np.asarray(kernel.scales()) for kernel in kernels])
+
+
+def _checked(name: str, scale: ArrayLike | Scale) -> _Range:
+    values, unsigned = scale if isinstance(scale, Scale) else (scale, False)
+    if np.size(values) != 1 or not 0 < (value := float(np.ravel(values)[0])) < math.inf:
+        raise ValueError(printable(f"The scale of {name!r} must be one positive, finite number, but is {values}."))
+    return _Range(value, unsigned)
+
+
+def _propagate(steps: Sequence[Step], ranges: dict[str, _Range]) -> None:
+    for name in (name for step in steps if step.kind == "unsigned" for name in step.outputs if name in ranges):
+        ranges[name] = ranges[name]._replace(unsigned=True)
+    for _ in range(len(steps) + 1):  # a range travels at least one step backward in each round
+        before = dict(ranges)
+        for step in steps:
+            if step.inputs and step.outputs:
+                ranges |= _follow(step, ranges)
+        if ranges == before:
+            return
+
+
+def _follow(step: Step, ranges: Mapping[str, _Range]) -> dict[str, _Range]:
+    before, after = ranges.get(step.inputs[0]), ranges.get(step.outputs[0])
+    match step.kind:
+        case "keep" if before:
+            return dict.fromkeys(step.outputs, before)
+        case "keep" if after:
+            return {step.inputs[0]: after}
+        case "concat" if after:
+            return {name: ranges.get(name, after)._replace(scale=after.scale) for name in step.inputs}
+        case "affine" if abs(step.factor) < 1e-6:
+            return {}
+        case "affine" if before and not after:
+            return {step.outputs[0]: _mapped(before, step.factor, step.offset)}
+        case "affine" if after and not before:
+            return {step.inputs[0]: _mapped(after, 1 / step.factor, -step.offset / step.factor)}
+    return {}
+
+
+def _mapped(known: _Range, factor: float, offset: float) -> _Range:
+    ends = [factor * end / known.scale + offset for end in (0 if known.unsigned else -1, 1)]
+    return _Range(1 / max(map(abs, ends)), min(ends) >= 0)

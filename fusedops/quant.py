@@ -1,0 +1,58 @@
+"""Rounding to int8, in floating point and with a gradient, so that a model can be trained through it.
+
+A scale is one over the largest magnitude, so `x * scale` lies in [-1, 1]. That range has 127 steps on each side of zero,
+or, if unsigned, 255 above it. A scale of 0 marks a channel that is all zero.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Integer
+
+from fusedops.kernels.devices import accumulator
+
+__all__ = ["fake_quantize", "scale_of", "to_int8"]
+
+
+def scale_of(x: Float[ArrayLike, "*shape"], axis: int | None = None) -> Float[Array, "..."]:
+    """One scale for all of `x`, or one for each index of `axis`, shaped to broadcast against `x`. It has no gradient.
+
+    >>> scale_of(jnp.array([[0.5, 0.0], [-2.0, 0.0]]), axis=1).tolist()
+    [[0.5, 0.0]]
+    """
+    x = jnp.asarray(x)
+    others = None if axis is None else [other for other in range(x.ndim) if other != range(x.ndim)[axis]]
+    peak = jnp.abs(jax.lax.stop_gradient(x)).max(others, keepdims=axis is not None, initial=0)
+    inverse = 1 / peak.astype(accumulator(x.dtype))
+    return jnp.where(jnp.isinf(inverse), 0, inverse)
+
+
+def _steps(x: Array, scale: ArrayLike, unsigned: ArrayLike) -> tuple[Array, Array, Array]:
+    """How many steps make 1, the nearest step to `x`, and the nearest within the range."""
+    scale, most = jnp.asarray(scale), jnp.where(unsigned, 255, 127)
+    if scale.ndim not in (0, x.ndim) or any(size not in (1, full) for size, full in zip(scale.shape, x.shape)):  # noqa: B905
+        raise ValueError(f"`scale` must be a number or have the axes of `x`, {x.shape}, but has shape {scale.shape}.")
+    per_unit = scale.astype(accumulator(x.dtype)) * most
+    nearest = jnp.round(x * per_unit)
+    return per_unit, nearest, jnp.clip(nearest, jnp.where(unsigned, 0, -most), most)
+
+
+def to_int8(x: Float[ArrayLike, "*shape"], scale: ArrayLike, *, unsigned: bool = False) -> Integer[Array, "*shape"]:
+    """The nearest integers, as int8 or uint8. Ties go to the even one, and values out of range to its ends.
+
+    >>> to_int8(jnp.array([-3.0, 0.5, 2.0]), 0.5).tolist()
+    [-127, 32, 127]
+    """
+    return _steps(jnp.asarray(x), scale, unsigned)[2].astype(jnp.uint8 if unsigned else jnp.int8)
+
+
+def fake_quantize(
+    x: Float[ArrayLike, "*shape"], scale: ArrayLike, *, unsigned: Bool[ArrayLike, ""] = False
+) -> Float[Array, "*shape"]:
+    """What `to_int8(x, scale)` stands for, in the dtype of `x`.
+
+    The gradient passes straight through the rounding, and is zero where `x` is out of range. `scale` gets none.
+    """
+    x = jnp.asarray(x)
+    per_unit, nearest, kept = jax.lax.stop_gradient(_steps(x, scale, unsigned))
+    rounded = (kept / jnp.where(per_unit == 0, 1, per_unit)).astype(x.dtype)
+    return rounded + jnp.where(nearest == kept, x - jax.lax.stop_gradient(x), 0)
