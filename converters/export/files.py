@@ -25,7 +25,10 @@ def replacing(path: Path) -> Iterator[Path]:
     """Gives a file to write. It takes the place of `path` in one step, once it is whole and on the disk."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
+        partial.touch()
+        mode = partial.stat().st_mode
         yield partial
+        partial.chmod(mode)  # safetensors makes a file that only its owner can read
         with partial.open("rb+") as written:
             os.fsync(written.fileno())
         partial.replace(path)

@@ -40,7 +40,7 @@ class Entry:
     def join(self, arrays: list[np.ndarray]) -> np.ndarray:
         """From one array for each piece, laid out as its Variable."""
         parts = [piece.layout.to_source(array) for piece, array in zip(self.pieces, arrays, strict=True)]
-        return np.concatenate(parts, self.pieces[0].part.axis) if len(parts) > 1 else np.array(parts[0], order="C")
+        return np.array(np.concatenate(parts, self.pieces[0].part.axis) if len(parts) > 1 else parts[0], order="C")
 
 
 def export_weights(
@@ -88,7 +88,7 @@ def _values(name: str, entry: Entry) -> dict[str, np.ndarray]:
 
 def _cast(name: str, array: np.ndarray, dtype: str) -> np.ndarray:
     with np.errstate(over="ignore"):
-        cast = array.astype(dtype, copy=False)
+        cast = array.astype(dtype, order="C", copy=False)  # safetensors would write any other order as it lies
     if cast is not array and (np.isfinite(cast) != np.isfinite(array)).any():
         raise ConversionError(printable(f"{name!r} now has values that do not fit in the source's {dtype}."))
     return cast
@@ -138,27 +138,33 @@ def _by_origin(name: str, held: list[tuple[nnx.Variable, Origin]]) -> Entry:
     return Entry([pieces[part] for part in sorted(pieces)], origin.dtype, origin.is_constant)
 
 
+def _slots(module: nnx.Module, framework: Framework) -> list[Slot]:
+    """Projections that fusion moved into attention go by the names that they had."""
+    moved = [
+        slot.under(f"{prefix}{name}.")
+        for prefix, node in walk(module)
+        for name, _ in getattr(node, "_moved", ())
+        for slot in module_slots(getattr(node, name), framework)
+    ]
+    taken = {id(variable) for slot in moved for variable in slot.variables}
+    return moved + [slot for slot in module_slots(module, framework) if taken.isdisjoint(map(id, slot.variables))]
+
+
 def _by_table(module: nnx.Module, framework: Framework) -> Iterator[tuple[str, Entry]]:
-    loaded, moved = collections.defaultdict[str, list[tuple[str, tuple[Outline, ...]]]](list), dict[str, str]()
+    loaded = collections.defaultdict[str, list[tuple[str, tuple[Outline, ...]]]](list)
     for prefix, node in walk(module):
-        fields = vars(node) if isinstance(node, nnx.Module) else {}
-        moved |= {f"{prefix}{'.'.join(path)}.": f"{prefix}{name}." for name, path in fields.get("_moved", ())}
-        record: Loaded | None = fields.get("_loaded")
+        record: Loaded | None = getattr(node, "_loaded", None)
         for slot_name, form, outlines in record.slots if record and record.framework == framework else ():
             loaded[prefix + slot_name].append((form, tuple(o._replace(name=prefix + o.name) for o in outlines)))
 
-    for slot in module_slots(module, framework):
-        if not _is_new(slot):
-            continue
+    for slot in filter(_is_new, _slots(module, framework)):
         count = len(slot.variables)
         pieces = [Piece(variable, slot.layout, Part(0, i, count)) for i, variable in enumerate(slot.variables)]
         for form, outlines in loaded[slot.name]:
             spelling = (form, outlines, slot.output_axis) if len(outlines) > 1 else None
             yield outlines[0].name, Entry(pieces, outlines[0].dtype, spelling=spelling)
-        if not loaded[slot.name]:
-            owner, dot, leaf = slot.name.rpartition(".")
-            for name in (moved.get(owner + dot, owner + dot) + leaf, *slot.twins):
-                yield name, Entry(pieces, slot.variables[0].get_value().dtype.name)
+        for name in () if loaded[slot.name] else (slot.name, *slot.twins):
+            yield name, Entry(pieces, slot.variables[0].get_value().dtype.name)
 
 
 def _is_new(slot: Slot) -> bool:

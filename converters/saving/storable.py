@@ -31,12 +31,13 @@ _EXAMPLES: dict[Any, Callable[[Any, nnx.Rngs], Any]] = {
     layers.PaddedConv: lambda cls, rngs: cls(1, 1, 1, margins=(), mode="", rngs=rngs),
     fluid.FluidGRU: lambda cls, rngs: cls(1, 1, origin_mode=False, **_FLUID, rngs=rngs),
     fluid.FluidLSTM: lambda cls, rngs: cls(1, 1, peepholes=False, **_FLUID, rngs=rngs),
+    mmdnn.MMDNN: lambda cls, rngs: cls(2, rngs=rngs),
     nnx.Dropout: lambda cls, rngs: cls(0.0),
     **dict.fromkeys([layers.Identity, nnx.Sequential], lambda cls, rngs: cls()),
     **dict.fromkeys([nnx.Conv, nnx.ConvTranspose], lambda cls, rngs: cls(1, 1, 1, rngs=rngs)),
     **dict.fromkeys(
         [nnx.BatchNorm, nnx.LayerNorm, nnx.RMSNorm, nnx.InstanceNorm, fusedops.BatchNorm, fusedops.StaticBatchNorm,
-         mmdnn.SearchAttention, mmdnn.MatchConvTopk, mmdnn.MMDNN],
+         mmdnn.SearchAttention, mmdnn.MatchConvTopk],
         lambda cls, rngs: cls(1, rngs=rngs),
     ),
     **dict.fromkeys(

@@ -1,0 +1,211 @@
+"""`save_model`, and `load_model` of its folders."""
+
+import errno
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import stored
+from flax import nnx
+from parity import DATA, assert_close
+
+from converters import ConversionError, export_weights, load_model, quantize, save_model
+from converters.saving.storable import MODULES, example
+
+FIXTURES = sorted((DATA / "saved").iterdir())
+
+
+@pytest.fixture
+def model():
+    return load_model(stored.read("traced")[0])
+
+
+def contents(model):
+    graph, state = nnx.split(model)
+    leaves = (
+        jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x for x in jax.tree.leaves(state)
+    )
+    return graph, jax.tree.structure(state), [(x.dtype, x.shape, np.asarray(x).tobytes()) for x in leaves]
+
+
+@nnx.jit
+def train_step(model, optimizer, inputs):
+    def loss(model):
+        return sum((y**2).mean() for y in jax.tree.leaves(model(*inputs)) if jnp.issubdtype(y.dtype, jnp.floating))
+
+    value, gradients = nnx.value_and_grad(loss)(model)
+    optimizer.update(model, gradients)
+    return value
+
+
+def losses(model, inputs, optimizer=None, steps=2):
+    optimizer = optimizer or nnx.Optimizer(model, optax.sgd(1e-2), wrt=nnx.Param)
+    model.train()
+    return [float(train_step(model, optimizer, inputs)) for _ in range(steps)]
+
+
+@pytest.mark.parametrize("kind", stored.MODELS)
+def test_everything_comes_back(tmp_path, rng, kind):
+    model = stored.perturb(load_model(stored.read(kind)[0], dtype=jnp.bfloat16, precision=jax.lax.Precision.HIGH), rng)
+    save_model(model, tmp_path / "é [1]")
+    again = load_model(tmp_path / "é [1]")
+    assert contents(again) == contents(model)
+    framework = "torch" if kind in ("traced", "exported") else "paddle"
+    assert_close(export_weights(again, framework), export_weights(model, framework), 0)
+
+
+def test_a_new_process_goes_on_training(tmp_path):
+    """Without the source's frameworks. The two runs compile the same programs, so they agree to the last bit."""
+    models = {kind: load_model(stored.read(kind)[0]) for kind in ("traced", "ProgramDesc", "MMDNN")}
+    models["exported"] = quantize(load_model((case := stored.read("exported"))[0]), [case[1]])
+    for kind, model in models.items():
+        save_model(model, tmp_path / kind)
+    code = f"""
+import sys
+sys.modules.update(torch=None, paddle=None)
+import conftest, stored, test_saving as here
+print([here.losses(here.load_model(f"{{sys.argv[1]}}/{{kind}}"), stored.read(kind)[1]) for kind in {list(models)}])
+"""
+    folders = os.pathsep.join(map(str, Path(__file__).parents[:2]))
+    child = subprocess.run(
+        [sys.executable, "-c", code, tmp_path],
+        env=os.environ | {"PYTHONPATH": folders},
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    expected = [losses(model, stored.read(kind)[1]) for kind, model in models.items()]
+    assert json.loads(child.stdout) == expected
+    assert all(second < first for first, second in expected)
+
+
+@pytest.mark.parametrize("folder", FIXTURES, ids=lambda folder: folder.name)
+def test_what_earlier_versions_saved_still_opens(folder):
+    """`io.npz` has PyTorch's outputs for two successive calls, and its state dict. See `scripts/make_saved_fixture.py`."""
+    model, io = load_model(folder), np.load(folder / "io.npz")
+    assert_close(export_weights(model, "torch"), {name[6:]: io[name] for name in io if name.startswith("state.")}, 0)
+    for call in range(2):
+        assert_close(nnx.jit(lambda model: model(io["ids"]))(model), io[f"out.{call}"])
+    assert model.head.weight is model.embed.embedding
+
+
+def test_a_new_head_ties_modes_and_random_streams_survive(tmp_path, model):
+    rngs, shared = nnx.Rngs(3), nnx.Linear(5, 5, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(1))
+    model.fc = nnx.Sequential(
+        model.fc, nnx.gelu, nnx.Dropout(0.5, rngs=rngs), shared, nnx.BatchNorm(5, rngs=rngs), shared
+    )
+    model.train()
+    save_model(model, tmp_path)
+    again = load_model(tmp_path)
+    assert again.fc.layers[3] is again.fc.layers[5]
+    assert again.fc.layers[2].deterministic
+    again.train()
+    assert contents(again) == contents(model)
+    assert contents(load_model(tmp_path, rngs=nnx.Rngs(9)))[2] != contents(model)[2]
+
+
+def test_every_listed_type_can_be_stored(tmp_path, model):
+    def concrete(x):
+        return (
+            jax.random.key(0)
+            if jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+            else jax.device_put(np.ones(x.shape, x.dtype))
+        )
+
+    graph, state = nnx.split(nnx.Sequential(*(nnx.clone(example(cls)) for cls in MODULES.values())))
+    model.fc = nnx.merge(graph, jax.tree.map(concrete, state))
+    model.eval()
+    save_model(model, tmp_path)
+    assert contents(load_model(tmp_path))[1:] == contents(model)[1:]
+    page = (DATA.parents[1] / "docs/saving.md").read_text("utf-8")
+    inner = {"nnx.RngStream", "CellParams", "PaddedConv", "Identity", "FluidGRU", "FluidLSTM"}
+    assert not [name for name in MODULES.keys() - inner if f"`{name}`" not in page]
+
+
+class Custom(nnx.Module):
+    pass
+
+
+@pytest.mark.parametrize(("head", "named"), [(Custom(), "Custom"), (nnx.Sequential(lambda x: x), "function <lambda>")])
+def test_other_modules_are_refused_before_writing(tmp_path, model, head, named):
+    model.fc = head
+    with pytest.raises(ConversionError, match=rf"`model\.fc.*` is a {named}, .*Orbax"):
+        save_model(model, tmp_path / "new")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "model.json"])
+def test_a_foreign_folder_is_left_alone(tmp_path, model, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(ConversionError, match=f"holds '{name}', and no model from `save_model`"):
+        save_model(model, tmp_path)
+    with pytest.raises(ConversionError, match="Cannot make the folder"):
+        save_model(model, tmp_path / name)
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "{}")]
+
+
+@pytest.mark.parametrize("failing_sync", [0, 1])
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_failed_save_leaves_the_earlier_one(tmp_path, monkeypatch, model, rng, failing_sync, is_killed):
+    save_model(model, tmp_path)
+    (tmp_path / "notes.txt").write_text("mine")
+    before, files, syncs = contents(model), set(tmp_path.iterdir()), iter(range(9))
+
+    def sync(descriptor):
+        if next(syncs) == failing_sync:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", sync)
+        if is_killed:  # a killed process cleans nothing up
+            patch.setattr(Path, "unlink", lambda *args, **kwargs: None)
+        with pytest.raises(ConversionError, match="No space left"):
+            save_model(stored.perturb(model, rng), tmp_path)
+    assert contents(load_model(tmp_path)) == before
+    assert (set(tmp_path.iterdir()) == files) != is_killed
+    save_model(model, tmp_path)
+    assert contents(load_model(tmp_path)) == contents(model)
+    assert [path.stat().st_mode for path in tmp_path.iterdir()] == [(tmp_path / "notes.txt").stat().st_mode] * 3
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"version": 1', '"version": 2', "format version 2.*upgrade"),
+        ('"weights": "', '"weights": "../', "not in its folder"),
+        ('"nnx.Linear"', '"os.system"', "damaged.*os.system"),
+        ('"use_bias"', '"__class__"', "would overwrite '__class__'"),
+        ('"module": ["fc"]', '"module": ["fc", "dot_general", "__globals__"]', "has been removed or replaced"),
+        ('"module": ["fc"], "method": "forward"', '"module": ["fc"], "method": "__setattr__"', "does not offer"),
+    ],
+)
+def test_a_changed_file_is_refused(tmp_path, model, old, new, cause):
+    save_model(model, tmp_path)
+    text = (tmp_path / "model.json").read_text()
+    assert old in text
+    (tmp_path / "model.json").write_text(text.replace(old, new))
+    with pytest.raises(ConversionError, match=cause):
+        jax.eval_shape(lambda: load_model(tmp_path)(*stored.read("traced")[1]))
+
+
+def test_training_resumes_from_orbax(tmp_path, rng):
+    checkpointer = pytest.importorskip("orbax.checkpoint").StandardCheckpointer()
+    path, inputs = stored.read("traced")
+    adam = optax.adam(1e-2)
+
+    def start():
+        return (model := load_model(path)), nnx.Optimizer(model, adam, wrt=nnx.Param)
+
+    (model, optimizer), resumed = start(), start()
+    losses(model, inputs, optimizer)
+    checkpointer.save(tmp_path / "step", nnx.state((model, optimizer)))
+    checkpointer.wait_until_finished()
+    nnx.update(resumed, checkpointer.restore(tmp_path / "step", nnx.state(resumed)))
+    assert losses(resumed[0], inputs, resumed[1]) == losses(model, inputs, optimizer)
