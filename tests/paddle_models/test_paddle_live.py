@@ -7,7 +7,7 @@ from flax import nnx
 from paddle_checks import assert_matches, modules, run
 from parity import normal, randomize
 
-from converters import ConversionError, load_model
+from converters import ConversionError, export_weights, load_model
 from fusedops import GRU, BatchNorm, MultiHeadAttention, StaticBatchNorm
 
 paddle = pytest.importorskip("paddle")
@@ -39,14 +39,6 @@ class Packed(nn.Layer):
         return self.proj(weights.matmul(v).transpose([0, 2, 1, 3]).reshape([0, -1, 6]))
 
 
-def by_source_name(state):
-    """The Variables as the source has them, with the parts of a packed one joined."""
-    parts = {}
-    for _, variable in sorted(nnx.to_flat_state(state), key=lambda item: item[1].origin.part):
-        parts.setdefault(variable.origin.name, []).append(variable.origin.layout.to_source(np.asarray(variable[...])))
-    return {name: np.concatenate(arrays, -1) for name, arrays in parts.items()}
-
-
 def assert_trains_alike(layer, model, *inputs):
     layer.train()
     model.train()
@@ -60,8 +52,9 @@ def assert_trains_alike(layer, model, *inputs):
 
     gradients, outputs = nnx.jit(nnx.grad(loss, has_aux=True))(model)
     assert_matches(outputs, [y.numpy() for y in expected])
-    actual = by_source_name(gradients) | by_source_name(nnx.state(model, nnx.BatchStat))
-    wanted = {tensor.name: (tensor if tensor.stop_gradient else tensor.grad).numpy() for tensor in layer.parameters()}
+    nnx.update(model, gradients)
+    actual = export_weights(model, "paddle")  # the gradients and the moved statistics, as Paddle lays them out
+    wanted = {name: (t if t.stop_gradient else t.grad).numpy() for name, t in layer.state_dict().items()}
     assert actual.keys() == wanted.keys()
     for name, array in wanted.items():
         np.testing.assert_allclose(actual[name], array, 1e-5, 1e-5, err_msg=name, strict=True)
