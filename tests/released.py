@@ -56,19 +56,9 @@ def resnet18():
 
 
 def torch_resemblyzer():
-    """The released speaker encoder, in evaluation mode. Its own package needs audio libraries to import."""
+    """The released speaker encoder, in evaluation mode."""
     import torch
-
-    class VoiceEncoder(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.lstm = torch.nn.LSTM(40, 256, 3, batch_first=True)
-            self.linear = torch.nn.Linear(256, 256)
-
-        def forward(self, mels):
-            _, (h, _) = self.lstm(mels)
-            embedding = self.linear(h[-1]).relu()
-            return embedding / torch.norm(embedding, dim=1, keepdim=True)
+    from architectures import VoiceEncoder
 
     model, state = VoiceEncoder(), torch.load(resemblyzer(), map_location="cpu")["model_state"]
     model.load_state_dict({name: tensor for name, tensor in state.items() if not name.startswith("similarity")})
@@ -76,39 +66,9 @@ def torch_resemblyzer():
 
 
 def torch_resnet18():
-    """The released ResNet-18, in evaluation mode. timm's own class needs torchvision to import."""
+    """The released ResNet-18, in evaluation mode."""
+    from architectures import ResNet18
     from safetensors.torch import load_file
-    from torch import nn
-
-    class Block(nn.Module):
-        def __init__(self, inputs, width):
-            super().__init__()
-            stride = width // inputs
-            self.conv1, self.bn1 = nn.Conv2d(inputs, width, 3, stride, 1, bias=False), nn.BatchNorm2d(width)
-            self.conv2, self.bn2 = nn.Conv2d(width, width, 3, 1, 1, bias=False), nn.BatchNorm2d(width)
-            self.downsample = None
-            if stride > 1:
-                self.downsample = nn.Sequential(nn.Conv2d(inputs, width, 1, stride, bias=False), nn.BatchNorm2d(width))
-
-        def forward(self, x):
-            y = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
-            y += x if self.downsample is None else self.downsample(x)
-            return y.relu_()
-
-    class ResNet18(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.conv1, self.bn1 = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64)
-            self.maxpool = nn.MaxPool2d(3, 2, 1)
-            self.layer1, self.layer2, self.layer3, self.layer4 = (
-                nn.Sequential(Block(max(width // 2, 64), width), Block(width, width)) for width in (64, 128, 256, 512)
-            )
-            self.global_pool, self.fc = nn.AdaptiveAvgPool2d(1), nn.Linear(512, 1000)
-
-        def forward(self, x):
-            x = self.maxpool(self.bn1(self.conv1(x)).relu_())
-            x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
-            return self.fc(self.global_pool(x).flatten(1))
 
     model = ResNet18()
     model.load_state_dict(load_file(resnet18()))

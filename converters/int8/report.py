@@ -5,12 +5,13 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+from jaxtyping import Array
 
-from converters.int8.calibration import real_values, watch
 from converters.int8.layers import Rounded
-from converters.layouts import walk
+from converters.int8.watching import real_values, watch
 from converters.model import Model
 from converters.tables import Tabular
 
@@ -32,19 +33,17 @@ def rounding_errors(model: Model, batches: Iterable[Any]) -> RoundingErrors:
       A dict from each rounded layer's path to the root mean square of its error over that of its output, worst first.
       It prints as a table.
     """
-    model = nnx.clone(model)
-    model.eval()
-    paths = {id(layer): prefix[:-1] for prefix, layer in walk(model) if isinstance(layer, Rounded)}
-    if not paths:
-        raise ValueError("`model` rounds nothing. Pass the result of `quantize`.")
-    squares = collections.defaultdict[str, np.ndarray](lambda: np.zeros(2))
+    squares = collections.defaultdict[str, list[Array]](list)
 
-    def compare(layer: Rounded, *args: Any, **kwargs: Any) -> Any:
+    def compare(path: str, layer: Rounded, *args: Any, **kwargs: Any) -> Any:
         results = layer.call_in_float(*args, **kwargs), layer.call_rounded(*args, **kwargs)
-        exact, rounded = (real_values(y[0] if isinstance(y, tuple) else y, layer, kwargs) for y in results)
-        squares[paths[id(layer)]] += [np.square(part, dtype=float).sum() for part in (rounded - exact, exact)]
+        exact, rounded = (
+            real_values(y[0] if isinstance(y, tuple) else y, layer, kwargs.get("lengths")) for y in results
+        )
+        jax.debug.callback(squares[path].append, jnp.stack([jnp.square(y).sum() for y in (rounded - exact, exact)]))
         return results[0]
 
     watch(model, batches, compare, "Measuring")
-    errors = {path: math.sqrt(error / total) if total else 0.0 for path, (error, total) in squares.items()}
+    totals = {path: np.sum(sums, 0, float) for path, sums in squares.items() if sums}
+    errors = {path: math.sqrt(error / total) if total else 0.0 for path, (error, total) in totals.items()}
     return RoundingErrors(sorted(errors.items(), key=lambda item: -item[1]))

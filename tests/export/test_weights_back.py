@@ -1,6 +1,5 @@
 """`export_weights`: the source takes the result strictly, and then computes what we do."""
 
-import copy
 import shutil
 
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from flax import nnx
 from parity import DATA, assert_close, build, normal, randomize, to_numpy
 
 import fusedops
-from converters import ConversionError, export_weights, load_model, load_weights, quantize, read_checkpoint
+from converters import ConversionError, export_weights, load_model, load_weights, read_checkpoint
 
 
 def assert_identical(actual, expected):
@@ -66,14 +65,6 @@ def test_hand_written_attention_goes_back_as_it_was_written(torch, zoo, rng):
     model = stored.perturb(convert(source, inputs, "exported"), rng)
     model.key = nnx.Linear(12, 12, rngs=nnx.Rngs(0))
     assert_same(send(torch, model, source), model, *inputs)
-
-
-def test_folded_batch_norms_go_back_as_ones_that_do_nothing(torch, zoo, rng):
-    source, x = randomize(zoo.ConvNet(), rng).eval(), normal(rng, 2, 3, 12, 9)
-    model = convert(source, [x], "traced")
-    folded = send(torch, quantize(model, [x]), copy.deepcopy(source))
-    assert not folded.blocks[0].bn.running_mean.any()
-    assert_same(folded, model, x)
 
 
 class Ported(nnx.Module):

@@ -49,9 +49,11 @@ def _train_step(model: nnx.Module, optimizer: nnx.Optimizer, images: Images, lab
     return value
 
 
-def fine_tune(model: nnx.Module, images: np.ndarray, labels: np.ndarray, steps: int) -> Iterator[float]:
+def fine_tune(
+    model: nnx.Module, images: np.ndarray, labels: np.ndarray, steps: int, rate: float = 1e-2
+) -> Iterator[float]:
     """Trains `model` in place, yields each step's loss, and leaves it in evaluation mode."""
-    optimizer = nnx.Optimizer(model, optax.adamw(optax.cosine_decay_schedule(1e-2, steps)), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, optax.adamw(optax.cosine_decay_schedule(rate, steps)), wrt=nnx.Param)
     model.train()
     for batch in np.random.default_rng(0).integers(len(images), size=(steps, BATCH)):
         yield float(_train_step(model, optimizer, images[batch], labels[batch].astype(np.int32)))
