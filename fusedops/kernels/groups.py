@@ -16,8 +16,7 @@ _GROUP = 16
 def in_groups(function: Callable[..., Ragged], *batches: Ragged) -> Ragged:
     """`function(*batches)`, for a function that treats each sequence alone and accepts empty ones.
 
-    A CPU pays for its temporaries in cache misses and page faults. A group's are small, and the backward pass keeps only
-    the products: the rest costs less to compute again than to keep.
+    A CPU pays for its temporaries in cache misses and page faults. A group's are small, and are used again.
     """
     batch = len(batches[0].values)
     if batch <= _GROUP or not on_one_cpu(batches[0].values):
@@ -28,6 +27,5 @@ def in_groups(function: Callable[..., Ragged], *batches: Ragged) -> Ragged:
     def split(x: Array) -> Array:
         return jnp.pad(x, [(0, count * size - batch)] + [(0, 0)] * (x.ndim - 1)).reshape(count, size, *x.shape[1:])
 
-    run = jax.checkpoint(function, prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable)
-    groups = lax.map(lambda group: run(*group), jax.tree.map(split, batches))
+    groups = lax.map(lambda group: function(*group), jax.tree.map(split, batches))
     return jax.tree.map(lambda x: x.reshape(count * size, *x.shape[2:])[:batch], groups)

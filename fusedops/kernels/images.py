@@ -45,7 +45,7 @@ def _probes(x: Ragged, kernel: Array, precision: PrecisionLike) -> Ragged:
 
 def _pair(probes: Ragged, y: Ragged, precision: PrecisionLike) -> Images:
     values = jnp.einsum("bicq,bjq->cjib", probes.values, zero_padded(y), precision=precision)
-    return Images(materialize(values), probes.lengths, y.lengths)
+    return Images(values, probes.lengths, y.lengths)
 
 
 def convolve(
@@ -89,7 +89,7 @@ def concatenate(parts: Sequence[Images]) -> Images:
 def topk_average(images: Images, topks: tuple[int, ...]) -> Ragged:
     """`sequence_topk_avg_pooling`: for each row, channel and `k`, the sum of the `k` largest values, over `k`."""
     sums = topk_sums(jnp.where(images.mask, images.values, -jnp.inf).swapaxes(0, 1), topks)
-    averages = jnp.stack([total / k for total, k in zip(sums, topks, strict=True)], axis=1).transpose(3, 2, 0, 1)
+    averages = (sums / jnp.array(topks, sums.dtype).reshape(-1, 1, 1, 1)).transpose(3, 2, 1, 0)
     return Ragged(averages.reshape(*averages.shape[:2], len(images.values) * len(topks)), images.rows)
 
 
