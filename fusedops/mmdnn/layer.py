@@ -1,5 +1,6 @@
 """What the MMDNN modules share: their options, and the checks of their ragged inputs."""
 
+import math
 from typing import Literal, TypedDict
 
 import jax.numpy as jnp
@@ -35,7 +36,9 @@ class Layer(nnx.Module):
         self.precision = precision
 
     def _draw(self, rngs: nnx.Rngs, *shape: int, fan_in: int) -> nnx.Param[Array]:
-        return nnx.Param(nnx.initializers.normal(fan_in**-0.5)(rngs.params(), shape, self.param_dtype))
+        # With several axes, drawing takes much longer to compile.
+        flat = nnx.initializers.normal(fan_in**-0.5)(rngs.params(), (math.prod(shape),), self.param_dtype)
+        return nnx.Param(flat.reshape(shape))
 
     def _promote(self, *operands: Ragged | nnx.Param) -> list:
         """The sequences and the weights' arrays, all in the dtype of the products."""
