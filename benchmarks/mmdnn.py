@@ -25,6 +25,7 @@ import typer
 from flax import nnx
 from timing import race, ratio
 
+from converters import load_model
 from converters.formats import paddle_proto
 from converters.layouts import module_slots
 from fusedops import Ragged
@@ -78,11 +79,10 @@ def write_program(model: MMDNN, prefix: Path) -> None:
 
 
 @contextlib.contextmanager
-def paddle_lite(python: Path, model: MMDNN, texts: dict[str, Ragged]) -> Iterator[tuple[Callable, np.ndarray]]:
+def paddle_lite(python: Path, prefix: Path, texts: dict[str, Ragged]) -> Iterator[tuple[Callable, np.ndarray]]:
     """A function that runs Paddle-Lite once, and the scores that it gives."""
     with tempfile.TemporaryDirectory() as folder:
-        paths = [Path(folder, name) for name in ("model", "inputs.npz", "outputs.npz")]
-        write_program(model, paths[0])
+        paths = [prefix, Path(folder, "inputs.npz"), Path(folder, "outputs.npz")]
         feeds = {}
         for name, (rows, offsets) in ((name, ids.to_lod()) for name, ids in texts.items()):
             feeds |= {f"in.{name}": np.asarray(rows, np.int64)[:, None], f"in.{name}.lod": offsets}
@@ -119,21 +119,26 @@ def main(lite_python: Path | None = None, rounds: int = 21) -> None:
             nonlocal state
             return (state := compiled(state, inputs))
 
-        compiled, state = jax.jit(step, donate_argnums=0), (jax.tree.map(jax.numpy.copy, params), optimizer.init(params))
+        compiled = jax.jit(step, donate_argnums=0)
+        state = jax.tree.map(jax.numpy.copy, params), optimizer.init(params)
         return run
 
     forward, gradients = jax.jit(score), jax.jit(jax.grad(loss))
     work = {
         "Forward": lambda: forward(params, inputs),
-        "Forward and gradients": lambda: gradients(params, inputs),
-        "Step of `optax.sgd`": training(optax.sgd(1e-3)),
-        "Step of `optax.adam`": training(optax.adam(1e-4)),
+        "Training step, `optax.sgd`": training(optax.sgd(1e-3)),
+        "Training step, `optax.adam`": training(optax.adam(1e-4)),
     }
     print(f"One core; jax {jax.__version__}\n")
     with contextlib.ExitStack() as stack:
+        prefix = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model")
+        write_program(model, prefix)
+        loaded_graph, weights = nnx.split(load_model(prefix))
+        loaded = jax.jit(lambda weights, inputs: nnx.merge(loaded_graph, weights)(*inputs)[0])
+        work["Forward, from `load_model`"] = lambda: loaded(weights, inputs)
         if lite_python:
-            work["Paddle-Lite, forward"], expected = stack.enter_context(paddle_lite(lite_python, model, texts))
-            error = np.abs(forward(params, inputs) - expected).max()
+            work["Paddle-Lite, forward"], expected = stack.enter_context(paddle_lite(lite_python, prefix, texts))
+            error = max(np.abs(y - expected).max() for y in (forward(params, inputs), loaded(weights, inputs)))
             print(f"Scores reach {np.abs(expected).max():.2f}, and differ from Paddle-Lite's by {error:.0e}.\n")
         times = race(work, rounds)
     print("| Work | ms | Forward passes |\n|---|---|---|")

@@ -114,7 +114,9 @@ def parse(data: bytes) -> Program:
 
     version, size = numbers("<H16xQ")
     if version != 2:
-        raise ConversionError("it is a `.nb` file of an older layout; write it again with the `opt` of Paddle-Lite 2.12")
+        raise ConversionError(
+            "it is a `.nb` file of an older layout; write it again with the `opt` of Paddle-Lite 2.12"
+        )
     blocks = _Table("Program", take("the program", size)).blocks
     (count,) = struct.unpack_from("<H", take("the header of the weights", numbers("<4xH")[0]))
     weights = {}

@@ -87,7 +87,9 @@ def mask(x: Ragged, marks: Ragged, mark: int, value: float) -> Ragged:
     """Puts `value` in the columns that stand for the steps at the end of `marks` which are all `mark`."""
     is_marked = (marks.values[..., 0] == mark) | ~marks.mask
     kept = jnp.where(is_marked, 0, jnp.arange(1, is_marked.shape[1] + 1)[None]).max(1, initial=0)
-    return Ragged(jnp.where(jnp.arange(x.values.shape[2])[None, None] < kept[:, None, None], x.values, value), x.lengths)
+    return Ragged(
+        jnp.where(jnp.arange(x.values.shape[2])[None, None] < kept[:, None, None], x.values, value), x.lengths
+    )
 
 
 @operator("search.softmax")

@@ -293,8 +293,7 @@ def test_the_matcher_learns_to_rank(rng):
         return np.mean([step(model, moments, *pairs)[2] for pairs in held_out])
 
     before = accuracy()
-    for _ in range(400):
+    for _ in range(200):
         model, moments, _ = step(model, moments, *draw_pairs(rng, 8))
-    print(before, accuracy())
     assert before < 0.6
     assert accuracy() > 0.85

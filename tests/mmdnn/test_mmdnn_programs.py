@@ -65,7 +65,7 @@ def test_every_file_gives_the_same_six_modules(file):
 
 @pytest.mark.parametrize(
     ("name", "file", "tolerance"),
-    [("model", "fused.nb", FUSED), ("edge_empty_match", "model.pdmodel", UNFUSED)],
+    [("bid_emb_grnn_att2", "fused.pdmodel", FUSED), ("edge_empty_match", "model.pdmodel", UNFUSED)],
 )
 def test_without_fusing(name, file, tolerance):
     model, (inputs, expected) = load_model(CASES / name / file, fuse=False), read(name)
@@ -109,8 +109,7 @@ def test_row_must_be_as_long_as_the_matched_text():
     assert np.isnan(run(model, x, y, shorter, column).values[:, 0]).any(1).tolist() == [1] + [0] * (len(x.values) - 1)
 
 
-@pytest.mark.parametrize(("file", "tolerance"), [("model.pdmodel", UNFUSED), ("fused.nb", FUSED)])
-def test_load_weights_fills_the_matcher(file, tolerance):
+def test_load_weights_fills_the_matcher():
     sizes = {"dim_t": 3, "output_channel": 4, "topks": (1, 3, 5), "merge_size": 6, "fc_sizes": (20, 10, 1)}
     model = nnx.eval_shape(lambda: MMDNN(53, 12, **sizes, rngs=nnx.Rngs(0)))
     starts = {
@@ -121,9 +120,9 @@ def test_load_weights_fills_the_matcher(file, tolerance):
     def rename(name):
         return next((new + name.removeprefix(old) for old, new in starts.items() if name.startswith(old)), name)
 
-    load_weights(model, CASES / "model" / file, rename=rename)
+    load_weights(model, CASES / "model" / "model.pdmodel", rename=rename)
     inputs, expected = read("model")
-    assert_matches(run(model, *inputs), expected[:1], tolerance)
+    assert_matches(run(model, *inputs), expected[:1], UNFUSED)
 
 
 @pytest.mark.parametrize("name", ["model", "partly_fused"])

@@ -163,7 +163,9 @@ def restore(program: Program) -> Program:
             w.variables[current[name]] = declared or _MATRIX
             if causes or (declared is None and rule_for(op)):  # an operator without a rule has its own error
                 lost[current[name]] = causes[0] if causes else op.type
-        op = dataclasses.replace(op, outputs={slot: tuple(map(current.__getitem__, names)) for slot, names in op.outputs.items()})
+        op = dataclasses.replace(
+            op, outputs={slot: tuple(map(current.__getitem__, names)) for slot, names in op.outputs.items()}
+        )
         if op.type in _FUSED:
             _spell_out(w, op)
         else:
