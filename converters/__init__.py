@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from converters.model import Model
     from converters.ops.registry import register_operator
     from converters.saving import save_model
+    from converters.verification import verify
     from converters.weights import load_weights
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "register_operator",
     "rounding_errors",
     "save_model",
+    "verify",
 ]
 
 # Imported on first use: JAX costs seconds and 200 MB, and reading a file does not need it.
@@ -49,6 +51,7 @@ _NEED_JAX = {
     "register_operator": "ops.registry",
     "rounding_errors": "int8.report",
     "save_model": "saving",
+    "verify": "verification",
 }
 
 

@@ -6,6 +6,7 @@ from converters.cli.convert import convert
 from converters.cli.demo import demo
 from converters.cli.inspect import inspect
 from converters.cli.terminal import plain_errors
+from converters.cli.verify import verify
 
 app = typer.Typer(
     help="Fine-tune PyTorch and Paddle models in Flax.",
@@ -14,5 +15,5 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for command in (demo, inspect, convert):
+for command in (demo, inspect, convert, verify):
     app.command()(plain_errors()(command))

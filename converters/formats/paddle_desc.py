@@ -68,3 +68,15 @@ def parse(data: bytes) -> Program:
     blocks = paddle_proto.parse("ProgramDesc", data).blocks
     variables = {var.name: _variable(var) for block in blocks[::-1] for var in block.vars if var.type.kind == _TENSOR}
     return assemble("paddle-programdesc", list(map(_operation, blocks[0].ops)), variables)
+
+
+def with_fetches(data: bytes, names: list[str]) -> bytes:
+    """The program, with these variables as further outputs."""
+    program = paddle_proto.parse("ProgramDesc", data)
+    ops = program.blocks[0].ops
+    fetches = [op for op in ops if op.type == "fetch"]
+    for column, name in enumerate(names, len(fetches)):
+        ops.append(fetches[0])
+        ops[-1].inputs[0].variables[0] = name
+        next(attribute for attribute in ops[-1].attrs if attribute.name == "col").int = column
+    return program.SerializeToString()

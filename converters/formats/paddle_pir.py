@@ -1,6 +1,7 @@
 """PIR, the JSON in which Paddle 3 writes programs."""
 
 import collections
+import copy
 import json
 import re
 from typing import Any
@@ -85,9 +86,32 @@ class _Reader:
                 self.operations.append(Operation(PIR_PREFIX + name, inputs, dict(enumerate(made)), attributes))
 
 
-def parse(data: bytes) -> Program:
+def _operations(document: dict) -> list[dict]:
+    return document["program"]["regions"][0]["blocks"][0]["ops"]
+
+
+def _read(ops: list[dict]) -> _Reader:
     reader = _Reader()
-    for op in json.loads(data)["program"]["regions"][0]["blocks"][0]["ops"]:
+    for op in ops:
         (reader.read_parameter if op["#"] == "p" else reader.read)(op)
+    return reader
+
+
+def parse(data: bytes) -> Program:
+    reader = _read(_operations(json.loads(data)))
     inputs, outputs = (tuple(name for _, name in sorted(ends)) for ends in (reader.inputs, reader.outputs))
     return Program("paddle-pir", inputs, outputs, tuple(reader.operations), reader.variables)
+
+
+def with_fetches(data: bytes, names: list[str]) -> bytes:
+    """The program, with these values as further outputs."""
+    ops = _operations(document := json.loads(data))
+    reader, fetches = _read(ops), [op for op in ops if op["#"] == "1.fetch"]
+    results = {result["%"]: result for op in ops if op["#"] != "p" for result in op["O"]}
+    values = {reader.names.get(number): result for number, result in reversed(results.items())}
+    for column, name in enumerate(names, len(fetches)):
+        ops.append(fetch := copy.deepcopy(fetches[0]))
+        fetch["I"], fetch["O"] = [{"%": values[name,]["%"]}], [values[name,] | {"%": max(results) + column}]
+        for entry in fetch["A"]:
+            entry["AT"]["D"] = {"col": column, "name": f"inner_{column}"}.get(entry["N"], entry["AT"]["D"])
+    return json.dumps(document).encode()

@@ -164,7 +164,10 @@ class Frame:
         module, args, kwargs = self._follow(callee.module), self.evaluate(node.args[1:]), self._keywords(node)
         with jax.named_scope(".".join(callee.module)):
             if isinstance(module, GraphModule):
-                return Frame(self.run, module, self.path + callee.module).call(callee.method, args, kwargs)
+                result = Frame(self.run, module, self.path + callee.module).call(callee.method, args, kwargs)
+                if watcher := vars(module).get("_watcher"):  # `verify` sets one
+                    watcher(result)
+                return result
             if isinstance(module, nnx.Dropout) and module.deterministic:
                 return args[0]  # the same tensor, as in PyTorch: a later write reaches both names
             function = module if callee.method.startswith("forward") else _method(module, callee.method)

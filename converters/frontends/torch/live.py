@@ -29,7 +29,7 @@ def capture(source: Any, args: tuple, kwargs: dict[str, Any]) -> Unit:
         elif isinstance(source, torch.export.ExportedProgram):
             _save(source, file)
         elif isinstance(source, torch.nn.Module):
-            _save(_export(source, *pytree.tree_map(_to_torch, (args, kwargs))), file)
+            _save(_export(source, *pytree.tree_map(to_torch, (args, kwargs))), file)
         else:
             raise ConversionError(f"`source` must be a path or a live module, but is a {type(source).__name__}.")
     root = archives.translate(zipfile.ZipFile(file))
@@ -39,7 +39,7 @@ def capture(source: Any, args: tuple, kwargs: dict[str, Any]) -> Unit:
     return root
 
 
-def _to_torch(value: Any) -> Any:
+def to_torch(value: Any) -> Any:
     """Each becomes a tensor of its own: the exporter would take one that is passed twice for a single input."""
     if isinstance(value, jax.Array):  # its indices have 32 bits only because JAX's do
         return torch.tensor(np.asarray(value), dtype=torch.int64 if value.dtype == np.int32 else None)

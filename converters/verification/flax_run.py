@@ -1,0 +1,82 @@
+"""Runs a copy of a Flax module, whose submodules report what they return."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from converters.export.weights import entries
+from converters.layouts import walk
+from converters.ops.dtypes import narrow
+from converters.runtime.executor import to_arrays
+from converters.runtime.handles import nested_map
+from converters.verification.results import Results, cotangent, is_float, tensors_in, varied
+from converters.weights.sources import to_numpy
+from fusedops.ragged import Ragged
+
+
+@functools.cache
+def _reporting(cls: type) -> type:
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._watcher(returned := cls.__call__(self, *args, **kwargs))
+        return returned
+
+    return type(cls)(cls.__name__, (cls,), {"__call__": __call__})
+
+
+def _rows(x: Any) -> np.ndarray:
+    return np.asarray(x.to_lod()[0] if isinstance(x, Ragged) else x)
+
+
+def _watch(model: nnx.Module, results: Results) -> None:
+    def report(path: str, returned: Any) -> None:
+        found, tensors = results.next_call(path), list(filter(is_float, tensors_in(to_arrays(returned))))
+        jax.debug.callback(lambda tensors: found.extend(map(_rows, tensors)), tensors)
+
+    paths = {}
+    for prefix, node in list(walk(model))[:0:-1]:  # the source knows a shared layer by its first path
+        paths[id(node)] = prefix[:-1], node
+        paths |= {id(inner): (prefix + name, inner) for name, inner in _moved(node)}
+    paths |= {id(inner): (name, inner) for name, inner in _moved(model)}
+    for path, node in paths.values():
+        if isinstance(node, nnx.Module) and callable(node):
+            vars(node)["_watcher"] = functools.partial(report, path)
+            object.__setattr__(node, "__class__", _reporting(type(node)))
+
+
+def _moved(node: Any) -> list[tuple[str, Any]]:
+    return [(name, getattr(node, name)) for name, _ in getattr(node, "_moved", ())]
+
+
+def _admit(value: Any) -> Any:
+    return jnp.asarray(narrow(to_numpy(value), "An input")) if hasattr(value, "shape") else value
+
+
+def run(model: nnx.Module, call: Callable[..., Any], inputs: tuple, theirs: Results) -> Results:
+    """Takes gradients if `theirs` has some."""
+    results, model, inputs = Results(), nnx.clone(model), nested_map(_admit, inputs)
+    model.eval()
+    graph, params, rest = nnx.split(model, nnx.Param, ...)
+
+    def loss(params: nnx.State, given: dict[int, Any], rest: nnx.State) -> tuple[Any, list[Any]]:
+        _watch(twin := nnx.merge(graph, params, rest, copy=True), results)
+        outputs = tensors_in(call(twin, *(given.get(index, x) for index, x in enumerate(inputs))))
+        floats = ((index, y) for index, y in enumerate(outputs) if isinstance(y, jax.Array) and is_float(y))
+        return sum(((y * cotangent(index, y.shape)).sum() for index, y in floats), 0.0), outputs
+
+    with jax.default_matmul_precision("highest"):
+        function = jax.grad(loss, (0, 1), has_aux=True) if theirs.gradients else loss
+        gradients, outputs = jax.jit(function)(params, {index: inputs[index] for index in varied(inputs)}, rest)
+    jax.effects_barrier()
+    results.outputs = list(map(_rows, outputs))
+    if theirs.gradients and theirs.framework:
+        nnx.update(model, gradients[0])
+        results.gradients = {f"input {index}": np.asarray(gradient) for index, gradient in gradients[1].items()}
+        for name, entry in entries(model, theirs.framework).items():
+            if entry.spelling is None and all(isinstance(piece.variable, nnx.Param) for piece in entry.pieces):
+                results.gradients[name] = entry.join([np.asarray(piece.variable[...]) for piece in entry.pieces])
+    return results

@@ -1,0 +1,97 @@
+"""Runs a Paddle source: a live layer with hooks, and a program that also fetches its inner variables."""
+
+import collections
+import contextlib
+import copy
+import functools
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+from flax import nnx
+
+from converters.errors import ConversionError
+from converters.formats import paddle_desc, paddle_model, paddle_pir, paddle_tensors
+from converters.formats.paddle_program import Program
+from converters.graph.nodes import names, stem
+from converters.model import Model
+from converters.runtime.handles import nested_map
+from converters.verification.results import Results, cotangent, tensors_in, varied
+from converters.weights.sources import to_numpy
+from fusedops.ragged import Ragged
+
+
+def _to_paddle(value: Any) -> Any:
+    if not hasattr(value, "shape"):
+        return value
+    array = to_numpy(value)
+    return paddle.to_tensor(array.astype(np.float32) if array.dtype == np.float64 else array)
+
+
+def run_layer(source: Any, inputs: tuple) -> Results:
+    def record(path: str, layer: Any, args: Any, returned: Any) -> None:
+        results.add_call(path, returned)
+
+    layer, results, given = copy.deepcopy(source), Results("paddle"), nested_map(_to_paddle, list(inputs))
+    layer.eval()
+    for path, inner in layer.named_sublayers():
+        inner.register_forward_post_hook(functools.partial(record, path))
+        if isinstance(inner, paddle.nn.layer.rnn.RNNBase):  # it has no gradient in eval mode
+            inner.training, inner.dropout = True, 0.0
+    leaves = {f"input {index}": given[index] for index in varied(inputs)}
+    for leaf in leaves.values():
+        leaf.stop_gradient = False
+    leaves |= {name: weight for name, weight in layer.state_dict().items() if not weight.stop_gradient}
+    outputs = tensors_in(layer(*given))
+    results.outputs = list(map(to_numpy, outputs))
+    terms = [(y * _to_paddle(cotangent(i, y.shape))).sum() for i, y in enumerate(outputs) if not y.stop_gradient]
+    if terms:
+        paddle.add_n(terms).backward()
+    results.gradients = {name: to_numpy(leaf.grad) for name, leaf in leaves.items() if leaf.grad is not None}
+    return results
+
+
+def _layer_variables(program: Program, model: nnx.Module) -> list[tuple[str, str]]:
+    """Each layer's path, and the variable that it computes. One that is written twice cannot be fetched in between."""
+    writes = collections.Counter(name for op in program.operations for slot in op.outputs.values() for name in slot)
+    writes.update(op.inputs[0][0] for op in program.operations if op.type.endswith("_") and "norm" not in op.type)
+    nodes = dict(model._methods)["forward"].nodes if isinstance(model, Model) else ()
+    calls = ((".".join(node.args[0].module), stem(names(node.target)[0])) for node in nodes if node.op == "call")
+    return [(path, name) for path, name in calls if writes[name] == 1]
+
+
+def run_program(path: Path, inputs: tuple, model: nnx.Module) -> Results:
+    program = paddle_model.read_program(path)
+    if program.is_encoded or program.format not in ("paddle-pir", "paddle-programdesc"):
+        raise ConversionError("Only Paddle-Lite runs this program. Compare with outputs that were `recorded` from it.")
+    layers, is_pir = _layer_variables(program, model), program.format == "paddle-pir"
+    extra = list(dict.fromkeys(name for _, name in layers if name not in program.outputs))
+    with tempfile.TemporaryDirectory() as folder, contextlib.nullcontext() if is_pir else paddle.pir_utils.OldIrGuard():
+        files = Path(folder, "model.json" if is_pir else "model.pdmodel"), Path(folder, "model.pdiparams")
+        files[0].write_bytes((paddle_pir if is_pir else paddle_desc).with_fetches(path.read_bytes(), extra))
+        paddle_tensors.write_records((program.weights[name] for name in program.stored), files[1])
+        values = dict(zip([*program.outputs, *extra], _predict(files, program, inputs), strict=True))
+    results = Results("paddle", [values[name] for name in program.outputs])
+    for layer, name in layers:
+        results.add_call(layer, values[name])
+    return results
+
+
+def _predict(files: tuple[Path, Path], program: Program, inputs: tuple) -> list[np.ndarray]:
+    config = paddle.inference.Config(*map(str, files))
+    config.disable_glog_info()
+    config.switch_ir_optim(False)
+    config.disable_mkldnn()
+    config.enable_new_ir(program.format == "paddle-pir")
+    config.enable_new_executor(program.format == "paddle-pir")
+    predictor = paddle.inference.create_predictor(config)
+    for name, value in zip(program.inputs, inputs, strict=True):
+        rows, offsets = value.to_lod() if isinstance(value, Ragged) else (value, None)
+        feed = predictor.get_input_handle(name)
+        feed.copy_from_cpu(np.ascontiguousarray(to_numpy(rows), program.variables[name].dtype))
+        if offsets is not None:
+            feed.set_lod([offsets.tolist()])
+    predictor.run()
+    return [predictor.get_output_handle(name).copy_to_cpu() for name in predictor.get_output_names()]

@@ -1,0 +1,131 @@
+"""Compares two runs, and says where they part."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+
+from converters.tables import Tabular
+from converters.verification.results import Results, is_float
+from fusedops.ragged import Ragged
+
+_SLACK = 100
+"""For gradients. Rounding flips a few ReLUs, and each of those moves a gradient by a whole term."""
+
+_JUMP = 30
+"""Rounding errors grow from layer to layer by less than this factor."""
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class VerifyReport(Tabular):
+    layers: dict[str, float]
+    """The error of each layer that both sides have, in the order in which they finish."""
+    outputs: list[float]
+    gradients: dict[str, float]
+    tolerance: float
+
+    def _errors(self) -> dict[str, float]:
+        return self.layers | {f"output {index}": error for index, error in enumerate(self.outputs)}
+
+    @property
+    def first_divergence(self) -> str | None:
+        """The first layer or output that is off; or, if only gradients are, the worst of those."""
+        wrong = [name for name, error in self._errors().items() if error > self.tolerance]
+        worst = max(self.gradients, key=self.gradients.__getitem__, default="")
+        if not wrong and self.gradients.get(worst, 0) > _SLACK * self.tolerance:
+            return f"gradient of {worst}"
+        return wrong[0] if wrong else None
+
+    @property
+    def ok(self) -> bool:
+        return self.first_divergence is None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    @property
+    def cause(self) -> Literal["rounding", "wrong layer"] | None:
+        """What the first divergence looks like. Rounding creeps up, and a wrong layer's error appears at once."""
+        if (name := self.first_divergence) is None:
+            return None
+        errors = self._errors()
+        before = max((errors[other] for other in itertools.takewhile(name.__ne__, errors)), default=0)
+        return "rounding" if errors.get(name, math.inf) <= _JUMP * before else "wrong layer"
+
+    @property
+    def verdict(self) -> str:
+        if self.ok:
+            counts = f"layers: {len(self.layers)}, outputs: {len(self.outputs)}, gradients: {len(self.gradients)}"
+            return f"The model matches its source within {self.tolerance:.0e} ({counts})."
+        reasons = {
+            "rounding": "The error has built up gradually, which looks like rounding.",
+            "wrong layer": "The error appears at once, which looks like a wrong layer there or wrong code just before it.",
+        }
+        return f"The model first diverges from its source at `{self.first_divergence}`. {reasons[str(self.cause)]}"
+
+    def _table(self) -> tuple[str, list[tuple[str, ...]]]:
+        worst = sorted(self.gradients, key=self.gradients.__getitem__, reverse=True)[:5]
+        errors = [(name, error, self.tolerance) for name, error in self._errors().items()]
+        errors += [(f"gradient of {name}", self.gradients[name], _SLACK * self.tolerance) for name in worst]
+        first = self.first_divergence
+        rows = [
+            (name, f"{error:.1e}", "first to diverge" if name == first else "differs" * (error > limit))
+            for name, error, limit in errors
+        ]
+        return self.verdict, [("Tensor", "Error", ""), *rows]
+
+
+def _error(ours: np.ndarray | None, theirs: np.ndarray | None) -> float:
+    """The largest difference over the largest magnitude. Infinities and NaNs must be the same on both sides."""
+    if ours is None or theirs is None or ours.shape != theirs.shape:
+        return math.inf
+    if not jnp.issubdtype(theirs.dtype, jnp.inexact):
+        return 0.0 if np.array_equal(ours, theirs) else math.inf
+    ours, theirs = (x.astype(complex if np.iscomplexobj(x) else float) for x in (ours, theirs))
+    finite = np.isfinite(theirs)
+    if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True) or not np.isfinite(ours[finite]).all():
+        return math.inf
+    return float(np.abs(ours[finite] - theirs[finite]).max(initial=0) / (np.abs(theirs[finite]).max(initial=0) or 1))
+
+
+def _layouts(x: np.ndarray, inputs: Sequence[Any]) -> Iterator[np.ndarray]:
+    """As it is, with channels first, with time first, and as the rows of a LoD tensor."""
+    yield x
+    if x.ndim > 2:
+        yield from (np.moveaxis(x, -1, 1), x.swapaxes(0, 1))
+    yield from (x[np.ravel(i.mask)] for i in inputs if isinstance(i, Ragged) and x.shape[:1] == (i.mask.size,))
+
+
+def _gradient_errors(ours: dict[str, np.ndarray], theirs: dict[str, np.ndarray]) -> dict[str, float]:
+    """A gradient that is zero but for rounding, as that of the keys' bias is, is measured against the others."""
+
+    def size(x: np.ndarray) -> float:
+        return math.sqrt(np.square(x.astype(float)).sum() / max(x.size, 1))
+
+    shared = [name for name, x in theirs.items() if name in ours and np.isfinite(x).all()]
+    floor = 1e-3 * max((size(theirs[name]) for name in shared), default=0) or 1
+    return {
+        name: size(ours[name] - theirs[name]) / max(size(theirs[name]), floor)
+        if ours[name].shape == theirs[name].shape and np.isfinite(ours[name]).all()
+        else math.inf
+        for name in shared
+    }
+
+
+def compare(ours: Results, theirs: Results, inputs: Sequence[Any], tolerance: float | None) -> VerifyReport:
+    """A layer's first result in the source is looked for among ours, which may be more and lie otherwise."""
+    layers = {}
+    for (path, call), returned in ours.layers.items():
+        for wanted in theirs.layers.get((path, call), [])[:1]:
+            fitting = (x for y in returned for x in _layouts(y, inputs) if x.shape == wanted.shape)
+            if errors := [_error(x, wanted) for x in fitting]:
+                layers[path if call == 1 else f"{path} (call {call})"] = min(errors)
+    outputs = list(itertools.starmap(_error, itertools.zip_longest(ours.outputs, theirs.outputs)))
+    if tolerance is None:
+        floats = filter(is_float, itertools.chain(ours.outputs, theirs.outputs, *ours.layers.values()))
+        tolerance = max([1e-4, *(8 * float(jnp.finfo(x.dtype).eps) for x in floats)])
+    return VerifyReport(layers, outputs, _gradient_errors(ours.gradients, theirs.gradients), tolerance)

@@ -1,0 +1,78 @@
+"""What one run gives, whichever framework made it."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from converters.formats.checkpoint import Framework
+from converters.runtime.handles import nested_map
+from converters.weights.sources import to_numpy
+from fusedops.ragged import Ragged
+
+Call = tuple[str, int]
+"""A layer's path, and which of its calls this is."""
+
+
+@dataclasses.dataclass
+class Results:
+    framework: Framework | None = None
+    outputs: list[np.ndarray] = dataclasses.field(default_factory=list)
+    layers: dict[Call, list[np.ndarray]] = dataclasses.field(default_factory=dict)
+    """The floating-point results of each call, in the order in which the calls end."""
+    gradients: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    """Of the outputs under `cotangent`: for "input 0" and so on, and for the weights in the source's names and layouts."""
+    _calls: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+
+    def next_call(self, path: str) -> list[np.ndarray]:
+        self._calls[path] += 1
+        return self.layers.setdefault((path, self._calls[path]), [])
+
+    def add_call(self, path: str, returned: Any) -> None:
+        self.next_call(path).extend(to_numpy(tensor).copy() for tensor in tensors_in(returned) if is_float(tensor))
+
+
+def tensors_in(nest: Any) -> list[Any]:
+    """In the source's order, which `jax.tree.leaves` would not keep for a dict."""
+    found: list[Any] = []
+    plain = list(nest.values()) if isinstance(nest, dict) else nest  # an output class need not take a dict
+    nested_map(found.append, plain)
+    return [leaf for leaf in found if hasattr(leaf, "shape") or isinstance(leaf, Ragged)]
+
+
+def is_float(tensor: Any) -> bool:
+    return "float" in str((tensor.values if isinstance(tensor, Ragged) else tensor).dtype).lower()
+
+
+def varied(inputs: Sequence[Any]) -> list[int]:
+    """The inputs that get a gradient. A mask of infinities does not."""
+    floats = (index for index, x in enumerate(inputs) if hasattr(x, "shape") and is_float(x))
+    return [index for index in floats if jnp.isfinite(to_numpy(inputs[index])).all()]
+
+
+def cotangent(index: int, shape: Sequence[int]) -> np.ndarray:
+    return np.random.default_rng(index).standard_normal(tuple(shape), np.float32) / math.sqrt(math.prod(shape) or 1)
+
+
+class Step(NamedTuple):
+    """A node of a flat graph, with the paths of the layers that it lies in, outermost first."""
+
+    node: Hashable
+    scopes: Sequence[str]
+
+
+def layer_results(
+    steps: Iterable[Step], users: Callable[[Any], Iterable[tuple[Any, Any]]]
+) -> Iterator[tuple[str, list]]:
+    """Each call of a layer in a flat graph, with the values that leave it. `users` pairs a node's values and readers."""
+    open_calls: dict[str, list[Any]] = {}
+    for node, scopes in [*steps, Step(None, ())]:
+        for path in [path for path in reversed(open_calls) if path not in scopes]:
+            inside = set(nodes := open_calls.pop(path))
+            yield path, list({value: None for made in nodes for value, user in users(made) if user not in inside})
+        for path in scopes:
+            open_calls.setdefault(path, []).append(node)

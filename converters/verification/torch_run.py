@@ -1,0 +1,133 @@
+"""Runs a PyTorch source: an eager module with hooks, and a graph with its inner values as outputs."""
+
+import copy
+import functools
+import itertools
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from converters.errors import ConversionError, printable
+from converters.formats import read_checkpoint
+from converters.frontends.torch.live import to_torch
+from converters.verification.results import Results, Step, cotangent, is_float, layer_results, tensors_in, varied
+from converters.weights.sources import to_numpy
+
+Runner = Callable[[Any, list, Results], Any]
+
+
+def run(source: Any, inputs: tuple) -> Results:
+    with warnings.catch_warnings(action="ignore"), torch.enable_grad():
+        source = _load(source) if isinstance(source, Path) else source
+        if isinstance(source, torch.export.ExportedProgram):
+            module, runner = copy.deepcopy(source.module()), _run_exported
+        else:
+            module = copy.deepcopy(source).eval()
+            runner = _run_script if isinstance(source, torch.jit.ScriptModule) else _run_eager
+        results, given = Results("torch"), pytree.tree_map(to_torch, list(inputs))
+        leaves = {f"input {index}": given[index] for index in varied(inputs)}
+        leaves |= {name: weight for name, weight in module.named_parameters() if is_float(weight)}
+        for leaf in leaves.values():
+            leaf.requires_grad_()
+        outputs = tensors_in(runner(module, pytree.tree_map_only(torch.Tensor, torch.clone, given), results))
+        results.outputs = list(map(to_numpy, outputs))
+        terms = [(y * torch.tensor(cotangent(i, y.shape))).sum() for i, y in enumerate(outputs) if y.requires_grad]
+        gradients = torch.autograd.grad(terms, list(leaves.values()), materialize_grads=True) if terms else ()
+    results.gradients = dict(zip(leaves, map(to_numpy, gradients), strict=False))
+    return results
+
+
+def _load(path: Path) -> Any:
+    match read_checkpoint(path).format:
+        case "torchscript":
+            return torch.jit.load(path, "cpu")
+        case "torch-pt2":
+            with path.open("rb") as stream:
+                return torch.export.load(stream)
+    raise ConversionError(
+        printable(f"{path} has no code to run. Pass the live module as `source`, or `recorded` outputs.")
+    )
+
+
+def _run_eager(module: Any, inputs: list, results: Results) -> Any:
+    def record(path: str, layer: Any, args: Any, returned: Any) -> None:
+        results.add_call(path, returned)
+
+    for path, layer in module.named_modules():
+        if path and not isinstance(layer, torch.jit.ScriptModule):
+            layer.register_forward_hook(functools.partial(record, path))
+    return module(*inputs)
+
+
+def _run_exported(module: Any, inputs: list, results: Results) -> Any:
+    nodes = [node for node in module.graph.nodes if node.op == "call_function"]
+    steps = (Step(node, [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]) for node in nodes)
+    calls = list(layer_results(steps, lambda node: ((node, user) for user in node.users)))
+    wanted, values = {node for _, made in calls for node in made}, {}
+
+    class Recorder(torch.fx.Interpreter):
+        def run_node(self, node: Any) -> Any:
+            value = super().run_node(node)
+            if node in wanted:
+                values[node] = pytree.tree_map_only(torch.Tensor, torch.clone, value)  # a later node may write to it
+            return value
+
+    returned = Recorder(module).run(*inputs)
+    for path, made in calls:
+        results.add_call(path, [values[node] for node in made])
+    return returned
+
+
+def _scopes(node: Any) -> list[str]:
+    """From a hierarchy such as `layer1(Sequential).0(Block)`."""
+    names = [
+        name for name in re.findall(r"([^.()]+)\([^)]*\)", node.getModuleHierarchy()) if not name.startswith("UNKNOWN")
+    ]
+    return list(itertools.accumulate(names, lambda path, name: f"{path}.{name}"))
+
+
+def _with_inner(node: Any) -> Iterator[Any]:
+    yield node
+    for block in node.blocks():
+        for inner in (*block.nodes(), block.returnNode()):
+            yield from _with_inner(inner)
+
+
+def _run_script(module: Any, inputs: list, results: Results) -> Any:
+    """A script takes no hooks, so its inlined graph returns copies of the inner values."""
+    graph = module.inlined_graph.copy()
+    nodes = [
+        node
+        for node in graph.nodes()
+        if node.outputsSize() and node.kind() not in ("prim::Constant", "prim::GetAttr", "prim::Uninitialized")
+    ]
+    outermost = {inner: node for node in [*nodes, graph.return_node()] for inner in _with_inner(node)}
+
+    def users(node: Any) -> Iterator[tuple[Any, Any]]:
+        tensors = (value for value in node.outputs() if "Tensor" in str(value.type()))
+        return ((value, outermost[use.user]) for value in tensors for use in value.uses() if use.user in outermost)
+
+    def copied(value: Any) -> Any:
+        if value.type().kind() != "TensorType":
+            return value
+        with graph.insert_point_guard(value.node()):
+            clone = graph.insert("aten::clone", [value])
+        clone.node().moveAfter(value.node())
+        return clone
+
+    calls = list(layer_results((Step(node, _scopes(node)) for node in nodes), users))
+    for value in (value for _, made in calls for value in made):
+        graph.registerOutput(copied(value))
+    graph.makeMultiOutputIntoTuple()
+    defaults = [argument.default_value for argument in module.forward.schema.arguments[1 + len(inputs) :]]
+    with torch.jit.optimized_execution(False):
+        returned, *values = torch._C._create_function_from_graph("forward", graph)(module._c, *inputs, *defaults)
+    remaining = iter(values)
+    for path, made in calls:
+        results.add_call(path, [next(remaining) for _ in made])
+    return returned
