@@ -94,7 +94,7 @@ def _backward(precision: PrecisionLike, saved: tuple, d_output: Array) -> tuple:
         return materialize(dot(materialize(per_query.mT), per_key.astype(per_query.dtype))).mT
 
     scores, pull_back = jax.vjp(lambda add: masked_scores(query, key, masks._replace(add=add), precision), masks.add)
-    weights = jnp.exp(scores - shift) * (1 / total)
+    weights = jnp.exp(scores - shift - jnp.log(total))
     d_weights = dot(d_output, value.mT, preferred_element_type=weights.dtype)
     kept, d_weights = (dropout(weights), dropout(d_weights)) if dropout else (weights, d_weights)
     d_scores = weights * (d_weights - (d_output.astype(output.dtype) * output).sum(-1, keepdims=True))

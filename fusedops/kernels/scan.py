@@ -157,14 +157,14 @@ def _forward(
 def _backward(plan: _Plan, saved: tuple, cotangents: tuple[Sequences, Carry]) -> tuple:
     cell, weights, x, live, gates, carries = saved
     d_outputs, d_last = cotangents
-    transposed = materialize(weights.kernel_hh.T)
 
     def body(state: tuple, inputs: tuple) -> tuple[tuple, tuple]:
         (d_h, *d_rest), sums = state
         gates_t, (d_output, carry, live_t) = inputs
         _, pull_back = jax.vjp(functools.partial(_step, live=live_t), cell, gates_t, carry)
         d_cell, d_gates, (d_h, *d_rest) = pull_back((d_h + d_output.astype(d_h.dtype), *d_rest))
-        d_h += jnp.matmul(d_gates[-1], transposed, precision=plan.precision).astype(d_h.dtype)
+        # A CPU packs a product's right operand on every call, so the small one goes there.
+        d_h += materialize(jnp.matmul(weights.kernel_hh, d_gates[-1].T, precision=plan.precision)).T.astype(d_h.dtype)
         # The biases' gradients are summed here, while `d_gates` is still in the cache.
         sums = jax.tree.map(lambda total, term: total + term.astype(total.dtype), sums, (d_cell, d_gates))
         return ((d_h, *d_rest), sums), (d_gates, None)

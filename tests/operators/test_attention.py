@@ -165,17 +165,19 @@ def test_blockwise_dropout_differs_between_blocks_and_is_the_same_in_the_backwar
 
 
 def test_long_attention_needs_memory_linear_in_the_length():
-    layer = MultiHeadAttention(WIDTH, HEADS, dropout_rate=0.1, rngs=nnx.Rngs(0))
+    layer = MultiHeadAttention(256, 4, dropout_rate=0.1, rngs=nnx.Rngs(0))
 
-    def loss(x, padding):
+    def loss(layer, x, padding):
         return layer(x, key_padding_mask=padding, is_causal=True, rngs=nnx.Rngs(0)).sum()
 
-    def bytes_per_step(steps):
+    def temporary_bytes(tokens):
+        inputs = jax.ShapeDtypeStruct((1, tokens, 256), jnp.float32), jax.ShapeDtypeStruct((1, tokens), bool)
         with jax.default_device(jax.devices("cpu")[0]):
-            lowered = jax.jit(jax.grad(loss)).lower(np.zeros((1, steps, WIDTH)), np.zeros((1, steps), bool))
-        return lowered.compile().memory_analysis().temp_size_in_bytes / steps
+            lowered = nnx.jit(nnx.grad(loss, argnums=(0, 1))).lower(layer, *inputs)
+        return lowered.compile().memory_analysis().temp_size_in_bytes
 
-    assert bytes_per_step(2**16) < 1.01 * bytes_per_step(2**12)  # even a boolean mask would quadruple it
+    assert (usual := temporary_bytes(2**14)) < 1e9
+    assert temporary_bytes(2**18) < 1.01 * 2**4 * usual  # even a boolean mask would multiply it
 
 
 @pytest.mark.parametrize(
