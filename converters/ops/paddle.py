@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -10,8 +11,9 @@ from jaxtyping import Array
 
 from converters.ops.arguments import along
 from converters.ops.interpolation import blend, cubic_weight
-from converters.ops.promotion import cast, widened
+from converters.ops.promotion import cast, register_binary, widened
 from converters.ops.registry import operator
+from converters.ops.training import Rng
 
 Pairs = Sequence[tuple[int, int]]
 Spans = Sequence[tuple[int, int, int, int]]
@@ -88,3 +90,12 @@ def resize(
         else:
             x = blend(x, axis, below, [1 - fraction, fraction])
     return x
+
+
+@operator("paddle.rrelu", elementwise=True)
+def rrelu(x: Array, lower: float, upper: float, train: bool, *, rng: Rng) -> Array:
+    slope = jax.random.uniform(rng(), x.shape, x.dtype, lower, upper) if train else (lower + upper) / 2
+    return jnp.where(x >= 0, x, x * slope)
+
+
+register_binary({"paddle.fmax": jnp.fmax, "paddle.fmin": jnp.fmin})

@@ -42,17 +42,26 @@ def read_case(folder):
     """The file to open, the inputs, and the outputs that Paddle computed."""
     case, io = json.loads((folder / "case.json").read_text()), dict(np.load(folder / "io.npz"))
     offsets = {key[4:]: value for key, value in io.items() if key.startswith("lod.")} | case.get("lod", {})
-    inputs = [with_junk(io[f"in.{name}"], offsets[name]) if name in offsets else io[f"in.{name}"] for name in case["feeds"]]
+    inputs = [
+        with_junk(io[f"in.{name}"], offsets[name]) if name in offsets else io[f"in.{name}"] for name in case["feeds"]
+    ]
     outputs = [io[f"out.{index}"] for index in range(sum(key.startswith("out.") for key in io))]
     if "ragged_outputs" in case:
         lods = [offsets.get(f"out.{index}") for index in range(len(outputs))]
     else:  # each has the offsets of the one input, if that has any
         lods = [offsets.get(case["feeds"][0])] * len(outputs)
-    return folder / case["entry"], inputs, [rows if lod is None else (rows, lod) for rows, lod in zip(outputs, lods, strict=True)]
+    return (
+        folder / case["entry"],
+        inputs,
+        [rows if lod is None else (rows, lod) for rows, lod in zip(outputs, lods, strict=True)],
+    )
 
 
 def loss_of(result):
-    arrays = [x.values * x.mask.reshape(*x.mask.shape, *[1] * (x.values.ndim - 2)) if isinstance(x, Ragged) else x for x in outputs_of(result)]
+    arrays = [
+        x.values * x.mask.reshape(*x.mask.shape, *[1] * (x.values.ndim - 2)) if isinstance(x, Ragged) else x
+        for x in outputs_of(result)
+    ]
     return sum((array**2).sum() for array in arrays if array.dtype.kind == "f")
 
 

@@ -35,7 +35,9 @@ A, B = integers(-9, 9, 3, 4), integers(1, 5, 3, 4)
 
 BOTH = {
     "functions": (
-        lambda x: each(paddle, "abs asinh atan ceil cos erf exp expm1 floor reciprocal sign sin square tanh trunc", x / 3),
+        lambda x: each(
+            paddle, "abs asinh atan ceil cos erf exp expm1 floor reciprocal sign sin square tanh trunc", x / 3
+        ),
         X,
     ),
     "functions of a domain": (
@@ -94,7 +96,8 @@ BOTH = {
     "reductions": (
         lambda x: [
             each(paddle, "sum mean max min amax amin logsumexp", x), each(paddle, "sum mean max min prod", x / 3, 1),
-            x.sum([0, -1], keepdim=True), paddle.prod(x / 3, [1, 2]), paddle.logsumexp(x, -1, True), x.argmax(1), x.argmin(),
+            x.sum([0, -1], keepdim=True), paddle.prod(x / 3, [1, 2]), paddle.logsumexp(x, -1, True), x.argmax(1),
+            x.argmin(),
             x.argmax(-1, keepdim=True), paddle.norm(x, 1, 1), F.normalize(x, axis=-1), x.var(1), x.std(),
             paddle.norm(x), paddle.norm(x, "fro", [1, 2]),
         ],
@@ -109,7 +112,8 @@ BOTH = {
     ),
     "shapes": (
         lambda x: [
-            x.reshape([0, -1]), x.reshape([paddle.shape(x)[0] * 3, -1]), x.reshape(paddle.shape(x).flip(0)), x.flatten(1),
+            x.reshape([0, -1]), x.reshape([paddle.shape(x)[0] * 3, -1]), x.reshape(paddle.shape(x).flip(0)),
+            x.flatten(1),
             x.transpose([2, 0, 1]), x.unsqueeze([0, -1]), x.unsqueeze(1).squeeze([1, 2]), x[:, :1].squeeze(),
             paddle.shape(x), paddle.numel(x), x.tile([2, 1, 2]), x[:, :1].expand([-1, 5, -1]), x.flip([0, 2]),
             weight(3, 4).expand_as(x), x.roll([1, -2], [1, 2]), x.roll(5), x.tril(), x.triu(1),
@@ -140,6 +144,24 @@ BOTH = {
         ],
         X,
     ),
+    "scattering": (
+        lambda x, i: [
+            [paddle.put_along_axis(x, i, x[:, :1] * 2, 1, how) for how in ("assign", "add", "amax", "amin")],
+            paddle.put_along_axis(x, i, x[:, :1] * 2, 1, "add", include_self=False),
+            paddle.scatter(x, i[:3, 0], x[:3] * 2), paddle.scatter(x, i[:, 0], x * 2, overwrite=False),
+            paddle.index_put(x, (i[:3, 0],), x[2:]), paddle.index_put(x, (i[:, 0],), x, accumulate=True),
+            paddle.index_put(x, (x > 0,), paddle.full([], 2.0)),
+        ],
+        MATRIX, np.array([[3], [0], [2], [0], [3]]),
+    ),
+    "neighbours": (
+        lambda x, y: [
+            each(paddle, "fmax fmin", x.log(), y[0]), F.rrelu(x, 0.1, 0.4, training=False), x.kthvalue(2, 1),
+            paddle.crop(x, [1, 2, -1], [1, 0, 1]), F.affine_grid(x[:, :2, :3] / 3, [2, 1, 3, 5]),
+            F.affine_grid(x[:, :2, :3] / 3, paddle.shape(y[:, None]).astype("int32"), align_corners=False),
+        ],
+        X, Y,
+    ),
     "creation": (
         lambda x: [
             paddle.zeros_like(x), paddle.full_like(x, 3, "int32"), paddle.full([paddle.shape(x)[0], 2], 0.1),
@@ -164,7 +186,8 @@ BOTH = {
         lambda x: [
             F.batch_norm(x, *statistics(4), epsilon=0.001), F.batch_norm(x, *statistics(6), data_format="NHWC"),
             F.batch_norm(x[:, :, 0, 0], *statistics(4)), F.layer_norm(x, 6, weight(6), weight(6)), F.layer_norm(x, 6),
-            F.layer_norm(x, [7, 6], weight(42), weight(42), 0.001), F.instance_norm(x, weight=weight(4), bias=weight(4)),
+            F.layer_norm(x, [7, 6], weight(42), weight(42), 0.001),
+            F.instance_norm(x, weight=weight(4), bias=weight(4)),
             nn.GroupNorm(2, 4, weight_attr=nn.initializer.Uniform(), bias_attr=nn.initializer.Uniform())(x),
             nn.GroupNorm(3, 6, weight_attr=nn.initializer.Uniform(), data_format="NHWC")(x),
             F.dropout(x, 0.3, training=False), F.dropout(x, 0.3, training=False, mode="downscale_in_infer"),
@@ -173,7 +196,8 @@ BOTH = {
     ),
     "convolution": (
         lambda x: [
-            F.conv2d(x, weight(3, 4, 3, 2), weight(3), [2, 1], [1, 2], [1, 2]), F.conv2d(x, weight(6, 2, 3, 3), groups=2),
+            F.conv2d(x, weight(3, 4, 3, 2), weight(3), [2, 1], [1, 2], [1, 2]),
+            F.conv2d(x, weight(6, 2, 3, 3), groups=2),
             F.conv2d(x, weight(8, 1, 3, 3), groups=4, padding=1), F.conv2d(x, weight(3, 4, 2, 3), padding=[0, 1, 2, 1]),
             F.conv2d(x, weight(3, 4, 2, 3), stride=2, padding="SAME"), F.conv2d(x, weight(3, 4, 2, 3), padding="VALID"),
             F.conv2d(x, weight(3, 4, 3, 3), padding="SAME", dilation=2),
@@ -194,7 +218,8 @@ BOTH = {
     "one and three axes": (
         lambda x, v: [
             F.conv1d(x, weight(3, 4, 3), weight(3), 2, 1), F.conv1d(x, weight(3, 9, 2), weight(3), data_format="NLC"),
-            F.conv1d_transpose(x, weight(4, 3, 3), weight(3), 2, 1), F.conv3d(v, weight(3, 2, 2, 3, 2), weight(3), 1, 1),
+            F.conv1d_transpose(x, weight(4, 3, 3), weight(3), 2, 1),
+            F.conv3d(v, weight(3, 2, 2, 3, 2), weight(3), 1, 1),
             F.conv3d_transpose(v, weight(2, 3, 2, 2, 2), stride=2), F.max_pool1d(x, 2), F.avg_pool3d(v, 2, 1),
             F.adaptive_avg_pool1d(x, 4), F.max_pool3d(v, 2, padding=1),
         ],
@@ -203,7 +228,8 @@ BOTH = {
     "pooling": (
         lambda x: [
             F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x, 2, ceil_mode=True), F.max_pool2d(x, 3, 2, "SAME"),
-            F.max_pool2d(x, 2, 1, [0, 1, 1, 0]), F.max_pool2d(x, 2, data_format="NHWC"), F.max_pool2d(x, 2, return_mask=True),
+            F.max_pool2d(x, 2, 1, [0, 1, 1, 0]), F.max_pool2d(x, 2, data_format="NHWC"),
+            F.max_pool2d(x, 2, return_mask=True),
             F.avg_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 3, 2, 1, exclusive=False), F.avg_pool2d(x, 3, 2, "SAME"),
             F.avg_pool2d(x, 3, 2, 1, ceil_mode=True), F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, exclusive=False),
             F.avg_pool2d(x, 3, 2, [0, 1, 1, 0], exclusive=False), F.adaptive_avg_pool2d(x, [3, 4]),
@@ -224,8 +250,10 @@ BOTH = {
         lambda x: [
             [F.interpolate(x, mode=mode, **size) for mode in ("nearest", "bilinear", "bicubic")
              for size in ({"size": [10, 4]}, {"scale_factor": [1.5, 0.7]}, {"size": [1, 9]})],
-            F.interpolate(x, [9, 4], mode="bilinear", align_corners=True), F.interpolate(x, [9, 4], None, "bicubic", True),
-            F.interpolate(x, scale_factor=1.7, mode="bilinear", align_mode=1), F.interpolate(x, paddle.shape(x)[2:] * 2),
+            F.interpolate(x, [9, 4], mode="bilinear", align_corners=True),
+            F.interpolate(x, [9, 4], None, "bicubic", True),
+            F.interpolate(x, scale_factor=1.7, mode="bilinear", align_mode=1),
+            F.interpolate(x, paddle.shape(x)[2:] * 2),
             F.interpolate(x, [paddle.shape(x)[0], 5], mode="bilinear", data_format="NHWC"),
             F.interpolate(x[0], [9], mode="linear", data_format="NCW"),
             F.interpolate(x[None], [3, 9, 4], mode="trilinear", data_format="NCDHW"),

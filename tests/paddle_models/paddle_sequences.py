@@ -79,7 +79,9 @@ SEQUENCES = {
     ),
     "multi_gru": (multi_gru, ROWS),
     "sequence pooling": (
-        lambda x: [nn.sequence_pool(x, kind, pad_value=0.5) for kind in "sum sqrt average max first last".split()],
+        lambda x: [
+            nn.sequence_pool(x, kind, pad_value=0.5) for kind in ("sum", "sqrt", "average", "max", "first", "last")
+        ],
         (ROWS[0], [0, 2, 2, 8, 12]),
     ),
     "sequence operators": (
@@ -99,7 +101,9 @@ SEQUENCES = {
     ),
     "rows of sequences": (
         lambda ids, x: [
-            F.softmax(nn.fc(paddle.concat([raw("lookup_table", {"Ids": ids, "W": weight(7, 2)}, padding_idx=3), x], 1), 4)),
+            F.softmax(
+                nn.fc(paddle.concat([raw("lookup_table", {"Ids": ids, "W": weight(7, 2)}, padding_idx=3), x], 1), 4)
+            ),
             F.layer_norm(x, WIDTH, weight(WIDTH), weight(WIDTH)), paddle.log(x * x) + weight(WIDTH),
         ],
         (integers(0, 7, 12, 1), OFFSETS), ROWS,

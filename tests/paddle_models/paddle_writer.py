@@ -31,7 +31,10 @@ def raw(kind, inputs, outputs="Out", out_dtype="float32", results=None, **attrib
     import paddle
 
     block = paddle.static.default_main_program().global_block()
-    made = {slot: block.create_var(name=paddle.utils.unique_name.generate(kind), dtype=out_dtype) for slot in outputs.split()}
+    made = {
+        slot: block.create_var(name=paddle.utils.unique_name.generate(kind), dtype=out_dtype)
+        for slot in outputs.split()
+    }
     block.append_op(type=kind, inputs=inputs, outputs=made, attrs=attributes)
     return list(made.values())[:results] if results else next(iter(made.values()))
 

@@ -29,7 +29,9 @@ def record(name, build, *inputs):
     feeds, arrays = [f"x{index}" for index in range(len(inputs))], {}
     named = {f"in.{feed}": x for feed, x in zip(feeds, inputs, strict=True)}
     for key, value in (named | {f"out.{index}": y for index, y in enumerate(outputs)}).items():
-        arrays |= {key: value[0], f"lod.{key.removeprefix('in.')}": value[1]} if isinstance(value, tuple) else {key: value}
+        arrays |= (
+            {key: value[0], f"lod.{key.removeprefix('in.')}": value[1]} if isinstance(value, tuple) else {key: value}
+        )
     np.savez_compressed(folder / "io.npz", **arrays)
     case = {"what": name, "entry": "model.pdmodel", "feeds": feeds, "writer": f"paddlepaddle {paddle.__version__}"}
     (folder / "case.json").write_text(json.dumps(case | {"ragged_outputs": True}, indent=1) + "\n")

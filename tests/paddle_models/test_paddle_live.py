@@ -107,6 +107,13 @@ def test_dropout(mode):
     assert_matches(run(model, x), [layer(paddle.to_tensor(x)).numpy()])
 
 
+def test_random_slopes_in_training():
+    model = load_model(nn.RReLU(0.2, 0.6), x := -np.ones((40, 50), np.float32))
+    model.train()
+    slopes = -nnx.jit(lambda model: model(x))(model)
+    np.testing.assert_allclose(np.quantile(slopes, [0, 0.5, 1]), [0.2, 0.4, 0.6], atol=0.02)
+
+
 class Scaled(nn.Layer):
     def __init__(self):
         super().__init__()

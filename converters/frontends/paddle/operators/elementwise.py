@@ -7,7 +7,7 @@ from converters.errors import ConversionError
 from converters.formats.paddle_tensors import dtype_name
 from converters.frontends.paddle.rules import rule
 from converters.frontends.paddle.values import Emitter, Number, Value
-from converters.graph.nodes import Argument
+from converters.graph.nodes import Argument, Training
 from converters.ops.arguments import choose
 
 _SAME_NAME = """
@@ -28,6 +28,8 @@ _BINARY = [
     ("pow", "elementwise_pow", "elementwise_pow"),
     ("maximum", "elementwise_max", "maximum"),
     ("minimum", "elementwise_min", "minimum"),
+    ("paddle.fmax", "elementwise_fmax", "fmax"),
+    ("paddle.fmin", "elementwise_fmin", "fmin"),
     ("remainder", "elementwise_mod", "remainder"),
     ("floor_divide", "elementwise_floordiv", "floor_divide"),
     ("eq", "equal", "equal"),
@@ -185,6 +187,11 @@ def swish(b: Emitter, x: Value, *, beta: float = 1.0) -> Argument:
 @rule("leaky_relu", rows="x", negative_slope="alpha")
 def leaky_relu(b: Emitter, x: Value, *, alpha: float = 0.02) -> Argument:
     return b.leaky_relu(x, alpha)
+
+
+@rule("rrelu", rows="x")
+def randomized_leaky_relu(b: Emitter, x: Value, *, lower: float, upper: float) -> Argument:
+    return b.emit("paddle.rrelu", x, lower, upper, Training())
 
 
 @rule("prelu", rows="x")

@@ -157,6 +157,11 @@ def grid_sample(
     return b.grid_sampler(x, grid, method, outside, align_corners)
 
 
+@rule("affine_grid", Theta="x")
+def affine_grid(b: Emitter, x: Value, output_shape: Sizes, *, align_corners: bool = True) -> Argument:
+    return b.affine_grid_generator(x, output_shape, align_corners)
+
+
 @rule("pixel_shuffle", rows="x")
 def pixel_shuffle(b: Emitter, x: Value, *, upscale_factor: int, data_format: str = "NCHW") -> Argument:
     return channels_back(b, b.pixel_shuffle(channels_first(b, x, data_format), upscale_factor), x, data_format)

@@ -98,3 +98,8 @@ def top_k(
 @rule("argsort", outputs="Out Indices", rows="x")
 def sort(b: Emitter, x: Value, *, axis: int = -1, descending: bool = False, stable: bool = False) -> Argument:
     return b.sort(x, x.axis(axis), descending, into=2)
+
+
+@rule("kthvalue", outputs="Out Indices", rows="x")
+def kth_value(b: Emitter, x: Value, *, k: int, axis: int = -1, keepdim: bool = False) -> Argument:
+    return b.kthvalue(x, k, x.axis(axis), keepdim, into=2)

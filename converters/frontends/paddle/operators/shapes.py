@@ -9,6 +9,7 @@ from converters.frontends.paddle.operators.elementwise import to_dtype
 from converters.frontends.paddle.rules import rule
 from converters.frontends.paddle.values import Emitter, Number, Sizes, Value
 from converters.graph.nodes import Argument
+from converters.ops.arguments import choose
 
 
 def _joined_items(values: list[Value]) -> tuple | None:
@@ -207,3 +208,35 @@ def gather_nd(b: Emitter, x: Value, index: Value) -> Argument:
 @rule("take_along_axis index_sample", outputs="Result|Out")
 def take_along_axis(b: Emitter, x: Value, index: Value, *, axis: int = 1) -> Argument:
     return b.take_along_dim(x, index, axis)
+
+
+@rule("put_along_axis", outputs="Result")
+def put_along_axis(
+    b: Emitter, x: Value, index: Value, value: Value, *, axis: int, reduce: str = "assign", include_self: bool = True
+) -> Argument:
+    reductions = {"assign": None, "add": "sum", "amax": "amax", "amin": "amin"}
+    if reduction := choose("reduce", reduce, reductions):
+        return b.scatter_reduce(x, axis, index, value, reduction, include_self=include_self)
+    return b.scatter(x, axis, index, value)
+
+
+@rule("scatter")
+def scatter_rows(b: Emitter, x: Value, ids: Value, updates: Value, *, overwrite: bool = True) -> Argument:
+    """Without `overwrite`, a row becomes the sum of its updates, without its old value."""
+    rows = [b.flatten(ids)]
+    cleared = x if overwrite else b.index_put(x, rows, b.zeros_like(updates))
+    return b.index_put(cleared, rows, updates, not overwrite)
+
+
+@rule("index_put", outputs="out")
+def index_put(b: Emitter, x: Value, indices: list[Value], value: Value, *, accumulate: bool = False) -> Argument:
+    return b.index_put(x, indices, value, accumulate)
+
+
+@rule("crop_tensor", "crop")
+def crop(b: Emitter, x: Value, shape: Sizes, offsets: Sizes) -> Argument:
+    """A size of -1 reaches to the end."""
+    y = x.ref
+    for axis, (start, size) in enumerate(zip(offsets, shape, strict=True)):
+        y = b.slice(y, axis, start) if size == -1 else b.narrow(y, axis, start, size)
+    return y
