@@ -113,7 +113,7 @@ def _depthwise_jvp(g: Geometry, primals: tuple[Image, Kernel], tangents: tuple[I
     def gradients(d_y: Image) -> tuple[Image, Kernel]:
         return _input_gradient(d_y, kernel, x.shape[1:-1], g), _kernel_gradient(d_y, x, g)
 
-    return y, *jax.linear_transpose(gradients, y)(tangents)
+    return y, jax.linear_transpose(gradients, y)(tangents)[0]
 
 
 @functools.partial(jax.jit, static_argnums=2)  # so that layers of one shape are traced once

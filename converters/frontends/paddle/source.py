@@ -39,7 +39,7 @@ def _thresholds(program: Program) -> Iterator[tuple[str, float]]:
 
 def describe(program: Program, runs: Program) -> Source:
     """`runs` is `program` with Paddle-Lite's fused operators spelled out."""
-    computed = [name for name in runs.variables | program.variables if name not in program.weights]
+    computed = [name for name in {**runs.variables, **program.variables} if name not in program.weights]
     return Source(
         "paddle",
         records=tuple(Outline.of(name, program.weights[name]) for name in sorted(program.weights)),
