@@ -1,100 +1,80 @@
-"""Times one training step of each operator beside PyTorch and stock Flax: `python benchmarks/operators.py`.
+"""Times each operator beside PyTorch and stock Flax: `python benchmarks/operators.py`."""
 
-A step is the forward pass and the gradients of the input and of every weight, in float32.
-"""
-
-import dataclasses
-import platform
-import statistics
 from collections.abc import Callable, Iterator
-from typing import Annotated
+from functools import partial
 
-import flax
 import jax
-import numpy as np
 import torch
-import typer
+from comparison import ON_GPU, Work, run_command
 from flax import nnx
-from timing import race, ratio
 
 import converters
 import fusedops
+from fusedops.kernels.devices import cuda_generation
 
-DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
+# Each size, with its target for PyTorch's time over ours. A recurrent layer's is (batch, steps, width), and
+# attention's is (batch, tokens, width, heads).
+CPU = {
+    ("LSTM", "float32"): {(1, 256, 128): 1.3, (32, 128, 128): 0.8, (32, 64, 256): 0.9, (32, 64, 512): 0.9},
+    ("GRU", "float32"): {(1, 256, 128): None, (32, 128, 128): 1.5, (32, 64, 256): 1.0, (32, 64, 512): 1.0},
+    ("Attention", "float32"): {(8, 128, 512, 8): 1.05, (1, 2048, 256, 4): 1.05},
+}
+GPU = {
+    (kind, dtype): {(1, 256, 128): None, (32, 256, 128): 2.5, (64, 256, 256): wide, (64, 128, 512): wide}
+    for kind in ("LSTM", "GRU")
+    for dtype, wide in [("float32", 2.3), ("float16", 1.3)]
+} | {
+    ("Attention", dtype): {(32, 512, 768, 12): target, (4, 4096, 1024, 8): target}
+    for dtype, target in [("float32", None), ("float16", 1.4)]
+}
+HAS_KERNEL = cuda_generation() == 9 and jax.__version_info__ >= (0, 11, 2)
 
 
-@dataclasses.dataclass
-class Work:
-    name: str
-    shape: tuple[int, int, int]
-    source: torch.nn.Module
-    ours: nnx.Module
-    stock: nnx.Module
+class SelfAttention(torch.nn.MultiheadAttention):
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return super().forward(x, x, x, need_weights=False)
+
+
+def filled(make: Callable[..., nnx.Module], source: torch.nn.Module, example: torch.Tensor) -> nnx.Module:
+    module = nnx.eval_shape(lambda: make(rngs=nnx.Rngs(0)))
+    converters.load_weights(module, source.state_dict())
+    return module
+
+
+def attention(batch: int, tokens: int, width: int, heads: int, dtype: str, target: float | None) -> Work:
+    return Work(
+        f"Attention, {batch} x {tokens} x {width}, {heads} heads, {dtype}",
+        (batch, tokens, width),
+        lambda: SelfAttention(width, heads, batch_first=True),
+        partial(filled, partial(fusedops.MultiHeadAttention, width, heads)),
+        lambda: nnx.MultiHeadAttention(heads, width, decode=False, rngs=nnx.Rngs(0)),
+        target,
+        dtype,
+    )
+
+
+def recurrent(
+    kind: str, batch: int, steps: int, width: int, dtype: str, target: float | None, implementation: str | None = None
+) -> Work:
+    cell = {"LSTM": nnx.OptimizedLSTMCell, "GRU": nnx.GRUCell}[kind]
+    return Work(
+        f"{kind}, {batch} x {steps} x {width}, {dtype}" + (f", {implementation}" if implementation else ""),
+        (batch, steps, width),
+        lambda: getattr(torch.nn, kind)(width, width, batch_first=True),
+        partial(filled, partial(getattr(fusedops, kind), width, width, implementation=implementation)),
+        lambda: nnx.RNN(cell(width, width, param_dtype=dtype, rngs=nnx.Rngs(0))),
+        target,
+        dtype,
+    )
 
 
 def workloads() -> Iterator[Work]:
-    rngs = nnx.Rngs(0)
-    for kind, cell in [("LSTM", nnx.OptimizedLSTMCell), ("GRU", nnx.GRUCell)]:
-        for batch, steps, width in [(1, 256, 128), (32, 128, 128), (32, 64, 512)]:
-            yield Work(
-                f"{kind}, batch {batch}, {steps} steps, width {width}",
-                (batch, steps, width),
-                getattr(torch.nn, kind)(width, width, batch_first=True),
-                getattr(fusedops, kind)(width, width, rngs=rngs),
-                nnx.RNN(cell(width, width, rngs=rngs)),
-            )
-    for batch, steps, width, heads in [(8, 128, 512, 8), (1, 2048, 256, 4)]:
-        yield Work(
-            f"Attention, batch {batch}, {steps} tokens, width {width}, {heads} heads",
-            (batch, steps, width),
-            torch.nn.MultiheadAttention(width, heads, batch_first=True),
-            fusedops.MultiHeadAttention(width, heads, rngs=rngs),
-            nnx.MultiHeadAttention(heads, width, decode=False, rngs=rngs),
-        )
-
-
-def flax_step(module: nnx.Module, x: np.ndarray) -> Callable[[], jax.Array]:
-    graph, params, rest = nnx.split(module, nnx.Param, ...)
-
-    def loss(params: nnx.State, x: jax.Array) -> jax.Array:
-        return jax.numpy.square(jax.tree.leaves(nnx.merge(graph, params, rest, copy=True)(x))[0]).sum()
-
-    step, on_device = jax.jit(jax.grad(loss, argnums=(0, 1))), jax.device_put(x)
-    return lambda: jax.block_until_ready(step(params, on_device))[1]
-
-
-def torch_step(module: torch.nn.Module, x: np.ndarray) -> Callable[[], torch.Tensor]:
-    module, leaf = module.to(DEVICE), torch.tensor(x, device=DEVICE, requires_grad=True)
-    attends = isinstance(module, torch.nn.MultiheadAttention)
-
-    def step() -> torch.Tensor:
-        output, _ = module(leaf, leaf, leaf, need_weights=False) if attends else module(leaf)
-        gradients = torch.autograd.grad(output.square().sum(), [leaf, *module.parameters()])
-        torch.get_device_module(DEVICE).synchronize()
-        return gradients[0]
-
-    return step
-
-
-def main(
-    only: Annotated[str, typer.Option(help="Runs the rows whose name contains this.")] = "", rounds: int = 21
-) -> None:
-    torch.backends.cuda.matmul.allow_tf32 = True  # as JAX's default precision does
-    print(f"{jax.devices()[0].device_kind}, {platform.machine()}, {torch.get_num_threads()} threads;", end=" ")
-    print(f"jax {jax.__version__}, flax {flax.__version__}, torch {torch.__version__}\n")
-    print("| Work | fusedops, ms | PyTorch / fusedops | Flax / fusedops | Gradient error |\n|---|---|---|---|---|")
-    for work in workloads():
-        if only not in work.name:
-            continue
-        converters.load_weights(work.ours, work.source.state_dict())
-        x = np.random.default_rng(0).standard_normal(work.shape, np.float32)
-        steps = {"ours": flax_step(work.ours, x), "torch": torch_step(work.source, x), "flax": flax_step(work.stock, x)}
-        expected = steps["torch"]().cpu().numpy()
-        error = np.linalg.norm(steps["ours"]() - expected) / np.linalg.norm(expected)
-        times = race(steps, rounds)
-        ratios = " | ".join(f"{ratio(times[peer], times['ours']):.2f}" for peer in ("torch", "flax"))
-        print(f"| {work.name} | {statistics.median(times['ours']):.1f} | {ratios} | {error:.0e} |", flush=True)
+    for (kind, dtype), targets in (GPU if ON_GPU else CPU).items():
+        for size, target in targets.items():
+            yield attention(*size, dtype, target) if kind == "Attention" else recurrent(kind, *size, dtype, target)
+            if HAS_KERNEL and kind != "Attention" and size[-1] <= 128:
+                yield recurrent(kind, *size, dtype, target, "mosaic")
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    run_command(workloads())
