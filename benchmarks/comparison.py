@@ -136,7 +136,10 @@ def measure(work: Work, rounds: int, torch_compile: bool) -> tuple[list[str], fl
         work.name,
         f"{statistics.median(steps['ours']):.1f}",
         str(work.target or "-"),
-        *(f"{ratio(steps[peer], steps['ours']):.2f}" if peer in steps else "-" for peer in ("torch", "compiled", "flax")),
+        *(
+            f"{ratio(steps[peer], steps['ours']):.2f}" if peer in steps else "-"
+            for peer in ("torch", "compiled", "flax")
+        ),
         f"{statistics.median(forwards['ours']):.1f}",
         f"{ratio(forwards['torch'], forwards['ours']):.2f}",
         " / ".join(compiling.get(name, "-") for name in ("ours", "compiled", "flax")),

@@ -1,11 +1,11 @@
-"""Times each operator beside PyTorch and stock Flax: `python benchmarks/operators.py`."""
+"""The rows of `speed.py` for single operators."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 
 import jax
 import torch
-from comparison import ON_GPU, Work, run_command
+from comparison import ON_GPU, Work
 from flax import nnx
 
 import converters
@@ -74,7 +74,3 @@ def workloads() -> Iterator[Work]:
             yield attention(*size, dtype, target) if kind == "Attention" else recurrent(kind, *size, dtype, target)
             if HAS_KERNEL and kind != "Attention" and size[-1] <= 128:
                 yield recurrent(kind, *size, dtype, target, "mosaic")
-
-
-if __name__ == "__main__":
-    run_command(workloads())

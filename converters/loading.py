@@ -1,6 +1,7 @@
 """`load_model`: a file or a live module goes through a front end and the passes, and is assembled."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,8 +11,9 @@ from flax import nnx
 from flax.typing import Dtype, PrecisionLike
 
 from converters.assembly import assemble
-from converters.errors import ConversionError, printable
-from converters.formats import blaming, paddle_model, read_checkpoint
+from converters.errors import ConversionError
+from converters.formats import paddle_model, read_checkpoint
+from converters.formats.blame import blaming
 from converters.formats.identify import container_of
 from converters.frontends import paddle
 from converters.frontends.torch import archives
@@ -65,6 +67,8 @@ def load_model(
         with blaming(path, keeps_refusals=True) if path else contextlib.nullcontext():
             run_passes(root, outputs=outputs, fuse=fuse, static_batchnorm=static_batchnorm)
             model = assemble(root, nnx.Rngs(dropout=0) if rngs is None else rngs)
+    if path and "_source" in vars(model):  # a saved submodule has none
+        model._source = dataclasses.replace(model._source, file=path.name)
     options = {name: value for name, value in (("dtype", dtype), ("precision", precision)) if value is not None}
     model.set_attributes(deterministic=True, use_running_average=True, **options, raise_if_not_found=False)
     return model
@@ -81,19 +85,22 @@ def _open_saved(manifest: Path, rngs: nnx.Rngs | None) -> Model:
 
 def _read(path: Path) -> Unit:
     with blaming(path):
-        if found := paddle_model.find_program(path):
-            program = paddle_model.read_program(found)
-        elif not path.is_dir() and container_of(path) == "zip" and (root := archives.read(path)):
+        found = paddle_model.find_program(path)
+        if not (found or path.is_dir()) and container_of(path) == "zip" and (root := archives.read(path)):
             return root
     if found:
-        with blaming(path, keeps_refusals=True):
+        with blaming(found):
+            program = paddle_model.read_program(found)
+        with blaming(found, keeps_refusals=True):
             return paddle.convert(program)
-    raise ConversionError(
-        printable(
-            f"{path} holds only weights ({read_checkpoint(path).format}), and not the code that uses them. Write the "
-            "model in Flax and fill it with `load_weights`, or pass `load_model` the live module or an exported one."
+    format = read_checkpoint(path).format
+    with blaming(path, keeps_refusals=True):
+        if format in ("torchscript", "torch-pt2"):
+            raise ConversionError("it is a folder; name the model's file in it.")
+        raise ConversionError(
+            f"it holds only weights ({format}), and not the code that uses them. Write the model in Flax and fill it "
+            "with `load_weights`, or pass `load_model` the live module or an exported one."
         )
-    )
 
 
 def _capture(source: Any, args: tuple, kwargs: dict[str, Any]) -> Unit:

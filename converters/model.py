@@ -57,7 +57,7 @@ class Model(GraphModule):
         return self._run("forward", *args, **kwargs)
 
     def _run(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        run = Run()
+        run = Run(self._source.file if "_source" in vars(self) else "")
         args, kwargs = wrap(nested_map(self._admit, (args, kwargs)))
         output = to_arrays(Frame(run, self).call(method, args, kwargs))
         run.close()

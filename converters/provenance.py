@@ -64,6 +64,8 @@ class Source:
     """The names that a table of scales shows."""
     thresholds: tuple[tuple[str, float], ...] = ()
     """The largest magnitudes that the file records."""
+    file: str = dataclasses.field(default="", compare=False)
+    """For errors. It is not saved."""
 
     @functools.cached_property
     def _hash(self) -> int:  # `jit` asks at every call

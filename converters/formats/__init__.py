@@ -1,11 +1,9 @@
 """From bytes to tensors, with one module for each container. Nothing here imports JAX."""
 
-import contextlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
-from converters.errors import ConversionError, printable
+from converters.errors import ConversionError
 from converters.formats import (
     npz,
     paddle_model,
@@ -18,6 +16,7 @@ from converters.formats import (
     torchscript,
 )
 from converters.formats.archives import open_archive
+from converters.formats.blame import blaming, blaming_part
 from converters.formats.checkpoint import Checkpoint
 from converters.formats.identify import checkpoint_in, container_of
 
@@ -39,39 +38,21 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     """
     path = Path(path).expanduser()
     with blaming(path):
-        if program := paddle_model.find_program(path):
-            return paddle_model.read(program)
-        found = checkpoint_in(path) if path.is_dir() else path
+        program = paddle_model.find_program(path)
+        found = program or (checkpoint_in(path) if path.is_dir() else path)
         if isinstance(found, list):
             return paddle_tensors.read_variables(found)
     with blaming(found):
+        if program:
+            return paddle_model.read(program)
         checkpoint = shards.read(found, _read_shard) if container_of(found) == "json" else _read_file(found)
         if not checkpoint:
             raise ConversionError("it holds no tensors")
         return checkpoint
 
 
-@contextlib.contextmanager
-def blaming(path: Path, keeps_refusals: bool = False) -> Iterator[None]:
-    """Turns whatever goes wrong with a file into a `ConversionError` that names it.
-
-    With `keeps_refusals`, a `ConversionError` is about a sound file's model, and only gains the name.
-    """
-    try:
-        yield
-    except ConversionError as error:
-        if keeps_refusals:
-            raise ConversionError(f"{printable(str(path))}: {error}") from error.__cause__
-        raise ConversionError(printable(f"Cannot read {path}: {str(error).rstrip('.')}.")) from error.__cause__
-    except OSError as error:
-        raise ConversionError(printable(f"Cannot read {path}: {error.strerror or error}.")) from error
-    except Exception as error:  # damaged data can make a parser raise nearly anything
-        cause = f"{type(error).__name__}: {error}"
-        raise ConversionError(printable(f"Cannot read {path}: it is damaged or cut short ({cause}).")) from error
-
-
 def _read_shard(path: Path) -> Checkpoint:
-    with blaming(path):
+    with blaming_part(path):
         return _read_file(path)
 
 

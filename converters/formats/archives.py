@@ -4,21 +4,21 @@ import zipfile
 from pathlib import Path
 
 from converters.errors import ConversionError
+from converters.formats.checkpoint import check_expansion
 
-MAX_EXPANSION = 100
-_ALWAYS_ALLOWED = 2**30
+_NO_END = "it starts as a zip archive but has no valid end; it may have been cut short"
 
 
 def open_archive(path: Path) -> zipfile.ZipFile:
-    """Opens `path`, and refuses a zip bomb before reading any member."""
+    """Refuses a zip bomb before reading any member."""
     try:
         archive = zipfile.ZipFile(path)
     except zipfile.BadZipFile as error:
-        raise ConversionError("it starts as a zip archive but has no valid end; it may have been cut short") from error
-    unpacked = sum(member.file_size for member in archive.infolist())
-    if unpacked > max(_ALWAYS_ALLOWED, MAX_EXPANSION * path.stat().st_size):
-        archive.close()
-        raise ConversionError(f"it would unpack to {unpacked:,} bytes, over {MAX_EXPANSION} times its size")
+        raise ConversionError(_NO_END) from error
+    # Without its own end, zipfile may find that of an archive inside it.
+    if min((member.header_offset for member in archive.infolist()), default=0) != 0:
+        raise ConversionError(_NO_END)
+    check_expansion("it", sum(member.file_size for member in archive.infolist()), path.stat().st_size)
     for member in archive.infolist():
         if member.CRC == 0:  # `torch.save` can be told to write no checksums; zipfile checks none that is absent
             del member.CRC

@@ -9,6 +9,8 @@ from converters.errors import ConversionError
 
 Framework = Literal["torch", "paddle"]
 
+MAX_EXPANSION = 100
+_ALWAYS_ALLOWED = 2**30
 _CHUNK = 2**24
 
 
@@ -45,3 +47,9 @@ def check_fits(what: str, declared: int, available: int) -> None:
         raise ConversionError(
             f"{what} claims {declared:,} bytes but only {available:,} are there; the file is damaged or cut short"
         )
+
+
+def check_expansion(what: str, size: int, stored: int) -> None:
+    """Compression, and views that repeat their storage, can each make a few bytes stand for very many."""
+    if size > max(_ALWAYS_ALLOWED, MAX_EXPANSION * stored):
+        raise ConversionError(f"{what} would unpack to {size:,} bytes, over {MAX_EXPANSION} times what is stored")

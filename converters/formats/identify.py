@@ -39,28 +39,36 @@ def _sniff(head: bytes) -> Container | None:
     return "json" if head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{") else None
 
 
-def container_of(path: Path) -> Container:
-    head = head_of(path)
-    if container := _sniff(head):
-        return container
-    if not head:
-        raise ConversionError("the file is empty")
-    known = "torch.save, safetensors, a shard index, paddle.save or npz"
+def mistake_in(path: Path) -> str | None:
+    """What the file is instead of a model, if that is one of the usual things."""
+    if not (head := head_of(path)):
+        return "the file is empty"
     causes = (cause for start, cause in _MISTAKES.items() if head.lstrip().startswith(start))
-    raise ConversionError(next(causes, f"its content is not that of {known}"))
+    return None if _sniff(head) else next(causes, None)
+
+
+def container_of(path: Path) -> Container:
+    if container := _sniff(head_of(path)):
+        return container
+    known = "PyTorch's or Paddle's files, safetensors, a shard index or npz"
+    raise ConversionError(mistake_in(path) or f"its content is not that of {known}")
 
 
 def _is_index(path: Path) -> bool:
     with contextlib.suppress(ValueError):
         return shards.weight_map(path) is not None
-    return False
+    return path.name.endswith(".index.json")  # so that reading it says what is wrong
 
 
 def checkpoint_in(folder: Path) -> Path | list[Path]:
     """The one file to read, or the files of a Paddle checkpoint that has one for each variable."""
     found: dict[Container | None, list[Path]] = {}
     for path in sorted(folder.iterdir()):
-        if path.is_file() and not path.name.startswith((".", *_TRAINER_STATE)) and path.suffix != ".pdopt":
+        if (
+            path.is_file()
+            and not path.name.startswith((".", *_TRAINER_STATE))
+            and path.suffix not in (".pdopt", ".info")
+        ):
             found.setdefault(_sniff(head_of(path)), []).append(path)
     indexes = [path for path in found.get("json", []) if _is_index(path)]
     others = [*found.get("zip", []), *found.get("torch-legacy", []), *found.get("pickle", [])]
@@ -73,8 +81,5 @@ def checkpoint_in(folder: Path) -> Path | list[Path]:
     if len(candidates) > 1:
         raise ConversionError(f"it holds several checkpoints; name one of {[path.name for path in candidates]}")
     if not candidates:
-        pointers = [path.name for path in found.get(None, []) if head_of(path).startswith(b"version https://git-lfs")]
-        raise ConversionError(
-            f"{pointers} are Git LFS pointers; run `git lfs pull`" if pointers else "the folder holds no checkpoint"
-        )
+        raise ConversionError("the folder holds no checkpoint")
     return candidates[0]

@@ -8,6 +8,7 @@ import numpy as np
 
 from converters.errors import ConversionError
 from converters.formats import paddle_desc, paddle_int16, paddle_nb, paddle_pir, paddle_tensors, pickles
+from converters.formats.blame import blaming_part
 from converters.formats.checkpoint import Checkpoint
 from converters.formats.identify import head_of
 from converters.formats.paddle_program import Program
@@ -46,18 +47,23 @@ def find_program(path: Path) -> Path | None:
     return _in_folder(path.parent) if path.name in _COMBINED else _with_prefix(path.with_suffix(""))
 
 
+def _read_part(path: Path) -> list[np.ndarray]:
+    with blaming_part(path):
+        return paddle_tensors.read_records(path)
+
+
 def _records(path: Path, names: list[str]) -> list[np.ndarray]:
     folder = path.parent
     combined = [path.with_suffix(".pdiparams"), *(folder / name for name in _COMBINED)]
     if found := next(filter(Path.is_file, combined), None):
-        return paddle_tensors.read_records(found)
+        return _read_part(found)
     if outside := [name for name in names if Path(name).anchor or ".." in Path(name).parts]:
         raise ConversionError(f"the variable {outside[0]!r} names a file outside the model's folder")
     if missing := [name for name in names if not (folder / name).is_file()]:
         raise ConversionError(
             f"its weights are missing: beside it is neither {combined[0].name!r} nor a file named {missing[0]!r}"
         )
-    return [record for name in names for record in paddle_tensors.read_records(folder / name)]
+    return [record for name in names for record in _read_part(folder / name)]
 
 
 def _weights(path: Path, program: Program) -> dict[str, np.ndarray]:
@@ -77,9 +83,9 @@ def _structured_names(path: Path) -> dict[str, str]:
     info = path.with_suffix(".pdiparams.info")
     if not info.is_file():
         return {}
-    with info.open("rb") as stream:
+    with blaming_part(info), info.open("rb") as stream:
         entries = pickles.unpickle(stream, {})
-    return {name: str(entry["structured_name"]) for name, entry in entries.items() if "structured_name" in entry}
+        return {name: str(entry["structured_name"]) for name, entry in entries.items() if "structured_name" in entry}
 
 
 def read_program(path: Path) -> Program:

@@ -44,8 +44,8 @@ def _read_record(stream: IO[bytes]) -> np.ndarray:
 
 
 def read_records(path: Path) -> list[np.ndarray]:
-    records = []
     with path.open("rb") as stream:
+        records = [_read_record(stream)]
         while stream.peek(1):
             records.append(_read_record(stream))
     return records

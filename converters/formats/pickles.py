@@ -10,6 +10,7 @@ from converters.errors import ConversionError
 
 MAX_DEPTH = 100
 MAX_CONTAINERS = 1_000_000
+_MAX_KEY_PARTS = 500
 
 Globals = Mapping[str, Any]
 """What the names in a pickle stand for, by `module.name`. Callable values may be called with any arguments."""
@@ -122,7 +123,34 @@ class _Sealed:
         raise ConversionError("the pickle tries to alter a function")
 
 
-class _Unpickler(pickle.Unpickler):
+def _checking_keys(opcode: bytes, keys: slice) -> Callable[[Any], None]:
+    """Hashing a tuple has no guard: a deep one overflows the C stack, and one that shares its halves never ends."""
+    load = pickle._Unpickler.dispatch[opcode[0]]
+
+    def checked(unpickler: Any) -> None:
+        for key in unpickler.stack[keys]:
+            parts = [key]
+            for part in parts:
+                parts += part if isinstance(part, tuple) else ()
+                if len(parts) > _MAX_KEY_PARTS:
+                    raise ConversionError(f"a key in its pickle nests over {_MAX_KEY_PARTS} values")
+        load(unpickler)
+
+    return checked
+
+
+_KEYS = {
+    pickle.SETITEM: slice(-2, -1),
+    **dict.fromkeys([pickle.SETITEMS, pickle.DICT], slice(0, None, 2)),
+    **dict.fromkeys([pickle.ADDITEMS, pickle.FROZENSET], slice(None)),
+}
+
+
+class _Unpickler(pickle._Unpickler):
+    """The one written in Python. In C the memo is an array, so one damaged index can make it fill 64 GB."""
+
+    dispatch = pickle._Unpickler.dispatch | {opcode[0]: _checking_keys(opcode, keys) for opcode, keys in _KEYS.items()}
+
     def __init__(self, stream: IO[bytes], known: Globals, load_persistent: Callable[[Any], Any] | None) -> None:
         super().__init__(stream, encoding="latin-1")  # Python 2 wrote an array's bytes as a string
         self._known = {**_COMMON, **known}
@@ -144,7 +172,10 @@ class _Unpickler(pickle.Unpickler):
 def unpickle(
     stream: IO[bytes], known: Globals | None = None, load_persistent: Callable[[Any], Any] | None = None
 ) -> Any:
-    return _Unpickler(stream, known or {}, load_persistent).load()
+    try:
+        return _Unpickler(stream, known or {}, load_persistent).load()
+    except EOFError:
+        raise ConversionError("its pickle has no end; it may have been cut short") from None
 
 
 def children(node: Any) -> Iterable[tuple[Any, Any]]:

@@ -1,5 +1,6 @@
 """The objects in PyTorch's pickles: storages, the tensors that view them, and modules."""
 
+import math
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from converters.errors import ConversionError
 from converters.formats import pickles
+from converters.formats.checkpoint import check_expansion
 from converters.formats.pickles import Placeholder
 
 _STORAGES = {
@@ -47,6 +49,7 @@ def strided_view(storage: np.ndarray, offset: int, shape: Iterable[int], strides
             f"a tensor of shape {shape}, strides {strides} and offset {offset} "
             f"reaches outside its storage of {storage.size} elements"
         )
+    check_expansion(f"a tensor of shape {shape}", math.prod(shape) * storage.itemsize, storage.nbytes)
     return np.ndarray(shape, storage.dtype, storage.view(np.uint8), offset * storage.itemsize, [
         stride * storage.itemsize for stride in strides
     ])  # fmt: skip

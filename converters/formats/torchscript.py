@@ -21,7 +21,9 @@ MAX_CODE = 2**26
 
 # TorchScript prints an attribute such as `in` bare, after a dot or in its declaration, and Python cannot parse that.
 _KEYWORDS = "|".join(keyword.kwlist)
-_KEYWORD_ATTRIBUTE = re.compile(rf'("(?:\\.|[^"\\])*")|(?:(?<=[\w)]\.)|(?<=^  )(?=\w+ : ))({_KEYWORDS})\b', re.MULTILINE)
+_KEYWORD_ATTRIBUTE = re.compile(
+    rf'("(?:\\.|[^"\\])*")|(?:(?<=[\w)]\.)|(?<=^  )(?=\w+ : ))({_KEYWORDS})\b', re.MULTILINE
+)
 _ESCAPE = "__keyword"
 
 

@@ -17,8 +17,10 @@ from converters.runtime import dispatch
 from converters.runtime.handles import Handle, nested_map, unwrap, wrap
 from converters.runtime.variables import Member, Path, Static, Weight
 
-MAX_ITERATIONS = 100_000
+MAX_TURNS = 100_000
 """Of all scripted loops in one call together."""
+MAX_UNCOUNTED_TURNS = 5_000
+"""Of its `while` loops. An endless one shows only by reaching this."""
 
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -40,10 +42,11 @@ class GraphModule(nnx.Module):
 class Run:
     """What one call of a model shares among the graphs that it reaches."""
 
-    def __init__(self) -> None:
+    def __init__(self, file: str) -> None:
+        self.file = file
         self.with_gradients = True
         self.taps: dict[int, Any] = {}
-        self.iterations = 0
+        self.turns = self.uncounted_turns = 0
         self.opened: dict[int, tuple[nnx.Variable, Any, Any]] = {}
         """For each Variable that was read: itself, its value now, and what that held at first."""
 
@@ -55,6 +58,14 @@ class Run:
             plain = nested_map(lambda leaf: leaf.value if isinstance(leaf, Static) else leaf, value)
             self.opened[id(variable)] = variable, wrap(plain), plain
         return self.opened[id(variable)][1]
+
+    def count_turn(self, count: int | None) -> None:
+        self.turns += 1
+        self.uncounted_turns += count is None
+        if max(self.turns, count or 0) > MAX_TURNS:
+            raise ConversionError(f"its loops run over {MAX_TURNS:,} times, and each turn is unrolled")
+        if self.uncounted_turns > MAX_UNCOUNTED_TURNS:
+            raise ConversionError(f"its `while` loops run over {MAX_UNCOUNTED_TURNS:,} times, and may never end")
 
     def close(self) -> None:
         """Stores what the graphs assigned or wrote to."""
@@ -203,9 +214,7 @@ class Frame:
         count, going, carried = self.evaluate(node.args[:3])
         body, index = node.args[3], 0
         while (count is None or index < count) and unwrap(going):
-            self.run.iterations += 1
-            if max(self.run.iterations, count or 0) > MAX_ITERATIONS:
-                raise ConversionError(f"its loops run over {MAX_ITERATIONS:,} times, and each turn is unrolled")
+            self.run.count_turn(count)
             self.bind(body.inputs, (index, *carried))
             going, *carried = self.block(body)
             index += 1
@@ -233,7 +242,8 @@ class Frame:
         return type(self.evaluate(node.args[0])) in [kinds.get(name) for name in node.args[1]]
 
     def _place(self) -> str:
-        return printable(f"`{'.'.join(self.path)}`") if self.path else "The model"
+        place = f"`{'.'.join(self.path)}`" if self.path else "The model"
+        return printable(f"{place} from {self.run.file}" if self.run.file else place)
 
     @contextlib.contextmanager
     def _blaming(self, node: Node) -> Iterator[None]:

@@ -13,6 +13,7 @@ import safetensors.numpy
 from converters.errors import ConversionError, printable
 from converters.export.files import replacing
 from converters.formats import safetensors_file
+from converters.formats.blame import blaming_part
 from converters.model import Model
 from converters.saving.encoding import Decoder, Encoder
 
@@ -87,7 +88,9 @@ def read_saved(manifest: Path) -> Model:
         )
     if not _WEIGHTS.fullmatch(data["weights"]) or not (weights := manifest.with_name(data["weights"])).is_file():
         raise ConversionError(f"its weights, {data['weights']!r}, are not in its folder")
-    model = Decoder(data["objects"], safetensors_file.read(weights)).objects[-1]
+    with blaming_part(weights):
+        tensors = safetensors_file.read(weights)
+    model = Decoder(data["objects"], tensors).objects[-1]
     if not isinstance(model, Model):
         raise ConversionError("it holds no whole model")
     return model

@@ -53,7 +53,7 @@ class Encoder:
             case _ if id(value) in _NAMES and _NAMES[id(value)] in FUNCTIONS:
                 return {"type": "function", "name": _NAMES[id(value)]}
             case _ if kind in RECORDS:
-                names = getattr(value, "_fields", None) or [field.name for field in dataclasses.fields(value)]
+                names = getattr(value, "_fields", None) or [f.name for f in dataclasses.fields(value) if f.compare]
                 return {"type": kind, **{name: self.encode(getattr(value, name), path) for name in names}}
             case _ if kind in _SEQUENCES or type(value) is tuple:
                 ordered = sorted(value) if kind == "set" else value

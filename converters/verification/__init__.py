@@ -8,7 +8,8 @@ from typing import Any
 from flax import nnx
 
 from converters.errors import ConversionError
-from converters.formats import blaming, paddle_model
+from converters.formats import paddle_model
+from converters.formats.blame import blaming
 from converters.loading import load_model
 from converters.verification import flax_run, recordings
 from converters.verification.report import VerifyReport, compare

@@ -9,7 +9,7 @@ from capturing import assert_learns_alike, assert_same, census, convert, expecte
 from flax import nnx
 from parity import assert_close, normal, randomize, to_numpy
 
-from converters import ConversionError
+from converters import ConversionError, export_weights, load_model, save_model
 from fusedops import BatchNorm, StaticBatchNorm
 
 zoo = pytest.importorskip("zoo", exc_type=ModuleNotFoundError)
@@ -187,3 +187,18 @@ def test_a_scripted_model_keeps_its_state_and_methods(torch, rng):
     assert_close(nnx.jit(lambda model: model.run(xs))(model), expected(source.run, xs))
     with pytest.raises(ValueError, match="expected 3 features, got 5"):
         model(normal(rng, 2, 5))
+
+
+@pytest.mark.parametrize("form", ["traced", "live"])
+def test_odd_layer_names_work_and_print_as_text(torch, rng, tmp_path, form):
+    names = ["class", "7", "dtype", "rngs", "_kind", "iter_modules", "[bold]<b>$x$", "a b", "self"]
+    names += ["größe"] * (form == "live")  # TorchScript garbles this one, and cannot read it back
+    source, x = torch.nn.Sequential(), normal(rng, 2, 3)
+    for name in names:
+        source.add_module(name, torch.nn.Linear(3, 3))
+    save_model(convert(source, [x], form), tmp_path)
+    model = load_model(tmp_path)
+    assert_learns_alike(source, model, x)
+    assert export_weights(model, "torch").keys() == source.state_dict().keys()
+    assert all(name in str(model) for name in names)
+    assert "[bold]&lt;b&gt;" in model._repr_html_()

@@ -1,14 +1,21 @@
 """Tells which of PyTorch's programs a zip file holds."""
 
+import functools
 import zipfile
 from pathlib import Path
 
+from converters.errors import ConversionError
 from converters.formats.archives import open_archive
+from converters.formats.checkpoint import check_expansion
 from converters.formats.pt2 import Exported
 from converters.formats.torch_save import TorchArchive
 from converters.formats.torchscript import Script
 from converters.frontends.torch import exported, script_code, source
-from converters.graph.units import Unit
+from converters.graph.nodes import Graph, leaves
+from converters.graph.units import Tensor, Unit
+
+MAX_OPERATORS = 1_000_000
+"""In one method, with all that it calls."""
 
 
 def read(path: Path) -> Unit | None:
@@ -25,5 +32,21 @@ def translate(archive: zipfile.ZipFile) -> Unit | None:
         root = exported.translate(Exported(contents))
     else:
         return None
+    _check_size(root, sum(member.file_size for member in archive.infolist()))
     root.source = source.describe(root)
     return root
+
+
+def _check_size(root: Unit, stored: int) -> None:
+    """Many tensors may view one storage, and modules that each call the next twice make few nodes run very often."""
+
+    @functools.cache
+    def count(unit: Unit, method: str) -> int:
+        nodes = list(unit.methods.get(method, Graph((), (), None)).walk())
+        return len(nodes) + sum(count(n.args[0].module, n.args[0].method) for n in nodes if n.op == "call")
+
+    if any(count(root, method) > MAX_OPERATORS for method in root.methods):
+        raise ConversionError(f"its calls come to over {MAX_OPERATORS:,} operators")
+    graphs = tuple(graph for unit in root.units() for graph in unit.methods.values())
+    tensors = root.tensors | {leaf for leaf in leaves(graphs) if isinstance(leaf, Tensor)}
+    check_expansion("its tensors", sum(tensor.array.nbytes for tensor in tensors), stored)

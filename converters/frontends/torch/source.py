@@ -11,8 +11,6 @@ from converters.ops.registry import OPERATORS, pure_form
 from converters.provenance import Source, Step
 
 _KEEPS = re.compile(r"_?(adaptive_)?(avg|max)_pool\dd|_?upsample_nearest.*|clone|identity")
-_MAX_NODES = 1_000_000
-"""Modules that each call the next one twice make few nodes run very often."""
 
 
 def _step(op: str, args: tuple, kwargs: Any, outputs: tuple[str, ...]) -> Step | None:
@@ -42,7 +40,7 @@ class _Flattening:
         self.steps: list[Step] = []
         self.tensors: dict[str, str] = {}
         self.layers: dict[str, str] = {}
-        self.serials, self.visits = itertools.count(), itertools.count()
+        self.serials = itertools.count()
 
     def run(self, graph: Graph, values: dict[str, Any], path: str) -> Any:
         def resolve(part: Any) -> Any:
@@ -59,7 +57,7 @@ class _Flattening:
                 self.tensors[f"{path}.{name}" if path else name] = values[target].name
                 self.tensors.setdefault(name, values[target].name)
 
-        for node in itertools.takewhile(lambda _: next(self.visits) < _MAX_NODES, graph.nodes):
+        for node in graph.nodes:
             if node.op == "call":
                 bind(node.target, self._call(node, resolve(node.args[1:]), resolve(tuple(node.kwargs.values()))))
                 first = next(leaves(resolve(substitute(node.target, Ref))), None)

@@ -1,7 +1,6 @@
 """Files that are no checkpoint, that lie about their sizes, or that try to run code."""
 
 import gzip
-import io
 import json
 import os
 import pickle
@@ -11,10 +10,11 @@ import zipfile
 
 import numpy as np
 import pytest
+from damage import zipped
 from parity import DATA
 
 from converters import ConversionError, read_checkpoint
-from converters.formats import archives, pickles
+from converters.formats import checkpoint, pickles
 
 
 class Call:
@@ -25,14 +25,6 @@ class Call:
 
     def __reduce__(self):
         return self.function, self.arguments
-
-
-def zipped(members, compression=zipfile.ZIP_STORED):
-    stream = io.BytesIO()
-    with zipfile.ZipFile(stream, "w", compression) as archive:
-        for name, data in members.items():
-            archive.writestr(name, data)
-    return stream.getvalue()
 
 
 def bare(value):
@@ -127,7 +119,7 @@ def test_limits(read, monkeypatch):
     for _ in range(50):
         wide = [wide, wide]
     monkeypatch.setattr(pickles, "MAX_CONTAINERS", 1000)
-    monkeypatch.setattr(archives, "_ALWAYS_ALLOWED", 1000)
+    monkeypatch.setattr(checkpoint, "_ALWAYS_ALLOWED", 1000)
     for root in (deep, wide):
         with pytest.raises(ConversionError, match="nests deeper than 100 levels or holds over 1,000 objects"):
             read(pickle.dumps(root))

@@ -1,0 +1,56 @@
+"""Turns whatever goes wrong with a file into a `ConversionError` that names the file and the cause."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from converters.errors import ConversionError, printable
+from converters.formats.identify import mistake_in
+
+_NOT_MODELS = {".html", ".xml", ".svg", ".md", ".txt", ".log", ".py", ".png", ".jpg"}
+
+
+def _cause(error: Exception) -> str:
+    match error:
+        case ConversionError():
+            return str(error).rstrip(".")
+        case OSError():
+            return str(error.strerror or error)
+        case RecursionError():
+            return "it nests too deeply"
+        case MemoryError():
+            return "it is damaged or cut short, or holds more than the memory can"
+    return f"it is damaged or cut short ({type(error).__name__}: {error})"  # a parser may raise nearly anything
+
+
+def _suspects(folder: Path) -> str:
+    """A file that failed to download has no format, so it is passed over when a folder is searched."""
+    with contextlib.suppress(OSError):
+        files = [path for path in sorted(folder.iterdir()) if path.is_file() and not path.name.startswith(".")]
+        found = [(path.name, cause) for path in files if path.suffix not in _NOT_MODELS and (cause := mistake_in(path))]
+        return printable("".join(f" See {name!r}: {cause}." for name, cause in found[:3]))
+    return ""
+
+
+@contextlib.contextmanager
+def blaming(path: Path, keeps_refusals: bool = False) -> Iterator[None]:
+    """With `keeps_refusals`, a `ConversionError` is about a sound file's model, and only gains the name."""
+    try:
+        yield
+    except Exception as error:
+        is_ours = isinstance(error, ConversionError)
+        if is_ours and keeps_refusals:
+            message = f"{printable(str(path))}: {error}"
+        else:
+            message = printable(f"Cannot read {path}: {_cause(error)}.")
+        raise ConversionError(message + _suspects(path)) from error.__cause__ if is_ours else error
+
+
+@contextlib.contextmanager
+def blaming_part(path: Path) -> Iterator[None]:
+    """For a file that another one needs, inside `blaming` for that one."""
+    try:
+        yield
+    except Exception as error:
+        cause = _cause(error) if isinstance(error, OSError) else mistake_in(path) or _cause(error)
+        raise ConversionError(f"{path.name!r} is at fault: {cause}") from error
