@@ -1,4 +1,4 @@
-"""Prints the accuracy of the demo's model and of ResNet-18 on held-out digits: in float, in int8, and fine-tuned in int8."""
+"""Prints the accuracy of two models on held-out digits: in float, in int8, and fine-tuned in int8."""
 
 import numpy as np
 import torch

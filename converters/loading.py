@@ -69,7 +69,8 @@ def load_model(
             model = assemble(root, nnx.Rngs(dropout=0) if rngs is None else rngs)
     if path and "_source" in vars(model):  # a saved submodule has none
         model._source = dataclasses.replace(model._source, file=path.name)
-    options = {name: value for name, value in (("dtype", dtype), ("precision", precision)) if value is not None}
+    given: dict[str, Any] = {"dtype": dtype, "precision": precision}
+    options = {name: value for name, value in given.items() if value is not None}
     model.set_attributes(deterministic=True, use_running_average=True, **options, raise_if_not_found=False)
     return model
 
@@ -77,8 +78,8 @@ def load_model(
 def _open_saved(manifest: Path, rngs: nnx.Rngs | None) -> Model:
     with blaming(manifest):
         model = read_saved(manifest)
-    for _, node in nnx.iter_graph(model) if rngs is not None else ():
-        if isinstance(node, nnx.RngKey):
+    for _, node in nnx.iter_graph(model):
+        if rngs is not None and isinstance(node, nnx.RngKey):
             node.set_value(rngs["dropout"]())
     return model
 

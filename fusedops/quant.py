@@ -1,7 +1,7 @@
 """Rounding to int8, in floating point and with a gradient, so that a model can be trained through it.
 
-A scale is one over the largest magnitude, so `x * scale` lies in [-1, 1]. That range has 127 steps on each side of zero,
-or, if unsigned, 255 above it. A scale of 0 marks a channel that is all zero.
+A scale is one over the largest magnitude, so `x * scale` lies in [-1, 1]. That range has 127 steps on each side of
+zero, or, if unsigned, 255 above it. A scale of 0 marks a channel that is all zero.
 """
 
 import jax

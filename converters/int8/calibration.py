@@ -32,13 +32,13 @@ class Int8Weight(NamedTuple):
 def quantize(model: Model, batches: Iterable[Any], *, exclude: str | Sequence[str] = ()) -> Model:
     """Returns a copy of `model` that rounds as int8 would, and trains through the rounding.
 
-    Linear, convolution and recurrent layers, and the projections of attention, round their weights per channel and their
-    inputs per tensor. Batch norms are folded into them first where that is possible.
+    Linear, convolution and recurrent layers, and the projections of attention, round their weights per channel and
+    their inputs per tensor. Batch norms are folded into them first where that is possible.
 
     Args:
       model: from `load_model`. It is left as it is.
-      batches: a few typical inputs, which fix the range of each layer's input. Each is one input, or a tuple of inputs by
-        position, or a dict of them by name.
+      batches: a few typical inputs, which fix the range of each layer's input. Each is one input, or a tuple of inputs
+        by position, or a dict of them by name.
       exclude: the paths of layers to leave in float, with all below them.
 
     Returns:
@@ -85,7 +85,11 @@ def _excluded(model: Model, paths: Iterable[str]) -> set[int]:
 
 
 def int8_weights(model: Model) -> dict[str, Int8Weight]:
-    """The weights that a model from `quantize` rounds, as `Int8Weight(values, scales)` in the source's names and layouts."""
+    """The weights that a model from `quantize` rounds, in the source's names and layouts.
+
+    Each is a named tuple of int8 `values` and of `scales`, one for each output channel. A channel's float weight is
+    `values / (127 * scale)`.
+    """
     layers = rounded_layers(model).values()
     rounded, weights = {id(kernel.variable) for layer in layers for kernel in kernels_of(layer)}, {}
     for name, (entry, kernels) in weight_kernels(model, source_of(model)).items():

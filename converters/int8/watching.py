@@ -39,7 +39,7 @@ def real_values(x: Any, layer: Any, lengths: Array | None) -> Array:
 
 
 def watch(model: Model, batches: Iterable[Any], watcher: Callable[..., Any], label: str) -> None:
-    """Calls `watcher(path, layer, ...)` in each rounded layer's place, under `jit` and in eval mode. `model` is unchanged."""
+    """Calls `watcher(path, layer, ...)` in each rounded layer's place, on a copy in eval mode and under `jit`."""
     if hasattr(batches, "shape") or isinstance(batches, Mapping | Ragged):
         raise TypeError("`batches` must be a list of batches. For a single one, pass `[batch]`.")
     graph, state = nnx.split(model)

@@ -24,7 +24,7 @@ class Layout:
     def source_shape(self, flax_shape: tuple[int, ...]) -> tuple[int, ...]:
         return self._transposed(flax_shape) if self.shape is None else self.shape
 
-    def to_flax(self, tensor: np.ndarray, flax_shape: tuple[int, ...]) -> np.ndarray:
+    def to_flax(self, tensor: Any, flax_shape: tuple[int, ...]) -> Any:
         tensor = tensor.reshape(self._transposed(flax_shape))
         tensor = tensor if self.axes is None else tensor.transpose(np.argsort(self.axes))
         return np.flip(tensor, self.flip) if self.flip else tensor

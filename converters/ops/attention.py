@@ -52,7 +52,7 @@ def scaled_dot_product_attention(
         Masks(keep=masks) if masks and masks[0].dtype == bool else Masks(add=masks),
         causal_offset=0 if is_causal else None,
         dropout=Dropout(rng(), dropout_p) if train and dropout_p else None,
-        precision=jax.config.jax_default_matmul_precision,
+        precision=jax.config.values["jax_default_matmul_precision"],
     )
     return output.swapaxes(1, 2).reshape(*batch, output.shape[1], output.shape[3])
 

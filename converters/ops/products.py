@@ -84,7 +84,8 @@ def affine(x: Array, weight: Array, bias: Array | None = None) -> Array:
 
 @operator()
 def linalg_cross(x: Array, other: Array, *, dim: int = -1) -> Array:
-    return jnp.cross(*promote(x, other), axis=dim)
+    x, other = promote(x, other)
+    return jnp.cross(x, other, axis=dim)
 
 
 @operator("linalg_inv", "inverse")

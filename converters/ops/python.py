@@ -5,7 +5,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 
@@ -55,7 +55,7 @@ def _format(template: str, *values: Any) -> str:
     return text
 
 
-def _raise(message: str, kind: str | None = None) -> None:
+def _raise(message: str, kind: str | None = None) -> NoReturn:
     raise InputError(f"The model's own code refuses this input: {printable(str(message))}")
 
 

@@ -43,7 +43,7 @@ def _layers(
     x = jnp.asarray(x.swapaxes(0, 1) if batch_first else x, jnp.result_type(x, params[0]))
     states = hx if isinstance(hx, list | tuple) else [hx]
     live = None if lengths is None else jnp.arange(len(x))[:, None, None] < lengths.reshape(1, -1, 1)
-    directions, precision, finals = 1 + bidirectional, jax.config.jax_default_matmul_precision, []
+    directions, precision, finals = 1 + bidirectional, jax.config.values["jax_default_matmul_precision"], []
     each = len(params) // (num_layers * directions)
     for layer in range(num_layers):
         x, outputs = dropout(x, p, train and layer > 0, rng=rng), []

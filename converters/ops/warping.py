@@ -1,6 +1,7 @@
 """Sampling an image at given places. A grid runs from -1 to 1, and lists the last axis first."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ def grid_sampler(
     x: Float[Array, "batch channels ..."], grid: Float[Array, "batch ... axes"], interpolation_mode: int,
     padding_mode: int, align_corners: bool,
 ) -> Float[Array, "batch channels ..."]:  # fmt: skip
-    snap = choose("interpolation_mode", interpolation_mode, {0: jnp.asarray, 1: jnp.round})  # bilinear, nearest
+    snap: Any = choose("interpolation_mode", interpolation_mode, {0: jnp.asarray, 1: jnp.round})  # bilinear, nearest
     outside = ("constant", "nearest", "mirror" if align_corners else "reflect")[padding_mode]
     places = [
         snap((grid[..., -1 - axis] + 1) * (size - align_corners) / 2 - (0 if align_corners else 0.5))

@@ -3,6 +3,7 @@
 import difflib
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from converters.errors import ConversionError, printable
 from converters.graph.builder import Builder, fresh, refs
@@ -28,7 +29,7 @@ class Taps:
         def tapped(graph: Graph, prefix: str) -> Graph:
             nodes = []
             for node in graph.nodes:
-                offered = {prefix + stem(name): Ref(name) for name in names(node.target) if stem(name)}
+                offered: dict[str, Any] = {prefix + stem(name): Ref(name) for name in names(node.target) if stem(name)}
                 if node.op == "call" and node.target:
                     offered |= dict.fromkeys(paths.get(node.args[0].module, ()), refs(node.target))
                 self.known.update(offered)
@@ -43,8 +44,8 @@ class Taps:
                     found.add(index)
             return graph.replace(nodes=tuple(nodes))
 
-        for unit, (path, *_) in paths.items():
-            unit.methods = {name: tapped(graph, path and f"{path}.") for name, graph in unit.methods.items()}
+        for unit, (first, *_) in paths.items():
+            unit.methods = {name: tapped(graph, first and f"{first}.") for name, graph in unit.methods.items()}
         self.missing = {index: name for index, name in self.missing.items() if index not in found}
 
     def finish(self) -> None:

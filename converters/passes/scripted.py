@@ -37,7 +37,7 @@ def _recurrent(unit: Unit, placement: Placement) -> Body | None:
     if any(unit.members.get(binding.slot) is not binding.tensor for binding in layer.bindings):
         return None
     home = placement.fused(unit, layer, unit.class_name.lower())
-    return home and (lambda b, x, state: b.call(Callee(home), x, state))
+    return None if home is None else lambda b, x, state: b.call(Callee(home), x, state)
 
 
 def _attention(unit: Unit, placement: Placement) -> Body | None:

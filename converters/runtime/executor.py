@@ -71,8 +71,8 @@ class Run:
         """Stores what the graphs assigned or wrote to."""
         for variable, value, before in self.opened.values():
             after = to_arrays(value)
-            (old, old_nesting), (new, new_nesting) = jax.tree.flatten(before), jax.tree.flatten(after)
-            if old_nesting != new_nesting or any(a is not b for a, b in zip(old, new, strict=True)):
+            old, new = ((list(map(id, leaves)), nesting) for leaves, nesting in map(jax.tree.flatten, (before, after)))
+            if old != new:
                 if isinstance(variable, nnx.Param):
                     after = after.astype(variable.dtype)
                 variable.set_value(to_state(after))

@@ -27,6 +27,11 @@ class Handle:
     scattered into the base.
     """
 
+    # Only a view has these: its operator, how to take it again, and what its base then held.
+    _op: str
+    _take: Callable[[Any], Any]
+    _seen: Any
+
     def __init__(self, array: Any, channels_last: bool = False, reordered: bool = False) -> None:
         self._array = array
         self.channels_last = channels_last

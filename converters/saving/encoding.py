@@ -139,7 +139,7 @@ class Decoder:
             case "bytes":
                 return self.tensors.pop(data["tensor"]).tobytes()
             case "key":
-                return jax.random.wrap_key_data(self.tensors.pop(data["tensor"]), impl=data["impl"])
+                return jax.random.wrap_key_data(jnp.asarray(self.tensors.pop(data["tensor"])), impl=data["impl"])
             case "array":
                 return jax.device_put(narrow(self.tensors.pop(data["tensor"]), f"The tensor {data['tensor']!r}"))
             case "dtype":

@@ -75,7 +75,7 @@ def _run_source(source: Any, inputs: tuple, model: nnx.Module) -> Results:
         raise
     except ModuleNotFoundError as error:
         raise ConversionError(
-            f"Running the source needs {error.name}. Install it, or compare with outputs that were `recorded` where it is."
+            f"Running the source needs {error.name}. Install it, or compare with `recorded` outputs."
         ) from error
     except Exception as error:
         reason = str(error).strip().splitlines() or [""]

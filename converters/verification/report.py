@@ -63,7 +63,7 @@ class VerifyReport(Tabular):
             return f"The model matches its source within {self.tolerance:.0e} ({counts})."
         reasons = {
             "rounding": "The error has built up gradually, which looks like rounding.",
-            "wrong layer": "The error appears at once, which looks like a wrong layer there or wrong code just before it.",
+            "wrong layer": "The error appears at once, which looks like a wrong layer, or wrong code just before it.",
         }
         return f"The model first diverges from its source at `{self.first_divergence}`. {reasons[str(self.cause)]}"
 

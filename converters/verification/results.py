@@ -25,7 +25,7 @@ class Results:
     layers: dict[Call, list[np.ndarray]] = dataclasses.field(default_factory=dict)
     """The floating-point results of each call, in the order in which the calls end."""
     gradients: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    """Of the outputs under `cotangent`: for "input 0" and so on, and for the weights in the source's names and layouts."""
+    """Of the outputs under `cotangent`: for "input 0" and so on, and for the weights as the source has them."""
     _calls: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
     def next_call(self, path: str) -> list[np.ndarray]:
@@ -68,7 +68,7 @@ class Step(NamedTuple):
 def layer_results(
     steps: Iterable[Step], users: Callable[[Any], Iterable[tuple[Any, Any]]]
 ) -> Iterator[tuple[str, list]]:
-    """Each call of a layer in a flat graph, with the values that leave it. `users` pairs a node's values and readers."""
+    """Each call of a layer in a flat graph, with the values that leave it. `users` pairs values and readers."""
     open_calls: dict[str, list[Any]] = {}
     for node, scopes in [*steps, Step(None, ())]:
         for path in [path for path in reversed(open_calls) if path not in scopes]:

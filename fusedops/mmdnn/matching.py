@@ -88,5 +88,5 @@ class MatchConvTopk(Layer):
         batch = check_ragged("input_x", input_x, {"features": self.features})
         check_ragged("input_y", input_y, {"features": self.features}, batch=batch)
         with jax.named_scope(type(self).__name__):
-            operands = self._promote(input_x, input_y, self.match_kernel, self.conv_kernel)
-            return images.match_conv_topk(*operands, topks=self.topks, precision=self.precision)
+            x, y, match, conv = self._promote(input_x, input_y, self.match_kernel, self.conv_kernel)
+            return images.match_conv_topk(x, y, match, conv, topks=self.topks, precision=self.precision)

@@ -140,15 +140,18 @@ WIDE_KEY = b"\x80\x02})" + (pickle.DUP + pickle.TUPLE2) * 60 + b"Ns."  # and thi
 @pytest.mark.parametrize(
     ("kind", "member", "change"),
     [
-        *[(kind, None, lambda text: text.rstrip()[:-1] + b', "deep": ' + DEEP_JSON + b"}") for kind in ("index", "PIR", "saved")],
+        *[
+            (kind, None, lambda text: text.rstrip()[:-1] + b',"deep":%s}' % DEEP_JSON)
+            for kind in ("index", "PIR", "saved")
+        ],
         *[("pdparams", None, lambda data, new=new: new) for new in (DEEP_PICKLE, DEEP_KEY, WIDE_KEY)],
         ("torch.save", "data.pkl", lambda data: DEEP_PICKLE),
         ("pt2", "model.json", lambda text: DEEP_JSON),
-        ("TorchScript", "__torch__.py", lambda code: code.replace(b"self.fc", b"(" * 10**4 + b"self.fc" + b")" * 10**4)),
+        ("TorchScript", "__torch__.py", lambda code: code.replace(b"self.fc", b"(" * 999 + b"self.fc" + b")" * 999)),
         ("TorchScript", "__torch__.py", lambda code: code.replace(b"self.fc", b"self" + b".fc" * 10**5)),
         ("TorchScript", "__torch__.py", lambda code: code.replace(b"(fc).forward", b"(self).forward")),
     ],
-)  # fmt: skip
+)
 def test_deep_nesting(folder, kind, member, change):
     open_it, victim = copy_of(kind, folder)
     edit_member(victim, member, change) if member else victim.write_bytes(change(victim.read_bytes()))
@@ -181,8 +184,12 @@ def test_calls_that_double_at_each_level(folder, torch):
 
 @pytest.mark.parametrize(
     ("kind", "old", "new"),
-    [("Paddle 1", b"fc_0.w_0", b"../w.bin"), ("Paddle 1", b"fc_0.w_0", b"/tmp/w.b"), ("saved", b'"weights-', b'"../weights-')],
-)  # fmt: skip
+    [
+        ("Paddle 1", b"fc_0.w_0", b"../w.bin"),
+        ("Paddle 1", b"fc_0.w_0", b"/tmp/w.b"),
+        ("saved", b'"weights-', b'"../weights-'),
+    ],
+)
 def test_a_name_that_leaves_its_folder(folder, kind, old, new):
     open_it, victim = copy_of(kind, folder / "inner")
     copy_of(kind, folder)

@@ -87,7 +87,7 @@ print([here.losses(here.load_model(f"{{sys.argv[1]}}/{{kind}}"), stored.read(kin
 
 @pytest.mark.parametrize("folder", FIXTURES, ids=lambda folder: folder.name)
 def test_what_earlier_versions_saved_still_opens(folder):
-    """`io.npz` has PyTorch's outputs for two successive calls, and its state dict. See `scripts/make_saved_fixture.py`."""
+    """`io.npz` has PyTorch's state dict, and its outputs for two calls. See `scripts/make_saved_fixture.py`."""
     model, io = load_model(folder), np.load(folder / "io.npz")
     assert_close(export_weights(model, "torch"), {name[6:]: io[name] for name in io if name.startswith("state.")}, 0)
     for call in range(2):

@@ -217,7 +217,7 @@ class _Scope:
             return
         for (_, output), result in zip(map(_variant, node["outputs"]), results, strict=False):
             if isinstance(output, dict):
-                self.values[output.get("name", output.get("as_name"))] = result
+                self.values[output.get("name") or output.get("as_name", "")] = result
 
 
 def _emit(reader: _Reader, op: str, args: list[Argument], kwargs: dict[str, Argument], target: Target) -> None:

@@ -78,7 +78,8 @@ def admit_inputs(call: Json, given: Sequence[Argument], shapes: Mapping[str, Sha
             yield from leaves(child, b.getitem(value, key), f"{label}[{key!r}]")
 
     # An input's own name may be that of another value in the graph, such as `x` of its first item.
-    taken, defaults, tensors = {*shapes} - {leaf.name for leaf in given if isinstance(leaf, Ref)}, {}, {}
+    taken = {*shapes} - {leaf.name for leaf in given if isinstance(leaf, Ref)}
+    defaults, tensors = dict[str, Any](), dict[str, Any]()
     inputs = [f"{name}_" if name in taken else name for name in parameters]
     for name, spec in zip(inputs, specs, strict=True):
         for value, label in leaves(spec, Ref(name), name):

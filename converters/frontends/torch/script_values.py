@@ -64,7 +64,8 @@ def inline_lists(graph: Graph) -> Graph:
 
     nodes: list[Node] = []
     for node in graph.nodes:
-        if nodes and node.op == "identity" and node.args == (Ref(last := nodes[-1].target),) and uses[last] == 1:
+        last = nodes[-1].target if nodes else None
+        if isinstance(last, str) and node.op == "identity" and node.args == (Ref(last),) and uses[last] == 1:
             nodes[-1] = nodes[-1].replace(target=node.target)
         else:
             nodes.append(node)

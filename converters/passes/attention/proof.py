@@ -118,7 +118,7 @@ def _rows(probe: Probe, argument: Argument, axis: int, rank: int) -> tuple[Tenso
     probe.values[tensor] = Handle(np.broadcast_to(rows, shape))
     left = np.moveaxis(probe.array(argument), axis, 0)
     require(left.shape[1:] == shape[:axis] + shape[axis + 1 :] and left.size)
-    return tensor, left[(slice(None), *[0] * (rank - 1))]
+    return tensor, left.reshape(len(left), -1)[:, 0]
 
 
 def _piece(tensor: Tensor, rows: np.ndarray, axis: int) -> Piece:
