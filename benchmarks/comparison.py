@@ -1,10 +1,12 @@
 """Prints the table that compares modules with their PyTorch sources, on the device that JAX finds.
 
 A training step gives the output and the gradients of the input and of every weight. The forward pass alone runs in
-evaluation mode. Each ratio is the peer's time over ours, so above 1 we are faster.
+evaluation mode. Each ratio is the peer's time over ours, so above 1 we are faster. An error is the worst
+relative distance from PyTorch's results in float64.
 """
 
 import contextlib
+import copy
 import dataclasses
 import os
 import statistics
@@ -17,7 +19,6 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs
 import flax
 import jax
 import numpy as np
-import optax
 import torch
 import typer
 from flax import nnx
@@ -27,7 +28,7 @@ ON_GPU = jax.default_backend() == "gpu"
 DEVICE = "cuda" if ON_GPU else "cpu"
 COLUMNS = (
     *("Work", "Step, ms", "Target", "PyTorch", "`torch.compile`", "Stock Flax"),
-    *("Forward, ms", "PyTorch, forward", "Compiling, s: ours / `torch.compile` / Flax", "Error"),
+    *("Forward, ms", "PyTorch, forward", "Compiling, s: ours / `torch.compile` / Flax", "Error: ours / PyTorch"),
 )
 
 Run = Callable[[], Any]
@@ -97,10 +98,14 @@ def torch_runs(module: Any, x: np.ndarray, cotangent: np.ndarray) -> tuple[Run, 
 def results(step: Run, forward: Run) -> list[np.ndarray]:
     """Both outputs, the input's gradient, and the norm of the weights' gradients, which no layout changes."""
     evaluated, (output, d_params, d_x) = jax.tree.map(
-        lambda a: np.asarray(a.detach().cpu() if isinstance(a, torch.Tensor) else a, np.float32),
+        lambda a: np.asarray(a.detach().cpu() if isinstance(a, torch.Tensor) else a, np.float64),
         (forward(), step()[:3]),
     )
-    return [evaluated, output, d_x, np.asarray(optax.tree.norm(d_params))]
+    return [evaluated, output, d_x, np.linalg.norm([np.linalg.norm(d.ravel()) for d in jax.tree.leaves(d_params)])]
+
+
+def distance(arrays: list[np.ndarray], exact: list[np.ndarray]) -> float:
+    return np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(arrays, exact, strict=True)])
 
 
 def first_call(run: Run) -> str:
@@ -109,17 +114,17 @@ def first_call(run: Run) -> str:
     return f"{time.perf_counter() - start:.1f}"
 
 
-def measure(work: Work, rounds: int, torch_compile: bool) -> tuple[list[str], float]:
-    """The row's cells, and its largest relative error."""
+def measure(work: Work, rounds: int, torch_compile: bool) -> tuple[list[str], bool]:
+    """The row's cells, and whether our results are right."""
     torch.manual_seed(0)
     rng, source = np.random.default_rng(0), work.source().eval()
     example = torch.tensor(rng.standard_normal(work.shape, np.float32))
     arrays = [a.astype(work.dtype) for a in (example.numpy(), rng.normal(size=torch_output(source, example).shape))]
+    exact = results(*torch_runs(copy.deepcopy(source).to(DEVICE, torch.float64), *(a.astype(float) for a in arrays)))
     runs = {"ours": flax_runs(work.convert(source, example), *arrays)}
     runs["torch"] = torch_runs(source.to(DEVICE, getattr(torch, work.dtype)), *arrays)
     compiling = {"ours": first_call(runs["ours"][0])}
-    pairs = zip(results(*runs["ours"]), results(*runs["torch"]), strict=True)
-    error = np.max([np.linalg.norm(ours - theirs) / np.linalg.norm(theirs) for ours, theirs in pairs])
+    error, own_error = (distance(results(*runs[name]), exact) for name in ("ours", "torch"))
 
     if work.stock:
         runs["flax"] = flax_runs(work.stock(), *arrays)
@@ -143,8 +148,8 @@ def measure(work: Work, rounds: int, torch_compile: bool) -> tuple[list[str], fl
         f"{statistics.median(forwards['ours']):.1f}",
         f"{ratio(forwards['torch'], forwards['ours']):.2f}",
         " / ".join(compiling.get(name, "-") for name in ("ours", "compiled", "flax")),
-        f"{error:.0e}",
-    ], error
+        f"{error:.0e} / {own_error:.0e}",
+    ], error <= max(work.tolerance, 3 * own_error)  # rounding flips ReLUs in PyTorch too
 
 
 def run_command(workloads: Iterable[Work]) -> None:
@@ -160,9 +165,9 @@ def run_command(workloads: Iterable[Work]) -> None:
         wrong = []
         for work in workloads:
             if only in work.name:
-                cells, error = measure(work, rounds, torch_compile)
+                cells, is_right = measure(work, rounds, torch_compile)
                 print("| " + " | ".join(cells) + " |", flush=True)
-                wrong += [] if error <= work.tolerance else [work.name]
+                wrong += [] if is_right else [work.name]
         if wrong:
             raise SystemExit(f"The results differ from PyTorch's in: {'; '.join(wrong)}.")
 

@@ -60,7 +60,8 @@ def run(model: nnx.Module, call: Callable[..., Any], inputs: tuple, theirs: Resu
     """Takes gradients if `theirs` has some."""
     results, model, inputs = Results(), nnx.clone(model), nested_map(_admit, inputs)
     model.eval()
-    graph, params, rest, *_ = nnx.split(model, nnx.Param, ...)
+    graph, state = nnx.split(model)
+    params, rest = nnx.split_state(state, nnx.Param, ...)
 
     def loss(params: nnx.State, given: dict[int, Any], rest: nnx.State) -> tuple[Any, list[Any]]:
         _watch(twin := nnx.merge(graph, params, rest, copy=True), results)

@@ -1,4 +1,4 @@
-"""A channels-last convolution whose pointwise and depthwise forms are fast on the CPU."""
+"""A channels-last convolution whose common forms are fast on the CPU."""
 
 import math
 from collections.abc import Sequence
@@ -9,12 +9,16 @@ from jax import lax
 from jax.lax import PrecisionLike
 from jaxtyping import Array, Float
 
+from fusedops.kernels.dense import dense
 from fusedops.kernels.depthwise import Geometry, depthwise
 from fusedops.kernels.devices import accumulator, on_one_cpu
 from fusedops.kernels.linear import project
 
 MOST_TAPS = 49
 """Each tap of a depthwise kernel is a term of the compiled program, so larger windows are left to XLA."""
+
+LARGE_IMAGE = 400
+"""In pixels. Below this, XLA's gradient of a dense kernel is as fast as ours."""
 
 
 def convolve(
@@ -46,6 +50,9 @@ def convolve(
             wide = accumulator(x.dtype)
             copies = jnp.repeat(x.astype(wide), outputs // channels, -1)
             return depthwise(copies, kernel.squeeze(-2).astype(wide), geometry).astype(x.dtype)
+        is_large = len(window) == 2 and math.prod(x.shape[1:-1]) >= LARGE_IMAGE and x.dtype == jnp.float32
+        if is_large and inputs == channels and geometry.is_contiguous and geometry.fits(x.shape[1:-1]):
+            return dense(x, kernel, geometry.padding, precision)
     return lax.conv_general_dilated(
         x, kernel, window_strides, padding, lhs_dilation, rhs_dilation, layout, feature_group_count,
         precision=precision, **rest,

@@ -47,6 +47,11 @@ class Geometry(NamedTuple):
         return max(self.window) == 1 and not np.any(self.padding)
 
     @property
+    def is_contiguous(self) -> bool:
+        """Whether it skips and crops nothing."""
+        return max(*self.strides, *self.dilation) == 1 and bool(np.min(self.padding) >= 0)
+
+    @property
     def reach(self) -> np.ndarray:
         return np.subtract(self.window, 1) * self.dilation
 

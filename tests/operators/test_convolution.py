@@ -1,4 +1,4 @@
-"""The pointwise and depthwise forms of `convolve`, against XLA's own convolution."""
+"""The tuned forms of `convolve`, against XLA's own convolution."""
 
 import functools
 
@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 from parity import assert_close, normal
 
+from fusedops.kernels import convolution
 from fusedops.kernels.convolution import convolve
 
 
@@ -23,9 +24,9 @@ def with_gradients(function, x, kernel):
     return y, pull(normal(np.random.default_rng(1), *y.shape) / 4)
 
 
-def assert_same(transform, functions, *inputs):
+def assert_same(transform, functions, *inputs, is_dense=False):
     ours, theirs = (jax.jit(functools.partial(transform, function)).trace(*inputs) for function in functions)
-    assert "conv_general_dilated" not in str(ours.jaxpr)
+    assert "name=dense" in str(ours.jaxpr) if is_dense else "conv_general_dilated" not in str(ours.jaxpr)
     assert_close(*(traced.lower().compile()(*inputs) for traced in (ours, theirs)))
 
 
@@ -65,6 +66,15 @@ def forward_mode(function, x, kernel):
 @pytest.mark.parametrize("transform", [forward_mode, second_derivatives, for_each_example, on_two_devices])
 def test_depthwise_under_transforms(rng, transform):
     assert_same(transform, both(1, (2,), "SAME", feature_group_count=3), normal(rng, 2, 5, 3), normal(rng, 2, 1, 3))
+
+
+@pytest.mark.parametrize(
+    "transform", [with_gradients, forward_mode, second_derivatives, for_each_example, on_two_devices]
+)
+def test_dense(rng, monkeypatch, transform):
+    monkeypatch.setattr(convolution, "LARGE_IMAGE", 0)
+    x, kernel = normal(rng, 2, 4, 6, 5) / 2, normal(rng, 2, 3, 5, 7) / 4
+    assert_same(transform, both(2, (1, 1), [(1, 0), (3, 2)]), x, kernel, is_dense=True)
 
 
 def test_half_precision_sums_in_single(rng):

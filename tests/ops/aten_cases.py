@@ -308,6 +308,7 @@ for rank, x in enumerate([signal, image, volume], 1):
     case(f"adaptive_avg_pool{rank}d adaptive_max_pool{rank}d", x, [3, 11, 1][:rank])
 case("max_pool2d", image.round(), [3, 2], [2, 3], [1, 1], [1, 1], True)
 case("max_pool2d_with_indices", image[0].round(), [3])
+case("max_pool2d", image.round(), [6, 5], [1, 2], [2, 1])
 case("max_pool2d", whole[None], [2], [1], [1])
 case("avg_pool2d", image, [4, 3], [3, 2], [1, 1], True)
 case("avg_pool2d", image[0], [3], [2], [1], False, True, 5)
