@@ -73,3 +73,20 @@ def torch_resnet18():
     model = ResNet18()
     model.load_state_dict(load_file(resnet18()))
     return model.eval()
+
+
+def predict(paddle, *paths, x, offsets=None):
+    """Runs a program in Paddle's own predictor."""
+    is_pir = paths[0].suffix == ".json"
+    config = paddle.inference.Config(*map(str, paths))
+    config.switch_ir_optim(False)
+    config.disable_mkldnn()
+    config.enable_new_ir(is_pir)
+    config.enable_new_executor(is_pir)
+    predictor = paddle.inference.create_predictor(config)
+    feed = predictor.get_input_handle(*predictor.get_input_names())
+    feed.copy_from_cpu(x)
+    if offsets is not None:
+        feed.set_lod([offsets])
+    predictor.run()
+    return predictor.get_output_handle(*predictor.get_output_names()).copy_to_cpu()

@@ -1,11 +1,13 @@
 import re
 import zipfile
 
+import jax
 import numpy as np
 import pytest
 from parity import DATA, assert_close
 from typer.testing import CliRunner
 
+from converters import load_model
 from converters.cli import app, digits
 
 
@@ -32,6 +34,14 @@ def test_an_error_is_one_line_without_a_traceback(tmp_path):
     result = run("inspect", tmp_path / "[b]absent.pt")
     assert result.exit_code == 1
     assert result.stderr == f"Error: Cannot read {tmp_path / '[b]absent.pt'}: No such file or directory.\n"
+
+
+def test_convert_saves_and_says_what_it_recovered(tmp_path):
+    case = DATA / "files" / "torch_torchscript"
+    result, arrays = run("convert", case / "model.pt", tmp_path / "saved"), np.load(case / "io.npz")
+    assert result.exit_code == 0
+    assert all(f" 1 {kind}\n" in result.stdout for kind in ("LSTM", "MultiHeadAttention", "BatchNorm"))
+    assert_close(jax.jit(lambda model: model(arrays["in.x"]))(load_model(tmp_path / "saved")), arrays["out.0"])
 
 
 def test_the_demo_matches_pytorch_and_learns():

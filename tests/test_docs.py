@@ -7,6 +7,7 @@ block that imports an optional package which is not installed. A fence that says
 import doctest
 import importlib
 import re
+import runpy
 from pathlib import Path
 
 import jax
@@ -51,3 +52,15 @@ def test_pages(page):
             if error.name not in OPTIONAL:
                 raise
             pytest.skip(f"the rest of the page needs {error.name}")
+
+
+@pytest.mark.parametrize("script", ["list_operators.py", "list_api.py"])
+def test_generated_pages_are_current(script):
+    defined = runpy.run_path(ROOT / "scripts" / script)
+    assert defined["PAGE"].read_text("utf-8") == defined["page"](), f"Run scripts/{script}."
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"(?<![\w`\]])\[[^\]]+\]\((?!http)([^)#]+)", page.read_text("utf-8"))
+    assert [link for link in links if not (page.parent / link).exists()] == []

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from parity import assert_close, build, normal, randomize, to_numpy
+from parity import DATA, assert_close, build, normal, randomize, to_numpy
 
 import fusedops
-from converters import ConversionError, export_onnx
+from converters import ConversionError, export_onnx, load_model
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -140,3 +140,12 @@ def test_without_onnx_the_error_names_the_extra(monkeypatch, tmp_path):
     monkeypatch.setattr("converters.export.onnx.onnx", None)
     with pytest.raises(ModuleNotFoundError, match=r"fusedops\[onnx\]"):
         export_onnx(nnx.eval_shape(lambda: fusedops.GRU(3, 5, rngs=nnx.Rngs(0))), tmp_path / "layer.onnx")
+
+
+@pytest.mark.parametrize("folder", sorted((DATA / "fused-rnn").iterdir()), ids=lambda folder: folder.name)
+def test_the_layer_of_a_paddle_program(exported, rng, folder):
+    (layer,), lengths = load_model(folder), np.int32([6, 0, 2, 5])
+    x = normal(rng, *((4, 6) if layer.batch_first else (6, 4)), layer.input_size)
+    state = [normal(rng, len(layer.cells), 4, layer.hidden_size) for _ in range(1 + isinstance(layer, fusedops.LSTM))]
+    expected = jax.jit(lambda layer: layer(x, as_state(state), lengths=lengths))(layer)
+    assert_close(exported(layer, lengths=True, state=True)(x, lengths, *state), expected)

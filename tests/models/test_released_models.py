@@ -42,7 +42,7 @@ def test_resnet18(form):
 
 
 def test_resnet18_follows_pytorch_in_training(rng):
-    """In float64. In float32, rounding flips a few ReLUs, and PyTorch itself drifts by more from one run to another."""
+    """In float64. These steps amplify rounding: in float32, PyTorch's logits end 2 from these, and 0.03 from ours."""
     source, x, labels = released.torch_resnet18().double(), photos(64), np.array([3, 7, 5, 3])
     x = np.concatenate([x, x[:, :, ::-1] * 0.5]).astype(np.float64)
     with jax.enable_x64():
@@ -184,5 +184,6 @@ def test_vit(transformers):
 
 def test_whisper_encoder(transformers, rng):
     source = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder.requires_grad_()
-    inputs = {"input_features": normal(rng, 1, 80, 3000) / 3}
+    features = transformers.WhisperFeatureExtractor()(voice(rng, 1, 30 * 16000)[0], sampling_rate=16000)
+    inputs = {"input_features": np.float32(features.input_features)}
     assert_converts_live(source, inputs, inputs, lambda y: y.last_hidden_state, 4)

@@ -24,22 +24,6 @@ OCR = {
 }
 
 
-def predict(paddle, *paths, x, offsets=None):
-    is_pir = paths[0].suffix == ".json"
-    config = paddle.inference.Config(*map(str, paths))
-    config.switch_ir_optim(False)
-    config.disable_mkldnn()
-    config.enable_new_ir(is_pir)
-    config.enable_new_executor(is_pir)
-    predictor = paddle.inference.create_predictor(config)
-    feed = predictor.get_input_handle(*predictor.get_input_names())
-    feed.copy_from_cpu(x)
-    if offsets is not None:
-        feed.set_lod([offsets])
-    predictor.run()
-    return predictor.get_output_handle(*predictor.get_output_names()).copy_to_cpu()
-
-
 def as_pir(paddle, program, folder):
     with paddle.pir_utils.OldIrGuard():
         description = paddle.static.deserialize_program(program.read_bytes())
@@ -67,7 +51,7 @@ def test_ocr_matches(paddle, tmp_path, rng, name, dialect):
     x = np.ascontiguousarray(x + rng.normal(0, 0.1, x.shape), np.float32)
     model = load_model(program)
     assert {kind: len(modules(model, kind)) for kind in layers} == layers
-    assert_matches(run(model, x), [predict(paddle, program, program.with_suffix(".pdiparams"), x=x)], atol=1e-4)
+    assert_matches(run(model, x), [released.predict(paddle, program, program.with_suffix(".pdiparams"), x=x)], atol=1e-4)
 
 
 def test_recognition_reads_a_line():
@@ -100,7 +84,7 @@ def test_the_tagger_gives_the_tags_of_paddle(paddle, rng):
     folder, offsets = released.lac() / "model", [0, 17, 18, 60, 100]
     ids = np.concatenate([sentences("百度是一家总部位于北京的高科技公司")[0], rng.integers(58224, size=(83, 1))])
     with paddle.pir_utils.OldIrGuard():
-        expected = predict(paddle, folder, x=ids, offsets=offsets)
+        expected = released.predict(paddle, folder, x=ids, offsets=offsets)
     assert_matches(run(load_model(folder), with_junk(ids, offsets)), [(expected, offsets)], atol=0)
 
 
