@@ -46,7 +46,12 @@ def entries(name: str, thing: Any) -> Iterator[str]:
     yield entry(signature(name, thing.__init__) if is_made_by_users else name + fields, inspect.getdoc(thing))
     for method, member in inspect.getmembers(thing):
         function = getattr(member, "fget", None) or getattr(member, "__func__", member)
-        if is_ours(function) and function.__doc__ and (method == "__call__" or method[0] != "_") and method != "set_view":
+        if (
+            is_ours(function)
+            and function.__doc__
+            and (method == "__call__" or method[0] != "_")
+            and method != "set_view"
+        ):
             call = f"{name}.{method}"
             yield entry(call if isinstance(member, property) else signature(call, function), inspect.getdoc(function))
 

@@ -40,6 +40,8 @@ class _Plan(NamedTuple):
     """Whether to multiply all inputs before the loop, or each step's inside it."""
     in_place: bool = False
     unroll: int = 1
+    kernel_first: bool = False
+    """A CPU packs a product's right operand on every call, so a large kernel goes on the left."""
 
 
 def scan(
@@ -91,7 +93,8 @@ def _plan(weights: Weights, batch: int, reverse: bool, precision: PrecisionLike)
         return _Plan(reverse, precision, unroll=8)  # a step is mostly the cost of launching its kernels
     # While both kernels stay in the cache, multiplying at each step beats writing every step's gates out first.
     cached = weights.kernel_ih is not None and weights.kernel_ih.nbytes + weights.kernel_hh.nbytes <= 2**19
-    return _Plan(reverse, precision, hoist=not (cached and batch >= 8), in_place=True)
+    kernel_first = len(weights.kernel_hh) >= 256 and 1 < batch <= 64
+    return _Plan(reverse, precision, hoist=not (cached and batch >= 8), in_place=True, kernel_first=kernel_first)
 
 
 def _add(x: Array, *biases: Array | None) -> Array:
@@ -135,6 +138,10 @@ def _forward(
     dot = functools.partial(jnp.matmul, precision=plan.precision)
     kernels = [kernel for kernel in weights[:2] if kernel is not None]
     stacked = jnp.concatenate(kernels) if cell.additive and not plan.hoist else None
+    kernel_hh = materialize(weights.kernel_hh.T) if plan.kernel_first else weights.kernel_hh
+
+    def recur(h: Array) -> Array:
+        return materialize(dot(kernel_hh, h.T)).T if plan.kernel_first else dot(h, kernel_hh)
 
     def body(carry: Carry, inputs: tuple) -> tuple[Carry, tuple]:
         ((x_t,), live_t), h = inputs, carry[0].astype(x.dtype)
@@ -142,10 +149,10 @@ def _forward(
         if stacked is not None:
             gates = (_add(dot(jnp.concatenate([x_t, h], axis=-1), stacked), weights.bias_ih, weights.bias_hh),)
         elif cell.additive:
-            gates = (_add(x_t + dot(h, weights.kernel_hh), weights.bias_ih, weights.bias_hh),)
+            gates = (_add(x_t + recur(h), weights.bias_ih, weights.bias_hh),)
         else:
             x_t = x_t if plan.hoist else dot(x_t, kernels[0])
-            gates = (_add(x_t, weights.bias_ih), _add(dot(h, weights.kernel_hh), weights.bias_hh))
+            gates = (_add(x_t, weights.bias_ih), _add(recur(h), weights.bias_hh))
         updated = _step(cell, gates, carry, live_t)
         return updated, (gates[:1], (gates[1:], updated[0].astype(x.dtype), carry))
 
@@ -163,7 +170,7 @@ def _backward(plan: _Plan, saved: tuple, cotangents: tuple[Sequences, Carry]) ->
         gates_t, (d_output, carry, live_t) = inputs
         _, pull_back = jax.vjp(functools.partial(_step, live=live_t), cell, gates_t, carry)
         d_cell, d_gates, (d_h, *d_rest) = pull_back((d_h + d_output.astype(d_h.dtype), *d_rest))
-        # A CPU packs a product's right operand on every call, so the small one goes there.
+        # The kernel comes first, for the reason of `kernel_first`.
         d_h += materialize(jnp.matmul(weights.kernel_hh, d_gates[-1].T, precision=plan.precision)).T.astype(d_h.dtype)
         # The biases' gradients are summed here, while `d_gates` is still in the cache.
         sums = jax.tree.map(lambda total, term: total + term.astype(total.dtype), sums, (d_cell, d_gates))

@@ -91,6 +91,13 @@ def test_trains_as_paddle_does(paddle, rng, kind, options, lengths):
     )
 
 
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_a_wide_layer_which_multiplies_the_other_way_round(torch, rng, kind):
+    source = getattr(torch.nn, kind)(INPUTS, 256, batch_first=True)
+    layer = build(lambda rngs: KINDS[kind](INPUTS, 256, rngs=rngs), source)
+    assert_trains_alike(source, layer, lambda m, x: m(x), lambda m, x: m(x), [normal(rng, 2, STEPS, INPUTS)])
+
+
 @pytest.mark.parametrize("bias", [True, False])
 def test_gru_that_resets_first_follows_its_equations_in_pytorch(torch, rng, bias):
     def run_source(gru, x, h):

@@ -51,7 +51,9 @@ def test_ocr_matches(paddle, tmp_path, rng, name, dialect):
     x = np.ascontiguousarray(x + rng.normal(0, 0.1, x.shape), np.float32)
     model = load_model(program)
     assert {kind: len(modules(model, kind)) for kind in layers} == layers
-    assert_matches(run(model, x), [released.predict(paddle, program, program.with_suffix(".pdiparams"), x=x)], atol=1e-4)
+    assert_matches(
+        run(model, x), [released.predict(paddle, program, program.with_suffix(".pdiparams"), x=x)], atol=1e-4
+    )
 
 
 def test_recognition_reads_a_line():
