@@ -10,12 +10,13 @@ from jax.lax import PrecisionLike
 from jaxtyping import Array, Float
 
 from fusedops.kernels.dense import dense
-from fusedops.kernels.depthwise import Geometry, depthwise
+from fusedops.kernels.depthwise import depthwise
 from fusedops.kernels.devices import accumulator, on_one_cpu
 from fusedops.kernels.linear import project
+from fusedops.kernels.windows import Geometry, shifted_slices
 
 MOST_TAPS = 49
-"""Each tap of a depthwise kernel is a term of the compiled program, so larger windows are left to XLA."""
+"""Each tap is a term of the compiled program, so larger windows are left to XLA."""
 
 LARGE_IMAGE = 400
 """In pixels. Below this, XLA's gradient of a dense kernel is as fast as ours."""
@@ -42,17 +43,17 @@ def convolve(
     if layout == channels_last and plain and x.size and on_one_cpu(x):
         (*window, inputs, outputs), channels = kernel.shape, x.shape[-1]
         geometry = Geometry.of(x.shape[1:-1], window, window_strides, padding, rhs_dilation)
-        if geometry.is_pointwise and feature_group_count == 1 and inputs == channels:
-            picked = lax.slice(x, (0,) * x.ndim, x.shape, (1, *geometry.strides, 1))
-            return project(picked, kernel.reshape(inputs, outputs), precision)
-        is_depthwise = inputs == 1 < feature_group_count == channels
-        if is_depthwise and math.prod(window) <= MOST_TAPS and geometry.fits(x.shape[1:-1]):
+        size, taps = geometry.result_size(x.shape[1:-1]), math.prod(window)
+        if min(size) > 0 and inputs == 1 < feature_group_count == channels and taps <= MOST_TAPS:
             wide = accumulator(x.dtype)
             copies = jnp.repeat(x.astype(wide), outputs // channels, -1)
             return depthwise(copies, kernel.squeeze(-2).astype(wide), geometry).astype(x.dtype)
-        is_large = len(window) == 2 and math.prod(x.shape[1:-1]) >= LARGE_IMAGE and x.dtype == jnp.float32
-        if is_large and inputs == channels and geometry.is_contiguous and geometry.fits(x.shape[1:-1]):
-            return dense(x, kernel, geometry.padding, precision)
+        if min(size) > 0 and feature_group_count == 1 and inputs == channels:
+            # Given a window larger than the image, XLA swaps the two, and is then 20 times as slow.
+            if taps == 1 or math.prod(size) < taps <= MOST_TAPS:
+                return project(jnp.concatenate(shifted_slices(x, geometry), -1), kernel.reshape(-1, outputs), precision)
+            if len(size) == 2 and math.prod(size) >= LARGE_IMAGE and x.dtype == jnp.float32 and geometry.is_contiguous:
+                return dense(x, kernel, geometry.padding, precision)
     return lax.conv_general_dilated(
         x, kernel, window_strides, padding, lhs_dilation, rhs_dilation, layout, feature_group_count,
         precision=precision, **rest,

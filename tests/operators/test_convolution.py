@@ -45,6 +45,12 @@ def test_pointwise(rng, strides):
     assert_same(with_gradients, both(2, strides, "VALID"), normal(rng, 2, 5, 7, 3), normal(rng, 1, 1, 3, 4))
 
 
+@pytest.mark.parametrize(("size", "strides"), [((2, 1), (1, 1)), ((4, 5), (2, 3))])
+def test_an_image_smaller_than_the_window(rng, size, strides):
+    functions = both(2, strides, [(1, 1), (3, 2)], rhs_dilation=(1, 2))
+    assert_same(with_gradients, functions, normal(rng, 2, *size, 5), normal(rng, 3, 3, 5, 4))
+
+
 def second_derivatives(function, x, kernel):
     return jax.hessian(lambda x, kernel: jnp.sin(function(x, kernel)).sum(), (0, 1))(x, kernel)
 
