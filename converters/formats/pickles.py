@@ -39,6 +39,9 @@ class Placeholder:
     def __setitem__(self, key: Any, value: Any) -> None:
         self.entries[key] = value
 
+    def append(self, value: Any) -> None:
+        self.elements.append(value)
+
     def extend(self, values: Iterable[Any]) -> None:
         self.elements.extend(values)
 

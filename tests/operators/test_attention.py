@@ -113,9 +113,9 @@ def test_trains_as_paddle_does(paddle, rng, dtype, shape):
 def test_a_float_mask_gets_pytorchs_gradient(torch, rng, lengths):
     source = randomize(torch.nn.MultiheadAttention(WIDTH, HEADS, batch_first=True), rng)
     assert_trains_alike(
-        source,
+        source.double(),  # its own float32 sums over the long queries are off by about the tolerance
         build(lambda rngs: MultiHeadAttention(WIDTH, HEADS, rngs=rngs), source),
-        lambda m, q, kv, a, p: m(q, kv, kv, attn_mask=a, key_padding_mask=p)[0],
+        lambda m, q, kv, a, p: m(q.double(), kv.double(), kv.double(), p.double(), attn_mask=a.double())[0],
         lambda m, q, kv, a, p: m(q, kv, attn_mask=a, key_padding_mask=p),
         [*(normal(rng, BATCH, n, WIDTH) for n in lengths), normal(rng, *lengths), normal(rng, BATCH, lengths[1])],
     )
