@@ -111,14 +111,17 @@ def test_trains_as_paddle_does(paddle, rng, dtype, shape):
 
 @BOTH_PATHS
 def test_a_float_mask_gets_pytorchs_gradient(torch, rng, lengths):
-    source = randomize(torch.nn.MultiheadAttention(WIDTH, HEADS, batch_first=True), rng)
-    assert_trains_alike(
-        source.double(),  # its own float32 sums over the long queries are off by about the tolerance
-        build(lambda rngs: MultiHeadAttention(WIDTH, HEADS, rngs=rngs), source),
-        lambda m, q, kv, a, p: m(q.double(), kv.double(), kv.double(), p.double(), attn_mask=a.double())[0],
-        lambda m, q, kv, a, p: m(q, kv, attn_mask=a, key_padding_mask=p),
-        [*(normal(rng, BATCH, n, WIDTH) for n in lengths), normal(rng, *lengths), normal(rng, BATCH, lengths[1])],
-    )
+    """In float64: a weight's gradient sums 1,803 rows and reaches 10, which float32 can round by 2e-5."""
+    source = randomize(torch.nn.MultiheadAttention(WIDTH, HEADS, batch_first=True), rng).double()
+    shapes = [*((BATCH, n, WIDTH) for n in lengths), lengths, (BATCH, lengths[1])]
+    with jax.enable_x64():
+        assert_trains_alike(
+            source,
+            build(lambda rngs: MultiHeadAttention(WIDTH, HEADS, param_dtype=jnp.float64, rngs=rngs), source),
+            lambda m, q, kv, a, p: m(q, kv, kv, attn_mask=a, key_padding_mask=p)[0],
+            lambda m, q, kv, a, p: m(q, kv, attn_mask=a, key_padding_mask=p),
+            [rng.standard_normal(shape) for shape in shapes],
+        )
 
 
 @BOTH_PATHS
