@@ -2,6 +2,7 @@
 
 import functools
 import html
+import operator
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -110,10 +111,18 @@ class Model(GraphModule):
         return [name for name in self._order if isinstance(vars(self).get(name), nnx.Module)]
 
     def _name_of(self, key: int | str) -> str:
-        return self._children()[key] if isinstance(key, int) else key
+        if isinstance(key, str):
+            return key
+        children = self._children()
+        if not (numbers := [int(name) for name in children if name.isdecimal()]):
+            return children[operator.index(key)]
+        # By number and not by position: a file may leave out a layer that does nothing, or has no weights.
+        if (name := str(range(max(numbers) + 1)[operator.index(key)])) not in children:
+            raise IndexError(f"The source does not record layer {key}. It has {numbers}.")
+        return name
 
     def __getitem__(self, key: int | str) -> Any:
-        """A submodule by its name, or by its position as in a `Sequential`."""
+        """A submodule by its name, or by its number or position as in a `Sequential`."""
         return getattr(self, self._name_of(key))
 
     def __setitem__(self, key: int | str, value: Any) -> None:

@@ -55,6 +55,8 @@ class Source:
     framework: Framework
     records: tuple[Outline, ...] = ()
     """What a `.pdiparams` for its program holds, in order."""
+    structured_names: tuple[tuple[str, str], ...] = ()
+    """For each of those, its name in the state dict of the layer that the program was exported from."""
     is_encoded: bool = False
     """Whether its program reads weights as Paddle-Lite's int16."""
     steps: tuple[Step, ...] = ()

@@ -1,7 +1,11 @@
 """Argument checks whose errors name the argument, what was expected and what came."""
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 Axes = Mapping[str, int | None]
@@ -48,3 +52,14 @@ def check_positive(**sizes: int | None) -> None:
 def check_fraction(name: str, value: float) -> None:
     if value is None or not 0 <= value <= 1:
         raise ValueError(f"`{name}` must be between 0 and 1, but is {value}.")
+
+
+def check_lengths(lengths: Any, steps: int) -> None:
+    """Their range can be checked only outside `jit`."""
+    array = jnp.asarray(lengths)
+    if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
+        raise ValueError(f"`lengths` must hold integers, but has dtype {array.dtype}.")
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(lengths)):
+        known = np.asarray(lengths)
+        if (outside := known[(known < 0) | (known > steps)]).size:
+            raise ValueError(f"`lengths` must be between 0 and steps={steps}, but holds {outside[0]}.")

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
 
-from fusedops.checks import check_shape
+from fusedops.checks import check_lengths, check_shape
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -34,12 +34,7 @@ class Ragged:
         if padded.ndim < 2:
             raise ValueError(f"`values` must have shape [batch, steps, ...], but has shape {padded.shape}.")
         check_shape("lengths", counts, {"batch": len(padded)})
-        if counts.size and not jnp.issubdtype(counts.dtype, jnp.integer):
-            raise ValueError(f"`lengths` must hold integers, but has dtype {counts.dtype}.")
-        if not _is_traced(lengths):
-            known, steps = np.asarray(lengths), padded.shape[1]
-            if (outside := known[(known < 0) | (known > steps)]).size:
-                raise ValueError(f"`lengths` must be between 0 and steps={steps}, but holds {outside[0]}.")
+        check_lengths(lengths, padded.shape[1])
         vars(self).update(values=padded, lengths=counts.astype(jnp.int32))
 
     @classmethod

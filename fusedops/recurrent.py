@@ -4,12 +4,11 @@ from typing import Any, ClassVar, Generic, Literal, TypedDict, TypeVar, Unpack
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from flax.typing import Dtype, PrecisionLike
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from fusedops.checks import check_choice, check_positive, check_shape
+from fusedops.checks import check_choice, check_lengths, check_positive, check_shape
 from fusedops.kernels import cells
 from fusedops.kernels.scan import IMPLEMENTATIONS, Weights, scan
 from fusedops.stochastic import Stochastic
@@ -195,12 +194,7 @@ def _live_steps(lengths: ArrayLike, batch: dict[str, int], steps: int) -> Array:
     """`[steps, batch, 1]`, True where a step is real."""
     array = jnp.asarray(lengths)
     check_shape("lengths", array, batch)
-    if not jnp.issubdtype(array.dtype, jnp.integer):
-        raise ValueError(f"`lengths` must hold integers, but has dtype {array.dtype}.")
-    if not isinstance(array, jax.core.Tracer):
-        values = np.asarray(lengths)
-        if (outside := values[(values < 0) | (values > steps)]).size:
-            raise ValueError(f"`lengths` must be between 0 and steps={steps}, but holds {outside[0]}.")
+    check_lengths(lengths, steps)
     return jnp.arange(steps)[:, None, None] < array.astype(int).reshape(1, -1, 1)
 
 

@@ -29,5 +29,8 @@ class Stochastic(nnx.Module):
             return None
         stream = self.rngs if rngs is None else rngs["dropout"]
         if stream is None:
-            raise ValueError("This module was built without dropout and has no random stream: pass `rngs` to the call.")
+            raise ValueError(
+                "This module was built without dropout and has no random stream. Pass `rngs` to the call, or set "
+                "`module.rngs = nnx.Rngs(dropout=0).dropout`."
+            )
         return Dropout(stream(), self.dropout_rate)

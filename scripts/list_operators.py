@@ -6,7 +6,7 @@ from pathlib import Path
 
 from converters.formats.paddle_program import PIR_PREFIX
 from converters.frontends.paddle.rules import RULES
-from converters.ops.registry import OPERATORS
+from converters.ops.registry import ADDED_BY_USERS, OPERATORS
 
 PAGE = Path(__file__).parents[1] / "docs" / "supported.md"
 
@@ -40,7 +40,7 @@ def listing(names: Iterable[str]) -> str:
 
 def page() -> str:
     return TEMPLATE.format(
-        torch=listing(name for name in OPERATORS if "." not in name),
+        torch=listing(name for name in OPERATORS if "." not in name and name not in ADDED_BY_USERS),
         desc=listing(name for name in RULES if not name.startswith(PIR_PREFIX)),
         pir=listing(name.removeprefix(PIR_PREFIX) for name in RULES if name.startswith(PIR_PREFIX)),
     )

@@ -1,12 +1,14 @@
 """Writes `tests/data/saved/version-N` for a new format version. The folders of earlier versions never change."""
 
+import json
+import sys
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import nn
 
-from converters import load_model, save_model
+from converters import load_model, quantize, save_model
 from converters.saving import VERSION
 
 FOLDER = Path(__file__).parents[1] / "tests" / "data" / "saved" / f"version-{VERSION}"
@@ -40,6 +42,15 @@ def main() -> None:
     save_model(load_model(torch.jit.script(source)), FOLDER)
     arrays = {f"state.{name}": tensor for name, tensor in source.state_dict().items()}
     np.savez_compressed(FOLDER / "io.npz", ids=ids, **arrays, **{f"out.{call}": source(ids) for call in range(2)})
+
+    sys.path.append(str(FOLDER.parents[2]))
+    import stored
+
+    for kind in stored.SAVED:
+        path, inputs = stored.read(kind)
+        save_model(load_model(path), FOLDER / Path(kind).name)
+    save_model(quantize(load_model(path), [inputs]), FOLDER / "int8")
+    (FOLDER / "vocabulary.json").write_text(json.dumps(stored.vocabulary(), indent=0) + "\n")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """One stored model of each kind, with inputs for it."""
 
+import inspect
 import json
 
 import jax
@@ -7,6 +8,10 @@ import numpy as np
 from flax import nnx
 from parity import DATA
 
+from converters.ops.python import PYTHON
+from converters.ops.registry import OPERATORS
+from converters.runtime.executor import CONTROL
+from converters.saving import storable
 from fusedops import Ragged
 
 MODELS = {
@@ -17,6 +22,18 @@ MODELS = {
     "packed": "files/paddle1_fluid_bigru",
     "MMDNN": "mmdnn/model",
 }
+SAVED = ["exported", "packed", "MMDNN", "pnnx/encoder", "PIR"]
+"""Each version's folder in `data/saved` has these, and the last of them quantised."""
+
+
+def vocabulary():
+    """The names that a saved model may hold, each with its arguments or fields."""
+    names = {name: list(op.signature.parameters) if "." in name else [] for name, op in OPERATORS.items()}
+    names |= {name: [] for table in (PYTHON, CONTROL, storable.VARIABLES, storable.FUNCTIONS) for name in table}
+    names |= {name: list(inspect.signature(cls).parameters) for name, cls in storable.RECORDS.items()}
+    for name, cls in storable.MODULES.items():
+        names[name] = [] if "nnx." in name else [a for a in vars(storable.example(cls)) if "_pytree" not in a]
+    return {name: " ".join(parts) for name, parts in sorted(names.items())}
 
 
 def read(kind):

@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import secrets
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -47,9 +48,22 @@ def write(tensors: Tensors, path: Path, framework: Framework, source: Source | N
         if path.suffix == ".safetensors":
             safetensors.numpy.save_file(dict(tensors), partial, {"format": {"torch": "pt", "paddle": "pd"}[framework]})
         elif path.suffix == ".pdparams":
-            _write_state_dict(tensors, partial)
+            _write_state_dict(_as_state_dict(tensors, source), partial)
         else:
             paddle_tensors.write_records(_records(tensors, source), partial)
+
+
+def _as_state_dict(tensors: Tensors, source: Source | None) -> Tensors:
+    """A program has other names for its weights than its layer, whose `set_state_dict` skips those in silence."""
+    if source is None or not source.records:
+        return tensors
+    if not (names := dict(source.structured_names)):
+        warnings.warn(
+            "The program had no `.pdiparams.info`, so this `.pdparams` has its names, such as `linear_0.w_0`, and not "
+            "the layer's. Load it with `set_state_dict(state, use_structured_name=False)`.",
+            stacklevel=4,
+        )
+    return {names.get(name, name): array for name, array in tensors.items()}
 
 
 def _write_state_dict(tensors: Tensors, path: Path) -> None:

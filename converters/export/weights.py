@@ -138,18 +138,6 @@ def _by_origin(name: str, held: list[tuple[nnx.Variable, Origin]]) -> Entry:
     return Entry([pieces[part] for part in sorted(pieces)], origin.dtype, origin.is_constant)
 
 
-def _slots(module: nnx.Module, framework: Framework) -> list[Slot]:
-    """Projections that fusion moved into attention go by the names that they had."""
-    moved = [
-        slot.under(f"{prefix}{name}.")
-        for prefix, node in walk(module)
-        for name, _ in getattr(node, "_moved", ())
-        for slot in module_slots(getattr(node, name), framework)
-    ]
-    taken = {id(variable) for slot in moved for variable in slot.variables}
-    return moved + [slot for slot in module_slots(module, framework) if taken.isdisjoint(map(id, slot.variables))]
-
-
 def _by_table(module: nnx.Module, framework: Framework) -> Iterator[tuple[str, Entry]]:
     loaded = collections.defaultdict[str, list[tuple[str, tuple[Outline, ...]]]](list)
     for prefix, node in walk(module):
@@ -157,7 +145,7 @@ def _by_table(module: nnx.Module, framework: Framework) -> Iterator[tuple[str, E
         for slot_name, form, outlines in record.slots if record and record.framework == framework else ():
             loaded[prefix + slot_name].append((form, tuple(o._replace(name=prefix + o.name) for o in outlines)))
 
-    for slot in filter(_is_new, _slots(module, framework)):
+    for slot in filter(_is_new, module_slots(module, framework)):
         count = len(slot.variables)
         pieces = [Piece(variable, slot.layout, Part(0, i, count)) for i, variable in enumerate(slot.variables)]
         for form, outlines in loaded[slot.name]:

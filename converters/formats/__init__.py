@@ -4,20 +4,10 @@ import os
 from pathlib import Path
 
 from converters.errors import ConversionError
-from converters.formats import (
-    npz,
-    paddle_model,
-    paddle_save,
-    paddle_tensors,
-    pt2,
-    safetensors_file,
-    shards,
-    torch_save,
-    torchscript,
-)
-from converters.formats.archives import open_archive
+from converters.formats import paddle_model, paddle_tensors, shards
 from converters.formats.blame import blaming, blaming_part
 from converters.formats.checkpoint import Checkpoint
+from converters.formats.containers import CONTAINERS
 from converters.formats.identify import checkpoint_in, container_of
 
 
@@ -45,7 +35,8 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     with blaming(found):
         if program:
             return paddle_model.read(program)
-        checkpoint = shards.read(found, _read_shard) if container_of(found) == "json" else _read_file(found)
+        container = container_of(found)
+        checkpoint = shards.read(found, _read_shard) if container == "JSON" else CONTAINERS[container].read(found)
         if not checkpoint:
             raise ConversionError("it holds no tensors")
         return checkpoint
@@ -53,36 +44,4 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
 
 def _read_shard(path: Path) -> Checkpoint:
     with blaming_part(path):
-        return _read_file(path)
-
-
-def _read_file(path: Path) -> Checkpoint:
-    match container_of(path):
-        case "safetensors":
-            return safetensors_file.read(path)
-        case "zip":
-            return _read_archive(path)
-        case "torch-legacy":
-            return torch_save.read_legacy(path)
-        case "pickle":
-            return paddle_save.read(path)
-        case "paddle-record":
-            return paddle_tensors.read_variables([path])
-        case "json":
-            raise ConversionError("it is JSON, where tensors were expected")
-
-
-def _read_archive(path: Path) -> Checkpoint:
-    with open_archive(path) as archive:
-        if all(name.endswith(".npy") for name in archive.namelist()):
-            return npz.read(archive)
-        contents = torch_save.TorchArchive(archive)
-        if "constants.pkl" in contents.members:
-            return torchscript.read(contents)
-        if "archive_format" in contents.members:
-            return pt2.read(contents)
-        if any(name.endswith("serialized_exported_program.json") for name in archive.namelist()):
-            raise ConversionError(pt2.OUTDATED)
-        if "data.pkl" not in contents.members:
-            raise ConversionError("it is a zip archive, but not one from torch.save or NumPy; unpack it first")
-        return torch_save.read_zip(contents)
+        return CONTAINERS[container_of(path)].read(path)

@@ -2,12 +2,10 @@
 
 import contextlib
 from pathlib import Path
-from typing import Literal
 
 from converters.errors import ConversionError
-from converters.formats import paddle_tensors, shards, torch_save
-
-Container = Literal["zip", "torch-legacy", "safetensors", "pickle", "json", "paddle-record"]
+from converters.formats import shards
+from converters.formats.containers import CONTAINERS
 
 # Pickles that trainers write beside the weights.
 _TRAINER_STATE = ("training_args", "optimizer", "scheduler", "rng_state", "scaler", "trainer_state")
@@ -25,18 +23,8 @@ def head_of(path: Path) -> bytes:
         return stream.read(512)
 
 
-def _sniff(head: bytes) -> Container | None:
-    if head[4:9] == b"\0\0\0\0{":  # first, as its leading length can look like any magic number
-        return "safetensors"
-    if head.startswith(b"PK"):
-        return "zip"
-    if head[:1] in (b"\x80", b"L") and torch_save.is_legacy(head[:32]):
-        return "torch-legacy"
-    if head[:1] == b"\x80" and head[1:2] in (b"\2", b"\3", b"\4", b"\5"):
-        return "pickle"
-    if paddle_tensors.is_record(head):
-        return "paddle-record"
-    return "json" if head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{") else None
+def _sniff(head: bytes) -> str | None:
+    return next((name for name, container in CONTAINERS.items() if container.matches(head)), None)
 
 
 def mistake_in(path: Path) -> str | None:
@@ -47,11 +35,12 @@ def mistake_in(path: Path) -> str | None:
     return None if _sniff(head) else next(causes, None)
 
 
-def container_of(path: Path) -> Container:
+def container_of(path: Path) -> str:
     if container := _sniff(head_of(path)):
         return container
-    known = "PyTorch's or Paddle's files, safetensors, a shard index or npz"
-    raise ConversionError(mistake_in(path) or f"its content is not that of {known}")
+    raise ConversionError(
+        mistake_in(path) or f"its content is not that of any known container ({', '.join(CONTAINERS)})"
+    )
 
 
 def _is_index(path: Path) -> bool:
@@ -62,7 +51,7 @@ def _is_index(path: Path) -> bool:
 
 def checkpoint_in(folder: Path) -> Path | list[Path]:
     """The one file to read, or the files of a Paddle checkpoint that has one for each variable."""
-    found: dict[Container | None, list[Path]] = {}
+    found: dict[str | None, list[Path]] = {}
     for path in sorted(folder.iterdir()):
         if (
             path.is_file()
@@ -70,14 +59,15 @@ def checkpoint_in(folder: Path) -> Path | list[Path]:
             and path.suffix not in (".pdopt", ".info")
         ):
             found.setdefault(_sniff(head_of(path)), []).append(path)
-    indexes = [path for path in found.get("json", []) if _is_index(path)]
-    others = [*found.get("zip", []), *found.get("torch-legacy", []), *found.get("pickle", [])]
+    indexes = [path for path in found.pop("JSON", []) if _is_index(path)]
+    variables = found.pop("Paddle tensors", [])
+    others = [path for container in CONTAINERS for path in found.get(container, [])]
 
     # A model hub's folder often holds the same weights in several formats.
     safe_indexes = [path for path in indexes if "safetensors" in path.name]
     candidates = safe_indexes or indexes or found.get("safetensors") or others
-    if "paddle-record" in found and not candidates:
-        return found["paddle-record"]
+    if variables and not candidates:
+        return variables
     if len(candidates) > 1:
         raise ConversionError(f"it holds several checkpoints; name one of {[path.name for path in candidates]}")
     if not candidates:

@@ -25,6 +25,11 @@ class TorchArchive:
         self._big_endian = "byteorder" in self.members and self.read("byteorder") == b"big"
         self._storages: dict[str, np.ndarray] = {}
 
+    @property
+    def program(self) -> str | None:
+        """Which kind it holds, if it is more than weights."""
+        return "torchscript" if "constants.pkl" in self.members else "pt2" if "archive_format" in self.members else None
+
     def _member(self, name: str) -> zipfile.ZipInfo:
         if name not in self.members:
             raise ConversionError(f"the archive lacks its member {name!r}")
@@ -66,7 +71,8 @@ def read_zip(archive: TorchArchive) -> Checkpoint:
 def is_legacy(head: bytes) -> bool:
     """Whether the file's first pickle is the magic number, in any protocol."""
     try:
-        return any(argument == _LEGACY_MAGIC for _, argument, _ in pickletools.genops(head))
+        starts = head.startswith((b"\x80", b"L"))
+        return starts and any(argument == _LEGACY_MAGIC for _, argument, _ in pickletools.genops(head[:32]))
     except ValueError:
         return False
 

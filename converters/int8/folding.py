@@ -53,7 +53,10 @@ def _pairs(model: Model) -> Iterator[tuple[Model, Any, Callee]]:
                     continue
                 layer, norm = (follow(owner, call.args[0].module) for call in (before, node))
                 fits = isinstance(layer, nnx.Linear | nnx.Conv | nnx.ConvTranspose) and isinstance(norm, Normalization)
-                if fits and is_private(layer) and is_private(norm):
+                has_bias = fits and (
+                    layer.bias is not None or norm.bias is not None
+                )  # or the source could not take it back
+                if has_bias and is_private(layer) and is_private(norm):
                     yield owner, layer, node.args[0]
 
 
@@ -63,7 +66,7 @@ def _fold(layer: Any, norm: Normalization) -> Identity:
     layer.kernel.set_value(folded.kernel[...])
     neutral = [(norm.mean, 0), (norm.var, 1 - norm.epsilon), (norm.scale, 1)]
     if layer.bias is None:
-        layer.bias, layer.use_bias = nnx.data(folded.bias if norm.bias is None else norm.bias), True
+        layer.bias, layer.use_bias = nnx.data(norm.bias), True
     else:
         neutral.append((norm.bias, 0))
     layer.bias.set_value(jnp.asarray(folded.bias[...], layer.bias.dtype))

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from converters.fluid import FluidGRU, FluidLSTM
 from converters.graph.nodes import Node, leaves
+from converters.ops.recurrent import CELLS
 from converters.runtime.executor import GraphModule, follow
 from converters.runtime.variables import Member
 from fusedops.kernels.fluid import unpack_gru
@@ -75,7 +76,7 @@ def kernels_in_code(module: GraphModule) -> Iterator[Kernel]:
 
     for node in (node for _, graph in module._methods for node in graph.walk()):
         op = node.op.removesuffix("_cell")
-        if op in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+        if op in CELLS:
             matrices = weights(node)
             count = 2 if op != node.op else len(matrices) // (node.args[4] * (1 + node.args[7]))
             for start in range(0, len(matrices), count) if count > 1 else ():

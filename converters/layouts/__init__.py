@@ -36,7 +36,21 @@ def walk(node: Any, prefix: str = "", ancestors: tuple[Any, ...] = ()) -> Iterat
 
 
 def module_slots(module: nnx.Module, framework: Framework) -> list[Slot]:
-    """Every slot of `module`, named by its path. A Variable that is tied has a slot for each of its paths."""
+    """Every slot of `module`, named by its path. A Variable that is tied has a slot for each of its paths.
+
+    Projections that fusion moved into attention go by the names that they had.
+    """
+    moved = [
+        slot.under(f"{prefix}{name}.")
+        for prefix, node in walk(module)
+        for name, _ in getattr(node, "_moved", ())
+        for slot in _slots(getattr(node, name), framework)
+    ]
+    taken = {id(variable) for slot in moved for variable in slot.variables}
+    return moved + [slot for slot in _slots(module, framework) if taken.isdisjoint(map(id, slot.variables))]
+
+
+def _slots(module: nnx.Module, framework: Framework) -> list[Slot]:
     slots: list[Slot] = []
     claimed: set[tuple[str, int]] = set()  # by a layer: its prefix, and the Variable
 

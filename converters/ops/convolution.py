@@ -1,5 +1,7 @@
 """Convolutions. They compute with channels last; between layers XLA cancels the transposes."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -8,6 +10,22 @@ from converters.ops.arithmetic import add
 from converters.ops.promotion import promote
 from converters.ops.registry import operator
 from fusedops.kernels.convolution import convolve
+
+
+def margins(
+    window: Sequence[int], padding: Ints | str, dilation: Ints, transposed: bool, output_padding: Ints
+) -> tuple[tuple[int, int], ...]:
+    """The zeros before and after each axis. A transposed convolution puts them round its spread-out input."""
+    rank = len(window)
+    reach = [(size - 1) * step for size, step in zip(window, per_axis(dilation, rank), strict=True)]
+    if isinstance(padding, str):
+        return choose(
+            "padding", padding, {"valid": ((0, 0),) * rank, "same": tuple((r // 2, r - r // 2) for r in reach)}
+        )
+    if transposed:
+        sides = zip(reach, per_axis(padding, rank), per_axis(output_padding, rank), strict=True)
+        return tuple((r - pad, r - pad + extra) for r, pad, extra in sides)
+    return tuple((pad, pad) for pad in per_axis(padding, rank))
 
 
 def _mirrored(weight: Float[Array, "inputs outputs_per_group *window"], groups: int) -> Array:
@@ -29,14 +47,8 @@ def convolution(
         return jnp.moveaxis(y, 1, -1) if channels_last else y
     rank = weight.ndim - 2
     stride, dilation, ones = per_axis(stride, rank), per_axis(dilation, rank), (1,) * rank
-    reach = [(size - 1) * step for size, step in zip(weight.shape[2:], dilation, strict=True)]
-    if isinstance(padding, str):
-        pads = choose("padding", padding, {"valid": [(0, 0)] * rank, "same": [(r // 2, r - r // 2) for r in reach]})
-    elif transposed:
-        sides = zip(reach, per_axis(padding, rank), per_axis(output_padding, rank), strict=True)
-        pads, weight = [(r - pad, r - pad + extra) for r, pad, extra in sides], _mirrored(weight, groups)
-    else:
-        pads = [(pad, pad) for pad in per_axis(padding, rank)]
+    pads = margins(weight.shape[2:], padding, dilation, transposed, output_padding)
+    weight = _mirrored(weight, groups) if transposed else weight
     stride, spread = (ones, stride) if transposed else (stride, ones)
     x, kernel = x if channels_last else jnp.moveaxis(x, 1, -1), jnp.moveaxis(weight, (0, 1), (-1, -2))
     y = convolve(x, kernel, stride, pads, spread, dilation, feature_group_count=groups)

@@ -84,7 +84,7 @@ def _largest_slice(x: Array, windows: dict[int, Slide]) -> Array:
     padded = lax.pad(x, np.array(-np.inf, x.dtype), [(*slide.pads, 0) for slide in every])
     spans = np.array([(len(slide.starts) - 1) * slide.stride + 1 for slide in every])
     starts = (np.multiply(tap, [slide.dilation for slide in every]) for tap in np.ndindex(*(s.taps for s in every)))
-    shifted = (lax.slice(padded, start, start + spans, [slide.stride for slide in every]) for start in starts)
+    shifted = (lax.slice(padded, [*start], [*(start + spans)], [slide.stride for slide in every]) for start in starts)
     return functools.reduce(lambda best, new: jnp.where((new > best) | jnp.isnan(new), new, best), shifted)
 
 

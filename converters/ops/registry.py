@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -69,12 +70,20 @@ def canonical_name(name: str) -> str:
     return name.replace("::", ".").removeprefix("torch.").removeprefix("ops.").removeprefix("aten.")
 
 
+ADDED_BY_USERS: set[str] = set()
+
+
 def register_operator(name: str) -> Callable[[Function], Function]:
-    """Teaches `load_model` an operator, or replaces one of its own.
+    """Teaches `load_model` an operator.
 
     The function gets the operator's arguments as the file has them, with JAX arrays for tensors, and must be pure.
+    One that is supported already, perhaps since a later version, stays as it is, with a warning.
 
     Args:
-      name: as the error about unsupported operators gives it, such as "lgamma" or "my_library::scale".
+      name: as the error about unsupported operators gives it, such as "special_i0e" or "my_library::scale".
     """
-    return operator(canonical_name(name))
+    if OPERATORS.get(name := canonical_name(name)) and name not in ADDED_BY_USERS:
+        warnings.warn(f"{name!r} is supported already, so this function will not be used.", stacklevel=2)
+        return lambda function: function
+    ADDED_BY_USERS.add(name)
+    return operator(name)

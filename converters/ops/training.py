@@ -1,17 +1,14 @@
 """Operators that behave differently in training: batch norm and the dropouts. Passes turn most into layers."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from converters.ops.registry import Updates, operator
+from converters.ops.sampling import Rng
 from fusedops.kernels.devices import accumulator
 from fusedops.kernels.dropout import Dropout
 from fusedops.kernels.normalization import PerChannel, center, center_on_batch, gain, rescale
-
-Rng = Callable[[], PRNGKeyArray]
 
 
 @operator()
@@ -63,3 +60,6 @@ def alpha_dropout(x: Array, p: float, train: bool, *, rng: Rng) -> Array:
     floor = -1.7580993408473766
     kept = jnp.where(jax.random.bernoulli(rng(), 1 - p, x.shape), x, floor)
     return (kept - floor * p) * ((1 - p) * (1 + p * floor**2)) ** -0.5
+
+
+operator("fusedops.dropout", passes_through=True)(dropout)  # under this name no pass makes a layer of it

@@ -14,6 +14,7 @@ from converters.graph.nodes import Argument, Callee, Graph, Node, Ref, Training,
 from converters.graph.units import Binding, Layer, Tensor, Unit
 from converters.layers import Embed, PaddedConv
 from converters.ops.arguments import per_axis
+from converters.ops.convolution import margins
 from converters.ops.padding import MODES
 from converters.passes.placement import Placement
 from fusedops.kernels.convolution import convolve
@@ -59,21 +60,15 @@ def _convolution(
 ) -> Found | None:  # fmt: skip
     first, second, *window = weight.array.shape
     rank = len(window)
-    reach = [(size - 1) * step for size, step in zip(window, per_axis(dilation, rank), strict=True)]
+    pads = margins(window, padding, dilation, transposed, output_padding)
     options = {"kernel_size": tuple(window), "strides": per_axis(stride, rank)}
     options |= {"kernel_dilation": per_axis(dilation, rank)}
     if transposed:
         if groups != 1:
             return None
-        sides = zip(reach, per_axis(padding, rank), per_axis(output_padding, rank), strict=True)
-        pads = tuple((r - pad, r - pad + extra) for r, pad, extra in sides)
         sizes = {"in_features": first, "out_features": second}
         layer = _layer(nnx.ConvTranspose, weight, bias, **sizes, **options, padding=pads, transpose_kernel=True)
         return Found(layer, x, -rank - 1)
-    if padding == "same":
-        pads = tuple((r // 2, r - r // 2) for r in reach)
-    else:
-        pads = tuple((pad, pad) for pad in per_axis(0 if padding == "valid" else padding, rank))
     sizes = {"in_features": second * groups, "out_features": first, "feature_group_count": groups}
     layer = _layer(nnx.Conv, weight, bias, **sizes, **options, padding=pads, conv_general_dilated=convolve)
     return Found(layer, x, -rank - 1)

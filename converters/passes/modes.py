@@ -1,16 +1,20 @@
 """Makes a recorded graph follow `train()` and `eval()`. A trace holds only the mode that it was made in."""
 
+import warnings
+
 from converters.graph.builder import KEEP, Builder, rewrite
-from converters.graph.dataflow import arguments
+from converters.graph.dataflow import arguments, number
 from converters.graph.nodes import Argument, Node, Training, leaves
 from converters.graph.units import Tensor, Unit
+from converters.ops.recurrent import CELLS
 from converters.ops.registry import pure_form
 from converters.passes.placement import Placement
 
+_NORMS = ("batch_norm", "instance_norm")
 _FLAGS = {
     **dict.fromkeys(("dropout", "feature_dropout", "alpha_dropout"), 2),
-    **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), 6),
-    "batch_norm": 5,
+    **dict.fromkeys(CELLS, 6),
+    **dict.fromkeys(_NORMS, 5),
 }
 """Where each operator has its argument for training."""
 
@@ -25,10 +29,27 @@ def _with_flag(b: Builder, node: Node, flag: Argument) -> Argument:
     return b.emit(node.op, *node.args[:position], flag, *node.args[position + 1 :], **node.kwargs)
 
 
+def _trains(node: Node) -> bool:
+    """Whether it was recorded as in training. A norm without statistics always is."""
+    if node.op == "scaled_dot_product_attention":
+        return bool(number(arguments(node)["dropout_p"]))
+    return _flag(node) is True and (node.op not in _NORMS or node.args[3] is not None)
+
+
 def _was_training(root: Unit) -> bool:
-    stock = (graph for unit in root.units() if unit.is_stock for graph in unit.methods.values())
-    flags = (_flag(n) for graph in stock for n in graph.nodes if n.op != "batch_norm" or n.args[3] is not None)
-    return root.settings.get("training", any(flag is True for flag in flags))
+    if "training" in root.settings:
+        return root.settings["training"]
+    # An export does not say, but PyTorch's own layers follow the mode. Other code may do as it likes.
+    witnesses = [unit for unit in root.units() for graph in unit.methods.values() if any(map(_trains, graph.nodes))]
+    if any(unit.is_stock for unit in witnesses):
+        return True
+    if witnesses:
+        warnings.warn(
+            "This model has dropout or batch statistics that stay on after `eval()`. If it was exported in training "
+            "mode, export it again in eval mode.",
+            stacklevel=5,
+        )
+    return False
 
 
 def follow_modes(root: Unit, placement: Placement, static_batchnorm: bool) -> None:
@@ -55,11 +76,11 @@ def follow_modes(root: Unit, placement: Placement, static_batchnorm: bool) -> No
                 return (
                     b.emit(node.op, *node.args, **{**node.kwargs, "train": Training()}) if given["dropout_p"] else KEEP
                 )
-            if node.op != "batch_norm":
+            if node.op not in _NORMS:
                 return _with_flag(b, node, Training()) if follows else KEEP
             if not isinstance(mean := node.args[3], Tensor):
                 return KEEP
-            if static_batchnorm:
+            if static_batchnorm and node.op == "batch_norm":
                 return _with_flag(b, node, False)
             if isinstance(flag, Training) or (isinstance(flag, bool) and has_counter(mean)) or (follows and flag):
                 return _with_flag(b, node, Training("use_running_average"))

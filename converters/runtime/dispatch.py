@@ -1,6 +1,7 @@
 """Applies one operator to handles: in place or as a view, channels last if it can, and concretely if it is tiny."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from converters.ops.tensors import QUERIES
 from converters.runtime.handles import Handle, handles, nested_map, unwrap, wrap
 
 _MAX_CONCRETE = 64
+_LARGE_FACTOR = 2**16
 
 
 def is_supported(op: str) -> bool:
@@ -99,6 +101,8 @@ def _compute(operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
         for index, array in result.arguments.items():
             args[index].write(Handle(array))
         result = result.result
+    if operator.function is OPERATORS["mul"].function and result.dtype == jnp.int32:
+        _check_product(arrays)
     if operator.passes_through and result is arrays[0]:
         return args[0]
     stored = jax.tree.leaves(unwrap((args, kwargs), Handle.stored))  # with the arrays in a `Ragged`
@@ -106,6 +110,16 @@ def _compute(operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
         result = _concretely(run, result)
     reordered = bool(movable) and any(handle.reordered for handle in inputs)
     return wrap(result, channels_last=last, reordered=reordered)
+
+
+def _check_product(factors: tuple) -> None:
+    """The source's integers have 64 bits, and a hash of ids needs them."""
+    known = [np.asarray(factor, np.int64) for factor in factors if not isinstance(factor, jax.core.Tracer)]
+    if len(known) == len(factors):
+        narrow(np.asarray(functools.reduce(np.multiply, known)), "A product")
+    elif any(np.abs(factor).max(initial=0) >= _LARGE_FACTOR for factor in known):
+        message = "The model multiplies integers by a large number, which may overflow 32 bits. Set `jax_enable_x64`."
+        warnings.warn(message, stacklevel=1)
 
 
 def _concretely(run: Callable[[], Any], result: Any) -> Any:

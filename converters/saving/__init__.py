@@ -75,7 +75,7 @@ def find_saved(path: Path) -> Path | None:
     """The manifest of the saved model that `path` is the folder or the manifest of."""
     manifest = path / MANIFEST if path.is_dir() else path
     with contextlib.suppress(OSError), manifest.open("rb") as stream:
-        if FORMAT.encode() in stream.read(128):
+        if FORMAT.encode() in (head := stream.read(128)) and not head.startswith(b"PK"):  # a zip holds its own name
             return manifest
     return None
 

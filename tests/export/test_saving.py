@@ -16,6 +16,7 @@ import stored
 from flax import nnx
 from parity import DATA, assert_close
 
+import fusedops
 from converters import ConversionError, export_weights, load_model, quantize, save_model
 from converters.saving.storable import MODULES, example
 
@@ -93,6 +94,24 @@ def test_what_earlier_versions_saved_still_opens(folder):
     for call in range(2):
         assert_close(nnx.jit(lambda model: model(io["ids"]))(model), io[f"out.{call}"])
     assert model.head.weight is model.embed.embedding
+
+
+@pytest.mark.parametrize("folder", FIXTURES, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("kind", [*stored.SAVED, "int8"])
+def test_every_kind_that_earlier_versions_saved_gives_its_source_s_output(folder, kind):
+    source, inputs = stored.read(stored.SAVED[-1] if kind == "int8" else kind)
+    output = nnx.jit(lambda model, inputs: model(*inputs))(load_model(folder / Path(kind).name), inputs)
+    first = output[0] if isinstance(output, tuple | list) else output
+    actual = first.to_lod()[0] if isinstance(first, fusedops.Ragged) else first
+    expected = np.load(source.with_name("io.npz"))["out.0"]
+    assert_close(actual, expected, 0.1 if kind == "int8" else 1e-5)
+    assert (abs(actual - expected).max() > 1e-4) == (kind == "int8")
+
+
+@pytest.mark.parametrize("folder", FIXTURES, ids=lambda folder: folder.name)
+def test_no_name_that_earlier_versions_saved_is_gone(folder):
+    now, then = stored.vocabulary(), json.loads((folder / "vocabulary.json").read_text())
+    assert [name for name in then if name not in now or not {*then[name].split()} <= {*now[name].split()}] == []
 
 
 def test_a_new_head_ties_modes_and_random_streams_survive(tmp_path, model):

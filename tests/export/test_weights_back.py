@@ -1,5 +1,6 @@
 """`export_weights`: the source takes the result strictly, and then computes what we do."""
 
+import pickle
 import shutil
 
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from flax import nnx
 from parity import DATA, assert_close, build, normal, randomize, to_numpy
 
 import fusedops
-from converters import ConversionError, export_weights, load_model, load_weights, read_checkpoint
+from converters import ConversionError, export_weights, load_model, load_weights, quantize, read_checkpoint
 
 
 def assert_identical(actual, expected):
@@ -184,3 +185,19 @@ def test_what_the_source_could_not_take_is_refused(tmp_path):
 def test_a_frozen_model_is_refused(torch, rng):
     with pytest.raises(ConversionError, match="frozen"):
         export_weights(convert(torch.nn.Linear(30, 4).eval(), [normal(rng, 2, 30)], "frozen"), "torch")
+
+
+def test_a_program_s_pdparams_has_the_layer_s_names_if_they_are_known(tmp_path):
+    export_weights(load_model(stored.read("ProgramDesc")[0]), "paddle", tmp_path / "back.pdparams")
+    info = pickle.loads((DATA / "files/paddle2_jit_crnn/inference.pdiparams.info").read_bytes())
+    named = {entry["structured_name"] for entry in info.values() if "structured_name" in entry}
+    assert read_checkpoint(tmp_path / "back.pdparams").keys() >= named > {"fc.weight"}
+    with pytest.warns(UserWarning, match="use_structured_name=False"):
+        export_weights(load_model(stored.read("PIR")[0]), "paddle", tmp_path / "back.pdparams")
+
+
+def test_a_quantised_model_without_biases_goes_back(torch, rng):
+    nn, x = torch.nn, normal(rng, 5, 3)
+    source = randomize(nn.Sequential(nn.Linear(3, 4, bias=False), nn.BatchNorm1d(4, affine=False)), rng).eval()
+    model = convert(source, [x], "traced")
+    assert_same(send(torch, quantize(model, [x]), source), model, x)

@@ -1,5 +1,7 @@
 """A converted model is ordinary Flax."""
 
+import collections
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ from capturing import assert_learns_alike, assert_same, census, convert, expecte
 from flax import nnx
 from parity import assert_close, normal, randomize, to_numpy
 
-from converters import ConversionError, export_weights, load_model, save_model
+from converters import ConversionError, export_weights, load_model, load_weights, save_model
 from fusedops import BatchNorm, StaticBatchNorm
 
 zoo = pytest.importorskip("zoo", exc_type=ModuleNotFoundError)
@@ -202,3 +204,60 @@ def test_odd_layer_names_work_and_print_as_text(torch, rng, tmp_path, form):
     assert export_weights(model, "torch").keys() == source.state_dict().keys()
     assert all(name in str(model) for name in names)
     assert "[bold]&lt;b&gt;" in model._repr_html_()
+
+
+@pytest.mark.parametrize("form", ["traced", "exported", "live"])
+@pytest.mark.parametrize("names", ["012345", "uvwxyz"])
+def test_items_are_the_source_s(torch, rng, form, names):
+    nn = torch.nn
+    layers = nn.Linear(3, 4), nn.ReLU(), nn.Identity(), nn.Linear(4, 5), nn.Dropout(), nn.Linear(5, 6)
+    source, x = nn.Sequential(collections.OrderedDict(zip(names, layers, strict=True))).eval(), normal(rng, 2, 3)
+    model = convert(source, [x], form)
+    assert [model[index] for index in range(6)] == [model[name] for name in names] == list(model)
+    assert (model[-3].out_features, model[-1].out_features) == (5, 6)
+    model[5] = nnx.Linear(5, 7, rngs=nnx.Rngs(0))
+    assert model(x).shape == (2, 7)
+
+
+def test_an_export_in_training_mode_follows_eval_or_warns(torch, rng):
+    def attend(self, x):
+        return self.attention(x, x, x, need_weights=False)[0]
+
+    source, x = zoo.Function(attend, attention=torch.nn.MultiheadAttention(4, 2, 0.5)), normal(rng, 3, 2, 4)
+    model = convert(source, [x], "exported")
+    assert_same(source.eval(), model, x)
+    with pytest.warns(UserWarning, match="stay on after `eval"):
+        convert(zoo.Function(lambda self, x: torch.nn.functional.dropout(x, 0.5, self.training)), [x], "exported")
+
+
+def test_instance_norm_with_statistics_follows_the_modes(torch, rng):
+    source, x = randomize(torch.nn.InstanceNorm1d(3, track_running_stats=True), rng).eval(), normal(rng, 2, 3, 5)
+    model = convert(torch.nn.Sequential(source).eval(), [x], "traced")
+    for mode in ("eval", "train", "eval"):
+        getattr(model, mode)()
+        assert_same(getattr(source, mode)(), model, x)
+
+
+def test_a_cumulative_average_is_pointed_out(torch, rng):
+    with pytest.warns(UserWarning, match="statistics will not move"):
+        convert(torch.nn.Sequential(torch.nn.BatchNorm1d(3, momentum=None)).eval(), [normal(rng, 2, 3)], "traced")
+
+
+def test_attention_takes_over_its_dropout_and_can_be_given_one(torch, rng):
+    def by_heads(self, x):
+        q, k, v = (layer(x).unflatten(-1, (2, 4)).transpose(1, 2) for layer in (self.q, self.k, self.v))
+        return (self.drop((q @ k.transpose(2, 3) / 2).softmax(-1)) @ v).transpose(1, 2).flatten(2)
+
+    linears = {name: torch.nn.Linear(8, 8) for name in "qkv"}
+    source, x = zoo.Function(by_heads, drop=torch.nn.Dropout(0.3), **linears).eval(), normal(rng, 3, 5, 8)
+    model = convert(source, [x], "traced")
+    assert (model.attention.dropout_rate, census(model)["Dropout"]) == (0.3, 0)
+    load_weights(model, randomize(source, rng).state_dict())
+    assert_same(source, model, x)
+
+    source.drop.p = 0.0
+    model = convert(source, [x], "traced")
+    model.attention.dropout_rate, model.attention.rngs = 0.3, nnx.Rngs(dropout=0).dropout
+    model.train()
+    run = nnx.jit(lambda model: model(x))
+    assert (run(model) != run(model)).any()

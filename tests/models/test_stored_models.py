@@ -1,6 +1,7 @@
 """Files that PyTorch wrote, with the outputs that it computed. None of this needs torch."""
 
 import json
+import zipfile
 
 import jax
 import numpy as np
@@ -85,3 +86,10 @@ def test_loading_twice_compiles_once():
     run = nnx.jit(lambda model: traces.append(None) or model(*inputs))
     assert_close(run(load_model(path)), run(load_model(path)))
     assert len(traces) == 1
+
+
+def test_a_file_may_be_named_as_the_saved_format_is(tmp_path):
+    with zipfile.ZipFile(PROGRAMS[0] / "model.pt") as old, zipfile.ZipFile(tmp_path / "model.pt", "w") as new:
+        for name in old.namelist():
+            new.writestr(f"fusedops-{name}", old.read(name))
+    assert census(load_model(tmp_path / "model.pt"))["LSTM"] == 1

@@ -43,6 +43,7 @@ def describe(program: Program, runs: Program) -> Source:
     return Source(
         "paddle",
         records=tuple(Outline.of(name, program.weights[name]) for name in sorted(program.weights)),
+        structured_names=tuple(program.structured_names.items()),
         is_encoded=program.is_encoded,
         steps=tuple(_steps(runs)),
         names=tuple((name, name) for name in computed),

@@ -26,9 +26,9 @@ def read(path: Path) -> Unit | None:
 def translate(archive: zipfile.ZipFile) -> Unit | None:
     """None if it holds no program."""
     contents = TorchArchive(archive)
-    if "constants.pkl" in contents.members:
+    if contents.program == "torchscript":
         root = script_code.translate(Script(contents))
-    elif "archive_format" in contents.members:
+    elif contents.program == "pt2":
         root = exported.translate(Exported(contents))
     else:
         return None

@@ -73,7 +73,16 @@ def translate(exported: Exported) -> Unit:
     entry = admit_inputs(call, given, reader.shapes, exported.program)
     root.methods["forward"] = entry.replace(nodes=entry.nodes + body.nodes, output=body.output)
     root.kind = reader.root_kind
+    _restore_order(root, [entry["fqn"] for entry in module["module_call_graph"]])
     return root
+
+
+def _restore_order(root: Unit, paths: Sequence[str]) -> None:
+    """Units were made as their weights came. A `Sequential` also gets back the layers that left no node."""
+    units = {".".join(path): unit for path, unit in root.walk()}
+    for owner, _, name in (path.rpartition(".") for path in paths if path and "@" not in path):
+        if (unit := units.get(owner)) and (name in unit.members or unit.class_name == "Sequential"):
+            unit.members[name] = unit.members.pop(name, Unit())
 
 
 def _variant(union: Json) -> tuple[str, Any]:

@@ -116,6 +116,7 @@ def _save(program: Any, file: io.BytesIO) -> None:
 
 def _annotate(root: Unit, module: torch.nn.Module) -> None:
     """Adds what a file would not tell."""
+    root.settings["training"] = False
     modules: Mapping[str, Any] = dict(module.named_modules(remove_duplicate=False))
     for path, unit in root.walk():
         if (live := modules.get(".".join(path))) is not None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from converters.graph.builder import Builder, fresh
 from converters.graph.dataflow import Dataflow, is_pure, prune
-from converters.graph.nodes import Argument, Callee, Graph, Items, Node, Ref, names, reads, substitute
+from converters.graph.nodes import Argument, Callee, Graph, Items, Node, Ref, Training, names, reads, substitute
 from converters.graph.units import Binding, Layer, Tensor, Unit
 from converters.ops.registry import pure_form
 from converters.passes.attention.outline import (
@@ -18,6 +18,7 @@ from converters.passes.attention.outline import (
     Outline,
     Projection,
     data_users,
+    dropout_rate,
     operand,
     outline,
     projection,
@@ -55,7 +56,13 @@ def recover_attention(graph: Graph, unit: Unit, placement: Placement) -> Graph:
             spent.update(new for node in match.region[:-1] for new in replacements.get(node, [node]))
     nodes = [new for node in graph.nodes for new in replacements.get(node, [node])]
     # What else reads a tensor from inside the attention keeps the nodes that make it.
-    return prune(graph.replace(nodes=tuple(nodes)), spent)
+    fused = prune(graph.replace(nodes=tuple(nodes)), spent)
+    # A dropout layer that attention has taken over would look as if its rate still mattered.
+    others = [other for other in unit.methods.values() if other is not graph]
+    called = {node.args[0].module for each in (fused, *others) for node in each.walk() if node.op == "call"}
+    taken = {node.args[0].module for node in spent if node.op == "call" and dropout_rate(node) is not None} - called
+    unit.members = {name: member for name, member in unit.members.items() if member not in taken}
+    return fused
 
 
 def _match(flow: Dataflow, anchor: Node, unit: Unit) -> Match:
@@ -186,7 +193,10 @@ def _original(flow: Dataflow, match: Match, targets: Sequence[str]) -> Graph:
     inner, nodes = set[str](), []
     for node in flow.graph.nodes[first : last + 1]:
         if node in match.region or (is_pure(node) and inner.intersection(reads(node))):
-            nodes.append(node)
+            rate = dropout_rate(node)
+            nodes.append(
+                node if rate is None else Node("fusedops.dropout", (operand(node), rate, Training()), {}, node.target)
+            )
             inner.update(names(node.target))
     rename = functools.cache(fresh)
     graph = prune(Graph((), tuple(nodes), tuple(map(Ref, targets))))
