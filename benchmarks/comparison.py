@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable
 from typing import Annotated, Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs room on the same GPU
+os.environ.setdefault("TORCHINDUCTOR_FORCE_DISABLE_CACHES", "1")  # or a second run would time no compilation
 
 import flax
 import jax
@@ -155,7 +156,7 @@ def measure(work: Work, rounds: int, torch_compile: bool) -> tuple[list[str], bo
 def run_command(workloads: Iterable[Work]) -> None:
     def main(
         only: Annotated[str, typer.Option(help="Runs the rows whose name contains this.")] = "",
-        rounds: Annotated[int, typer.Option(min=1)] = 21,
+        rounds: Annotated[int, typer.Option(min=1)] = 15,
         torch_compile: Annotated[bool, typer.Option(help="On a CPU it needs a C++ compiler.")] = True,
     ) -> None:
         torch.backends.cuda.matmul.allow_tf32 = True  # as JAX's default precision does
