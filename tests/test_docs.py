@@ -4,10 +4,12 @@ A page's `python` blocks run in order, in one namespace and an empty folder. The
 block that imports an optional package which is not installed. A fence that says `python notest` is left out.
 """
 
+import contextlib
 import doctest
 import importlib
 import re
 import runpy
+import sys
 from pathlib import Path
 
 import jax
@@ -30,7 +32,8 @@ MODULES = [
 @pytest.fixture(autouse=True)
 def as_a_user(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with jax.numpy_rank_promotion("allow"):
+    paddle = sys.modules.get("paddle")  # it numbers its layers across a whole process
+    with jax.numpy_rank_promotion("allow"), paddle.utils.unique_name.guard() if paddle else contextlib.nullcontext():
         yield
 
 
