@@ -5,7 +5,7 @@ import functools
 import itertools
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,6 @@ from converters.formats import read_checkpoint
 from converters.frontends.torch.live import to_torch
 from converters.verification.results import Results, Step, cotangent, is_float, layer_results, tensors_in, varied
 from converters.weights.sources import to_numpy
-
-Runner = Callable[[Any, list, Results], Any]
 
 
 def run(source: Any, inputs: tuple) -> Results:
