@@ -12,7 +12,6 @@ os.environ |= {"JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1"}
 import contextlib
 import re
 import statistics
-import struct
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
@@ -26,7 +25,7 @@ from flax import nnx
 from timing import race, ratio
 
 from converters import load_model
-from converters.formats import paddle_proto
+from converters.formats import paddle_proto, paddle_tensors
 from converters.layouts import module_slots
 from fusedops import Ragged
 from fusedops.mmdnn import MMDNN
@@ -58,12 +57,10 @@ def write_program(model: MMDNN, prefix: Path) -> None:
                 name = re.sub(pattern, replacement, name)
             weights[name] = slot.layout.to_source(np.asarray(slot.variables[0][...]))
     program = paddle_proto.parse("ProgramDesc", SMALL_PROGRAM.read_bytes())
-    with prefix.with_suffix(".pdiparams").open("wb") as stream:
-        for var in sorted(program.blocks[0].vars, key=lambda var: var.name):
-            if var.name in weights:
-                var.type.dense.tensor.dims[:] = weights[var.name].shape
-                header = var.type.dense.tensor.SerializeToString()
-                stream.write(struct.pack("<16xi", len(header)) + header + weights[var.name].tobytes())
+    stored = {var.name: var for var in program.blocks[0].vars if var.name in weights}
+    for name, var in stored.items():
+        var.type.dense.tensor.dims[:] = weights[name].shape
+    paddle_tensors.write_records((weights[name] for name in sorted(stored)), prefix.with_suffix(".pdiparams"))
     sizes = {"padding_idx": VOCABULARY - 2, "dim_t": 5, "InputChannel": 5, "OutputChannel": 5, "channel_num": 10}
     for op in program.blocks[0].ops:
         shape = next((weights[slot.variables[0]].shape for slot in op.inputs if slot.name in ("W", "Wi")), (0, 0))

@@ -78,9 +78,10 @@ def load_model(
 def _open_saved(manifest: Path, rngs: nnx.Rngs | None) -> Model:
     with blaming(manifest):
         model = read_saved(manifest)
-    for _, node in nnx.iter_graph(model):
-        if rngs is not None and isinstance(node, nnx.RngKey):
-            node.set_value(rngs["dropout"]())
+    if rngs is not None:
+        for _, node in nnx.iter_graph(model):
+            if isinstance(node, nnx.RngKey):
+                node.set_value(rngs["dropout"]())
     return model
 
 

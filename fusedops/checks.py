@@ -54,12 +54,16 @@ def check_fraction(name: str, value: float) -> None:
         raise ValueError(f"`{name}` must be between 0 and 1, but is {value}.")
 
 
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 def check_lengths(lengths: Any, steps: int) -> None:
     """Their range can be checked only outside `jit`."""
     array = jnp.asarray(lengths)
     if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
         raise ValueError(f"`lengths` must hold integers, but has dtype {array.dtype}.")
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(lengths)):
+    if not is_traced(lengths):
         known = np.asarray(lengths)
         if (outside := known[(known < 0) | (known > steps)]).size:
             raise ValueError(f"`lengths` must be between 0 and steps={steps}, but holds {outside[0]}.")

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
 
-from fusedops.checks import check_lengths, check_shape
+from fusedops.checks import check_lengths, check_shape, is_traced
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -66,7 +66,7 @@ class Ragged:
 
     def to_lod(self) -> tuple[Shaped[Array, "total ..."], Int[np.ndarray, " batch+1"]]:
         """The real steps end to end, and the offsets of the sequences among them."""
-        if _is_traced(self.lengths):
+        if is_traced(self.lengths):
             raise ValueError("`to_lod` cannot run under `jit`, as its shape depends on the lengths. Return the Ragged.")
         return self.values[np.asarray(self.mask)], np.cumsum([0, *np.asarray(self.lengths)])
 
@@ -85,13 +85,9 @@ class Ragged:
         return ragged
 
 
-def _is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
-
-
 def _as_array(name: str, value: Any) -> Array:
     """Refuses the 64-bit integers that JAX would wrap around, and so turn into other, valid ids."""
-    if isinstance(value, jax.Array) or _is_traced(value):
+    if isinstance(value, jax.Array) or is_traced(value):
         return jnp.asarray(value)
     wide = np.asarray(value)
     if wide.dtype.kind in "iu":
@@ -102,7 +98,7 @@ def _as_array(name: str, value: Any) -> Array:
 
 
 def _checked_offsets(offsets: Any, total: int) -> np.ndarray:
-    if _is_traced(offsets):
+    if is_traced(offsets):
         raise ValueError("`offsets` must not be traced, as they set the shape. Call `from_lod` outside `jit`.")
     bounds = np.asarray(offsets)
     if bounds.ndim != 1 or not bounds.size:

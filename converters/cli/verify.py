@@ -21,8 +21,9 @@ def verify(
     """Compare a conversion with its source, layer by layer. Exits with 0 if they match, 3 if not, and 1 on an error."""
     import converters
     from converters.verification import recordings
+    from converters.weights.sources import as_checkpoint
 
-    converted, given = converters.load_model(model or source), recordings.read(arrays)
+    converted, given = converters.load_model(model or source), as_checkpoint(arrays)
     inputs = recordings.inputs(given, converted)
     try:
         report = converters.verify(

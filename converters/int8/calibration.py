@@ -17,7 +17,7 @@ from converters.int8.kernels import LAYERS, kernels_of
 from converters.int8.layers import Rounded, make_float, make_rounded
 from converters.int8.scales import joined_scales, source_of, weight_kernels
 from converters.int8.watching import real_values, rounded_layers, watch
-from converters.layouts import walk
+from converters.layouts import moved_layers, walk
 from converters.model import Model
 from fusedops.quant import to_int8
 
@@ -77,7 +77,7 @@ def _excluded(model: Model, paths: Iterable[str]) -> set[int]:
     """The ids of the modules at and below `paths`."""
     modules = {prefix[:-1]: node for prefix, node in walk(model) if isinstance(node, nnx.Module)}
     for path, module in list(modules.items()):  # a projection is also found where the source had it
-        modules |= {f"{path}.{name}".lstrip("."): getattr(module, name) for name, _ in vars(module).get("_moved", ())}
+        modules |= {f"{path}.{name}".lstrip("."): layer for name, layer in moved_layers(module)}
     if unknown := [path for path in paths if path not in modules]:
         close = difflib.get_close_matches(unknown[0], modules, 5, 0.4) or list(modules)[1:11]
         raise ConversionError(printable(f"`exclude` has {unknown[0]!r}, which is no layer. The model has {close}."))

@@ -53,9 +53,8 @@ def _pairs(model: Model) -> Iterator[tuple[Model, Any, Callee]]:
                     continue
                 layer, norm = (follow(owner, call.args[0].module) for call in (before, node))
                 fits = isinstance(layer, nnx.Linear | nnx.Conv | nnx.ConvTranspose) and isinstance(norm, Normalization)
-                has_bias = fits and (
-                    layer.bias is not None or norm.bias is not None
-                )  # or the source could not take it back
+                # Folding makes a bias, and the source needs a place to take it back.
+                has_bias = fits and (layer.bias is not None or norm.bias is not None)
                 if has_bias and is_private(layer) and is_private(norm):
                     yield owner, layer, node.args[0]
 

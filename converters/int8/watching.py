@@ -14,6 +14,7 @@ from converters.int8.layers import Rounded
 from converters.layouts import walk
 from converters.model import Model
 from converters.runtime.handles import nested_map
+from fusedops.kernels.sequences import zero_padded
 from fusedops.ragged import Ragged
 
 
@@ -34,7 +35,7 @@ def real_values(x: Any, layer: Any, lengths: Array | None) -> Array:
     if lengths is not None and x.ndim == 3:
         x = Ragged(x if layer.batch_first else x.swapaxes(0, 1), lengths)
     if isinstance(x, Ragged):
-        x = jnp.where(x.mask.reshape(*x.mask.shape, *[1] * (x.values.ndim - 2)), x.values, 0)
+        x = zero_padded(x)
     return jnp.asarray(x, jnp.float32)
 
 

@@ -35,6 +35,11 @@ def walk(node: Any, prefix: str = "", ancestors: tuple[Any, ...] = ()) -> Iterat
             yield from walk(member, prefix + step, (*ancestors, node))
 
 
+def moved_layers(node: Any) -> list[tuple[str, Any]]:
+    """The children of a converted model that now lie inside a fused layer, by the names that they had."""
+    return [(name, getattr(node, name)) for name, _ in getattr(node, "_moved", ())]
+
+
 def module_slots(module: nnx.Module, framework: Framework) -> list[Slot]:
     """Every slot of `module`, named by its path. A Variable that is tied has a slot for each of its paths.
 
@@ -43,8 +48,8 @@ def module_slots(module: nnx.Module, framework: Framework) -> list[Slot]:
     moved = [
         slot.under(f"{prefix}{name}.")
         for prefix, node in walk(module)
-        for name, _ in getattr(node, "_moved", ())
-        for slot in _slots(getattr(node, name), framework)
+        for name, layer in moved_layers(node)
+        for slot in _slots(layer, framework)
     ]
     taken = {id(variable) for slot in moved for variable in slot.variables}
     return moved + [slot for slot in _slots(module, framework) if taken.isdisjoint(map(id, slot.variables))]

@@ -14,6 +14,7 @@ from converters.ops.arguments import Ints, along, as_tuple, per_axis, spatial_ax
 from converters.ops.promotion import cast, integer, is_inexact, result_type, widened
 from converters.ops.registry import operator
 from fusedops.kernels.devices import on_cpu
+from fusedops.kernels.windows import tap_slices
 
 _MOST_TAPS = 27
 
@@ -80,11 +81,9 @@ def _reduce(x: Array, windows: dict[int, Slide], identity: float, combine: Calla
 
 def _largest_slice(x: Array, windows: dict[int, Slide]) -> Array:
     """On a CPU this trains nine times as fast as `reduce_window`. Of equal values the first gets the gradient."""
-    every = [windows.get(axis, Slide(length)) for axis, length in enumerate(x.shape)]
+    every = [windows.get(axis, Slide(1)) for axis in range(x.ndim)]
     padded = lax.pad(x, np.array(-np.inf, x.dtype), [(*slide.pads, 0) for slide in every])
-    spans = np.array([(len(slide.starts) - 1) * slide.stride + 1 for slide in every])
-    starts = (np.multiply(tap, [slide.dilation for slide in every]) for tap in np.ndindex(*(s.taps for s in every)))
-    shifted = (lax.slice(padded, [*start], [*(start + spans)], [slide.stride for slide in every]) for start in starts)
+    shifted = tap_slices(padded, *zip(*((slide.taps, slide.stride, slide.dilation) for slide in every), strict=True))
     return functools.reduce(lambda best, new: jnp.where((new > best) | jnp.isnan(new), new, best), shifted)
 
 

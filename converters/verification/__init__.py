@@ -14,7 +14,7 @@ from converters.loading import load_model
 from converters.verification import flax_run, recordings
 from converters.verification.report import VerifyReport, compare
 from converters.verification.results import Results
-from converters.weights.sources import framework_of
+from converters.weights.sources import as_checkpoint, framework_of
 
 
 def verify(
@@ -44,7 +44,7 @@ def verify(
       A report that prints as a table, with `ok`, `first_divergence`, `cause`, and the errors of the `layers`, the
       `outputs` and the `gradients`.
     """
-    arrays = None if recorded is None else recordings.read(recorded)
+    arrays = None if recorded is None else as_checkpoint(recorded)
     is_file = isinstance(source, str | os.PathLike)
     if model is None:
         model = load_model(source, *() if is_file else inputs)

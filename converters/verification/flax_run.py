@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from converters.export.weights import entries
-from converters.layouts import walk
+from converters.layouts import moved_layers, walk
 from converters.ops.dtypes import narrow
 from converters.runtime.executor import to_arrays
 from converters.runtime.handles import nested_map
@@ -40,16 +40,12 @@ def _watch(model: nnx.Module, results: Results) -> None:
     paths = {}
     for prefix, node in list(walk(model))[:0:-1]:  # the source knows a shared layer by its first path
         paths[id(node)] = prefix[:-1], node
-        paths |= {id(inner): (prefix + name, inner) for name, inner in _moved(node)}
-    paths |= {id(inner): (name, inner) for name, inner in _moved(model)}
+        paths |= {id(inner): (prefix + name, inner) for name, inner in moved_layers(node)}
+    paths |= {id(inner): (name, inner) for name, inner in moved_layers(model)}
     for path, node in paths.values():
         if isinstance(node, nnx.Module) and callable(node):
             vars(node)["_watcher"] = functools.partial(report, path)
             object.__setattr__(node, "__class__", _reporting(type(node)))
-
-
-def _moved(node: Any) -> list[tuple[str, Any]]:
-    return [(name, getattr(node, name)) for name, _ in getattr(node, "_moved", ())]
 
 
 def _admit(value: Any) -> Any:

@@ -1,8 +1,6 @@
 """Inputs and results in an `.npz`: `in.<name>`, `in.<name>.lod`, `out.<index>` and `layer.<path>`."""
 
-import os
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from flax import nnx
@@ -10,14 +8,9 @@ from flax import nnx
 from converters.errors import ConversionError, printable
 from converters.model import Model
 from converters.verification.results import Results
-from converters.weights.sources import as_checkpoint
 from fusedops.ragged import Ragged
 
 Arrays = Mapping[str, np.ndarray]
-
-
-def read(source: str | os.PathLike[str] | Mapping[str, Any]) -> Arrays:
-    return as_checkpoint(source)
 
 
 def _below(arrays: Arrays, prefix: str) -> dict[str, np.ndarray]:

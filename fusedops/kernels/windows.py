@@ -51,5 +51,11 @@ def pad(x: Image, before: ArrayLike, after: ArrayLike, between: ArrayLike = 0) -
 def shifted_slices(x: Image, g: Geometry) -> list[Image]:
     """What each tap reads, in the order of the kernel's own."""
     x = pad(x, *np.transpose(g.padding)) if np.any(g.padding) else x
-    span, starts = x.shape[1:-1] - g.reach, (np.multiply(tap, g.dilation) for tap in np.ndindex(g.window))
-    return [lax.slice(x, [0, *at, 0], [len(x), *(at + span), x.shape[-1]], [1, *g.strides, 1]) for at in starts]
+    return tap_slices(x, (1, *g.window, 1), (1, *g.strides, 1), (1, *g.dilation, 1))
+
+
+def tap_slices(x: Array, window: Sequence[int], strides: Sequence[int], dilation: Sequence[int]) -> list[Array]:
+    """The same for a window over every axis, without padding."""
+    span = x.shape - np.subtract(window, 1) * dilation
+    starts = (np.multiply(tap, dilation) for tap in np.ndindex(*window))
+    return [lax.slice(x, [*start], [*(start + span)], strides) for start in starts]

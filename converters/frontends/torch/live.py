@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 from converters.errors import ConversionError
 from converters.frontends.torch import archives
 from converters.graph.units import Unit
+from converters.ops.recurrent import CELLS
 
 
 def capture(source: Any, args: tuple, kwargs: dict[str, Any]) -> Unit:
@@ -151,7 +152,7 @@ def _recurrent_shapes(x: Any, state: Any, *options: Any) -> tuple[Any, ...]:
 @contextlib.contextmanager
 def _any_length() -> Iterator[None]:
     """To learn the shapes of a recurrent layer's results, the exporter would unroll it and so fix its length."""
-    ops = [getattr(torch.ops.aten, name).input for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")]
+    ops = [getattr(torch.ops.aten, name).input for name in CELLS]
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.dict(torch._decomp.decomposition_table, dict.fromkeys(ops, _recurrent_shapes)))
         for op in ops:

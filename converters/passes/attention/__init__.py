@@ -58,10 +58,10 @@ def recover_attention(graph: Graph, unit: Unit, placement: Placement) -> Graph:
     # What else reads a tensor from inside the attention keeps the nodes that make it.
     fused = prune(graph.replace(nodes=tuple(nodes)), spent)
     # A dropout layer that attention has taken over would look as if its rate still mattered.
-    others = [other for other in unit.methods.values() if other is not graph]
-    called = {node.args[0].module for each in (fused, *others) for node in each.walk() if node.op == "call"}
-    taken = {node.args[0].module for node in spent if node.op == "call" and dropout_rate(node) is not None} - called
-    unit.members = {name: member for name, member in unit.members.items() if member not in taken}
+    if taken := {node.args[0].module for node in spent if node.op == "call" and dropout_rate(node) is not None}:
+        graphs = (fused if other is graph else other for other in unit.methods.values())
+        taken -= {node.args[0].module for each in graphs for node in each.walk() if node.op == "call"}
+        unit.members = {name: member for name, member in unit.members.items() if member not in taken}
     return fused
 
 
