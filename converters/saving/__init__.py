@@ -23,9 +23,9 @@ VERSION = 2
 def save_model(model: Model, folder: str | os.PathLike[str]) -> None:
     """Saves a converted model to a folder, which `load_model` can open without the source, PyTorch or Paddle.
 
-    Saving is atomic: if it is interrupted or the disk fills up, an earlier model in the folder stays intact. Processes
-    that save to the same folder wait for each other, and the last one wins. If the weights are sharded over several
-    processes, every one of them must call this.
+    Saving is atomic: if it is interrupted or the disk fills up, an earlier model in the folder stays intact. If several
+    processes save to the same folder, the last one to finish wins. If the weights are sharded over several processes,
+    every one of them must call this.
 
     Args:
       model: a converted model. You may have trained it, quantised it or replaced some of its layers.

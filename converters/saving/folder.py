@@ -1,4 +1,4 @@
-"""The files of a saved model: `model.json`, the one safetensors file that it names, and a lock for writers.
+"""The files of a saved model: `model.json`, and the one safetensors file that it names.
 
 The weights get a new name at each save, and are written first. Replacing `model.json` is then the one step that
 switches from the old model to the new, so a reader needs no lock.
@@ -8,7 +8,7 @@ import contextlib
 import json
 import re
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,13 @@ import numpy as np
 import safetensors.numpy
 
 from converters.errors import ConversionError, printable
-from converters.export.replacing import clear_leftovers, locking, replacing
+from converters.export.replacing import make_folder, replacing
 from converters.formats import safetensors_file
 from converters.formats.blame import blaming_part
 
 FORMAT = "fusedops-model"
 MANIFEST = "model.json"
 
-_LOCK = ".fusedops.lock"
 _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
 _FROM_FILE_MANAGERS = ("Thumbs.db", "desktop.ini")
 
@@ -38,35 +37,11 @@ def find_saved(path: Path) -> Path | None:
 
 
 def write(folder: Path, contents: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> None:
-    with _locked(folder):
-        # First make room: what a killed save left may be what has filled the disk.
-        clear_leftovers(folder, rf"{re.escape(MANIFEST)}|{_WEIGHTS.pattern}", is_only_writer=True)
-        earlier = _weights_in_use(folder)
-        if earlier or not (folder / MANIFEST).exists():
-            _remove_other_weights(folder, earlier)
-
-        weights = folder / f"weights-{secrets.token_hex(8)}.safetensors"
-        with replacing(weights, permissions_of=earlier) as partial:
-            safetensors.numpy.save_file(dict(tensors), partial)
-        try:
-            with replacing(folder / MANIFEST) as partial:
-                partial.write_text(json.dumps({"format": FORMAT, **contents, "weights": weights.name}), "utf-8")
-        except ConversionError:
-            weights.unlink()
-            raise
-        _remove_other_weights(folder, weights)
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            _check_is_free(folder)
-            stack.enter_context(locking(folder / _LOCK))
-        except OSError as error:
-            raise ConversionError(printable(f"Cannot make the folder {folder}: {error.strerror}.")) from error
-        yield
+    make_folder(folder)
+    weights = f"weights-{secrets.token_hex(8)}.safetensors"
+    with replacing(folder / MANIFEST, stale=_WEIGHTS.pattern, check=lambda: _check_is_free(folder)) as manifest:
+        safetensors.numpy.save_file(dict(tensors), manifest.with_name(weights))
+        manifest.write_text(json.dumps({"format": FORMAT, **contents, "weights": weights}), "utf-8")
 
 
 def _check_is_free(folder: Path) -> None:
@@ -75,19 +50,6 @@ def _check_is_free(folder: Path) -> None:
     if others and find_saved(folder) is None:
         message = f"{folder} holds {min(others)!r}, and no model from `save_model`. Choose a new or empty folder."
         raise ConversionError(printable(message))
-
-
-def _weights_in_use(folder: Path) -> Path | None:
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        return folder / json.loads((folder / MANIFEST).read_bytes())["weights"]
-    return None
-
-
-def _remove_other_weights(folder: Path, kept: Path | None) -> None:
-    for path in folder.iterdir():
-        if path != kept and _WEIGHTS.fullmatch(path.name):
-            with contextlib.suppress(OSError):  # on Windows a reader may have it open; the next save tries again
-                path.unlink()
 
 
 def read(manifest: Path, newest_version: int) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -29,7 +29,7 @@ def model():
 
 
 def visible(folder):
-    return sorted(path.name.partition("-")[0] for path in folder.iterdir() if path.name != ".fusedops.lock")
+    return sorted(path.name.partition("-")[0] for path in folder.iterdir())
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "model.json"])
@@ -139,7 +139,6 @@ def test_a_reader_follows_a_save_that_overtakes_it(tmp_path, monkeypatch, model,
 
 def test_loading_writes_nothing(tmp_path, model):
     save_model(model, tmp_path)
-    (tmp_path / ".fusedops.lock").unlink(missing_ok=True)
     before = {path: path.stat().st_mtime_ns for path in (tmp_path, *tmp_path.iterdir())}
     load_model(tmp_path)
     assert {path: path.stat().st_mtime_ns for path in (tmp_path, *tmp_path.iterdir())} == before
@@ -149,7 +148,7 @@ def test_writing_over_a_file_keeps_its_permissions(tmp_path, model):
     def write():
         save_model(model, tmp_path)
         export_weights(model, "torch", tmp_path / "back.safetensors")
-        return [path for path in tmp_path.iterdir() if path.name != ".fusedops.lock"]
+        return list(tmp_path.iterdir())
 
     (usual := tmp_path / ".usual").touch()
     assert {path.stat().st_mode for path in write()} == {usual.stat().st_mode}

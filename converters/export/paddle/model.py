@@ -1,6 +1,5 @@
 """Puts the changed program and its weights together, and writes the files."""
 
-import contextlib
 import os
 import pickle
 from pathlib import Path
@@ -10,7 +9,7 @@ from converters.errors import ConversionError, printable
 from converters.export.paddle.int8 import write_rounding
 from converters.export.paddle.layers import Layers
 from converters.export.paddle.writer import Writer
-from converters.export.replacing import replacing
+from converters.export.replacing import make_folder, replacing
 from converters.export.weights import tensors_of_entry, unused_tensors
 from converters.formats import paddle_desc, paddle_pir, paddle_tensors
 from converters.formats.paddle_program import Program
@@ -101,26 +100,23 @@ def _tapped_variables(model: Model, program: Program) -> tuple[str, ...]:
 def _write_files(writer: Writer, data: bytes, prefix: Path) -> None:
     suffix = writer.editor.suffix
     path, weights, info = (Path(f"{prefix}{ending}") for ending in (suffix, ".pdiparams", ".pdiparams.info"))
-    for other in (Path(f"{prefix}{ending}") for ending in _DIALECTS if ending != suffix):
-        if other.exists():
-            raise ConversionError(
-                printable(f"{other} would share the weights of {path.name}. Delete it, or choose another prefix.")
-            )
     program = _DIALECTS[suffix].parse(data)
     if lost := [name for name in program.stored if name not in writer.tensors]:
         raise ConversionError(printable(f"The program needs {lost}, which the model no longer has."))
 
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ConversionError(printable(f"Cannot write {path}: {error.strerror}.")) from error
-    with contextlib.ExitStack() as files:  # no file is replaced until all are written
-        files.enter_context(replacing(path)).write_bytes(data)
-        paddle_tensors.write_records(
-            map(writer.tensors.__getitem__, program.stored), files.enter_context(replacing(weights))
-        )
+    def refuse_other_dialect() -> None:
+        for other in (Path(f"{prefix}{ending}") for ending in _DIALECTS if ending != suffix):
+            if other.exists():
+                raise ConversionError(
+                    printable(f"{other} would share the weights of {path.name}. Delete it, or choose another prefix.")
+                )
+
+    make_folder(path.parent)
+    with replacing(path, check=refuse_other_dialect) as partial:
+        partial.write_bytes(data)
+        paddle_tensors.write_records(map(writer.tensors.__getitem__, program.stored), partial.with_name(weights.name))
         if writer.structured_names or info.exists():
-            files.enter_context(replacing(info)).write_bytes(_info(program, writer.structured_names))
+            partial.with_name(info.name).write_bytes(_info(program, writer.structured_names))
 
 
 def _info(program: Program, structured_names: dict[str, str]) -> bytes:
