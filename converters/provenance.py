@@ -119,6 +119,16 @@ class DecodingStep(NamedTuple):
     """The path of each module whose code the graph holds, with a description by which to tell if it is replaced."""
     failure: str = ""
     """Why there is no graph."""
+    refusal: str = ""
+    """Why `generate` cannot give the source's tokens, with a cache or without one."""
+    needs_prompt: bool = False
+    """Whether the source makes its decoder's prompt by rules of its own, so that the caller has to pass one."""
+    adds_start_token: bool = True
+    """Whether the source puts the start token before a decoder's prompt that lacks it."""
+    short_length: int | None = None
+    """The longest text for which the source uses its short-range rotary frequencies, if it has two sets."""
+    rereads_long_text: bool = False
+    """Whether the source fills its cache anew when the text outgrows `short_length`."""
 
 
 class Pretrained(NamedTuple):
