@@ -112,7 +112,7 @@ def merge_lora(model: nnx.Module) -> None:
     _merge(model, keep_dtype=True)
 
 
-def with_merged_adapters(model: Module, *, keep_dtype: bool = True) -> Module:
+def with_merged_adapters(model: Module, *, keep_dtype: bool = False) -> Module:
     """`model` itself if it has no adapters, and otherwise a merged copy.
 
     Without `keep_dtype`, a 16-bit weight takes the float32 of its factors, so that a small update is not rounded away.
