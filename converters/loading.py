@@ -11,9 +11,11 @@ from flax import nnx
 from flax.typing import Dtype, PrecisionLike
 
 from converters.assembly import assemble
-from converters.assembly.dtypes import check_param_dtype
+from converters.assembly.dtypes import check_param_dtype, settle_dtypes
+from converters.assembly.freezing import settle_frozen
 from converters.assembly.placing import Disposable, place
 from converters.assembly.shardings import ShardingOption, check_sharding
+from converters.assembly.variables import keep_complex_weights_apart
 from converters.backends import check_implementation, set_implementation
 from converters.blocks import set_remat
 from converters.errors import ConversionError, ConversionWarning
@@ -71,8 +73,9 @@ def load_model(
         `fusedops` layers.
       static_batchnorm: whether to keep the statistics of batch norms fixed, even after `train()`.
       dtype: the dtype that the layers compute in. By default it is inferred from the inputs and the weights.
-      param_dtype: the dtype that the weights are stored in, such as float32 to train a bfloat16 checkpoint. By default
-        they keep the source's dtype.
+      param_dtype: the dtype that the weights are stored in. By default it is float32 for a source in half precision,
+        whose own dtype would round small updates away. Pass that dtype to save memory, for inference or for a frozen
+        base. Any other source, and a folder from `save_model`, keeps its dtypes.
       precision: JAX's precision for every matrix multiplication and convolution.
       implementation: a back end, such as "native" or "xla", for every layer and operator that has it. By default, each
         chooses automatically.
@@ -91,7 +94,8 @@ def load_model(
       ConversionWarning: for each difference that is found between how the model and its source train.
 
     Raises:
-      ConversionError: if the source is damaged, holds only weights, or uses operators that are not supported.
+      ConversionError: if the source is damaged, holds only weights, or uses operators that are not supported. Also if
+        it needs 64 bits, and `jax_enable_x64` is not set. For float64, `dtype=jnp.float32` accepts the rounding.
 
     Examples:
       >>> import torch
@@ -104,23 +108,24 @@ def load_model(
     check_param_dtype(param_dtype)
     check_sharding(sharding)
     options = _Conversion(outputs, fuse, static_batchnorm, rngs)
-    allow_partial = outputs is not None
+    allow_partial, is_saved = outputs is not None, False
     if isinstance(source, str | os.PathLike):
         if dynamic_shapes is not None:
             raise ConversionError("`dynamic_shapes` applies to a live module. A file has the sizes that it records.")
         path = Path(source).expanduser()
         with located(path) as found, mapping_files():
             if manifest := find_saved(found):
-                model = _open_saved(manifest, options)
+                model, is_saved = _open_saved(manifest, options), True
             else:
-                model = _convert(_read(found, allow_partial), found, options)
+                model = _convert(_read(found, allow_partial), found, options, is_live=False)
         if record := source_of(model):  # a saved submodule has none
             set_source(model, dataclasses.replace(record, file=path.name))
     else:
         module = source.module if isinstance(source, Disposable) else source
         root = _capture(module, example_inputs, dict(example_kwargs or {}), dynamic_shapes, allow_partial)
-        model = _convert(root, None, options)
+        model = _convert(root, None, options, is_live=module is source)
 
+    param_dtype = settle_dtypes(model, dtype, param_dtype, is_saved)
     place(model, sharding, param_dtype, empties_source=isinstance(source, Disposable))
     given: dict[str, Any] = {"dtype": dtype, "precision": precision}
     attributes = {name: value for name, value in given.items() if value is not None}
@@ -147,14 +152,16 @@ class _Conversion(NamedTuple):
     rngs: nnx.Rngs | None
 
 
-def _convert(root: Unit, path: Path | None, options: _Conversion) -> Model:
+def _convert(root: Unit, path: Path | None, options: _Conversion, is_live: bool) -> Model:
     with converting(path):
+        keep_complex_weights_apart(root)
         if root.source and root.source.framework == "torch":
             lower(root, fuse=options.fuse, static_batchnorm=options.static_batchnorm)
         run_passes(root, outputs=options.outputs, fuse=options.fuse, static_batchnorm=options.static_batchnorm)
         if root.source and options.outputs is not None:
             names = [options.outputs] if isinstance(options.outputs, str) else options.outputs
             root.source = dataclasses.replace(root.source, outputs=tuple(names))
+        settle_frozen(root, is_live)
         model = assemble(root, nnx.Rngs(dropout=0) if options.rngs is None else options.rngs)
         link_decoding_step(model)
         remember_layers(model)
@@ -211,8 +218,11 @@ def _capture(source: Any, args: tuple, kwargs: dict[str, Any], dynamic_shapes: A
         return live.capture(source, args, kwargs, dynamic_shapes)
     if framework_of(source) == "paddle":
         from converters.frontends.paddle.live import capture
+        from converters.frontends.paddle.rates import note_learning_rates
 
         with mapping_files():  # it has Paddle write the model, and reads that
-            return capture(source, args, kwargs, dynamic_shapes, allow_partial)
+            root = capture(source, args, kwargs, dynamic_shapes, allow_partial)
+        note_learning_rates(root, source)
+        return root
     hint = " For a state dict, use `load_weights`." if isinstance(source, Mapping) else ""
     raise ConversionError(f"`source` must be a path or a live module, but is a {type(source).__name__}.{hint}")

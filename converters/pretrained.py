@@ -7,17 +7,22 @@ import os
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
-from converters.assembly.dtypes import check_param_dtype
+from converters.arrays import to_numpy
+from converters.assembly.dtypes import HALF_PRECISION, check_param_dtype
 from converters.assembly.placing import Disposable
 from converters.assembly.shardings import check_sharding
 from converters.backends import check_implementation
 from converters.errors import ConversionError, printable
 from converters.frameworks import framework_of
+from converters.interface import set_unused_tensors, unused_tensors_of
 from converters.loading import load_model
 from converters.model import Model
+from converters.provenance import UnusedTensor
 from converters.runtime.variables import origin_of
+from converters.trees import nested_map
 
 
 def from_pretrained(
@@ -35,7 +40,8 @@ def from_pretrained(
         A repository's own code runs only if you pass `trust_remote_code=True`.
 
     Returns:
-      The model, in eval mode. When you call it, the masks, the token types and the labels are optional.
+      The model, in eval mode. When you call it, the masks, the token types and the labels are optional. A checkpoint
+      in half precision gets float32 weights, unless you pass `param_dtype`.
 
     Raises:
       ConversionError: if transformers cannot load the model, or it cannot be converted.
@@ -58,15 +64,17 @@ def from_pretrained(
     ours, theirs = _split_options(options)
     module = reading.read_module(name, auto_class, theirs)
 
-    # A capture records the casts in the model's code, so it must see float32 weights if they are to compute in that.
+    given = ours.pop("example_kwargs", None) or {}
+
+    # Widening a model that was built in half precision would leave the constants that it has computed rounded.
     source_dtypes = {}
-    if _computes_in_float32(ours) and module.dtype.itemsize < 4:
+    if module.dtype.itemsize < 4 and _computes_in_float32(ours) and not _chooses_dtype(theirs):
         source_dtypes = {key: str(x.dtype).removeprefix("torch.") for key, x in module.state_dict().items()}
-        del module  # casting it would leave the constants that it has computed rounded
+        del module
         module = reading.read_module(name, auto_class, theirs | {"dtype": "float32"})
+        example_inputs, given = nested_map(_widened, (example_inputs, dict(given)))
 
     image_size = reading.image_size(name, theirs) if "pixel_values" in running.parameters_of(module) else None
-    given = ours.pop("example_kwargs", None) or {}
     inputs = examples.example_inputs(module, example_inputs, given, image_size)
     model = load_model(Disposable(module), example_kwargs=inputs, **ours)
     _restore_source_dtypes(model, source_dtypes)
@@ -88,10 +96,24 @@ def _split_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
 
 def _computes_in_float32(options: dict[str, Any]) -> bool:
     given = [options[name] for name in ("dtype", "param_dtype") if options.get(name) is not None]
-    return bool(given) and jnp.dtype(given[0]) == jnp.float32
+    return not given or jnp.dtype(given[0]) == jnp.float32
+
+
+def _chooses_dtype(options: dict[str, Any]) -> bool:
+    """Whether the user has told transformers in which dtype to read the checkpoint."""
+    return any(options.get(name) not in (None, "auto") for name in ("dtype", "torch_dtype"))
+
+
+def _widened(value: Any) -> Any:
+    if hasattr(value, "shape") and (array := to_numpy(value)).dtype.name in HALF_PRECISION:
+        return array.astype(np.float32)
+    return value
 
 
 def _restore_source_dtypes(model: Model, dtypes: dict[str, str]) -> None:
     for _, node in nnx.iter_graph(model):
         if isinstance(node, nnx.Variable) and (origin := origin_of(node)) and origin.name in dtypes:
             node.set_metadata(origin=dataclasses.replace(origin, dtype=dtypes[origin.name]))
+        if unused := unused_tensors_of(node):
+            arrays = {x.spec.name: x.array.astype(dtypes.get(x.spec.name, x.spec.dtype)) for x in unused}
+            set_unused_tensors(node, tuple(UnusedTensor.of(name, array) for name, array in arrays.items()))

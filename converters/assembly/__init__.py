@@ -13,7 +13,7 @@ from flax import nnx
 from converters.assembly.layers import LayerBuilder
 from converters.assembly.linking import Linker, attribute_name
 from converters.assembly.variables import Variables
-from converters.caveats import Caveat, grouped
+from converters.caveats import grouped
 from converters.graph.modes import borrows_stream, is_random
 from converters.graph.nodes import Callee, Graph, leaves
 from converters.graph.units import State, Tensor, Unit
@@ -28,22 +28,9 @@ from fusedops.stochastic import Stochastic
 def assemble(root: Unit, rngs: nnx.Rngs) -> Model:
     """The model's Variables still hold NumPy views of the source. `placing.place` moves them to the devices."""
     assert root.source is not None
-    caveats = grouped([*root.caveats, *_settle_frozen(root)])
     model = _Assembly(root, rngs).build(root)
-    set_source(model, dataclasses.replace(root.source, caveats=caveats))
+    set_source(model, dataclasses.replace(root.source, caveats=grouped(root.caveats)))
     return model
-
-
-def _settle_frozen(root: Unit) -> list[Caveat]:
-    """A model that is frozen throughout was frozen for deployment, and whoever converts it means to train it."""
-    members = (member for _, unit in root.walk() for member in unit.members.values() if isinstance(member, Tensor))
-    weights = [tensor for tensor in members if tensor.kind == "parameter" and tensor.array.dtype.kind not in "biu"]
-    if all(tensor.is_frozen for tensor in weights):
-        for tensor in weights:
-            tensor.is_frozen = False
-    frozen = tuple(tensor.name for tensor in weights if tensor.is_frozen)
-    text = "frozen in the source, but the filter `nnx.Param` would train them. Use `converters.trainable` instead."
-    return [Caveat(frozen, text)] if frozen else []
 
 
 class _Assembly:
@@ -51,7 +38,7 @@ class _Assembly:
         self.rngs = rngs
         self.variables = Variables(root)
         self.layers = LayerBuilder(self.variables, rngs)
-        self.linker = Linker(self.layers.holders)
+        self.linker = Linker(self.layers.holders, self.variables)
         self.built: dict[Unit | Tensor | State, Any] = {}
         self._survey(root, ())
 

@@ -1,4 +1,4 @@
-"""`param_dtype=`: stores a model's weights in another dtype. Their origins keep the source's."""
+"""The dtypes that a model stores its weights in. Their origins keep the source's."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,13 @@ import numpy as np
 from flax import nnx
 from flax.typing import Dtype
 
-from converters.errors import InputError
+from converters.assembly.widening import widen
+from converters.errors import ConversionError, InputError, printable
+from converters.interface import GraphModule, source_of
+from converters.runtime.variables import origin_of
+from converters.trees import walk
+
+HALF_PRECISION = frozenset({"float16", "bfloat16"})
 
 
 def check_param_dtype(dtype: Dtype | None) -> None:
@@ -14,11 +20,57 @@ def check_param_dtype(dtype: Dtype | None) -> None:
         raise InputError(f"`param_dtype` must be a floating-point dtype, but is {jnp.dtype(dtype).name}.")
 
 
+def settle_dtypes(model: GraphModule, dtype: Dtype | None, param_dtype: Dtype | None, is_saved: bool) -> Dtype | None:
+    """Prepares a model that is yet to be placed, and returns the dtype for its weights. With None, each keeps its own.
+
+    A small update is rounded away when it is added to a weight in half precision, so those are widened by default.
+    """
+    weights = {path[:-1]: node.dtype.name for path, node in walk(model) if isinstance(node, nnx.Param)}
+    source = source_of(model)
+    inputs = {spec.name: spec.dtype for spec in source.inputs} if source and not is_saved else {}
+    for name, found in weights.items():
+        if found == "float64":
+            require_float64(f"The weight `{name}`", dtype, param_dtype)
+    for name, found in inputs.items():
+        if found in ("float64", "complex128"):
+            require_float64(f"The input `{name}`", dtype, param_dtype)
+
+    narrow = HALF_PRECISION.intersection(weights.values())
+    if narrow and param_dtype is None and not is_saved:
+        param_dtype = jnp.float64 if "float64" in weights.values() else jnp.float32
+    computes_in = param_dtype if dtype is None else dtype
+    if narrow and computes_in is not None and jnp.dtype(computes_in).itemsize >= 4:
+        widen(model, narrow, jax.dtypes.canonicalize_dtype(computes_in))
+    if param_dtype is not None:
+        model.set_attributes(param_dtype=jax.dtypes.canonicalize_dtype(param_dtype), raise_if_not_found=False)
+    return param_dtype
+
+
+def may_round_float64(dtype: Dtype | None, param_dtype: Dtype | None) -> bool:
+    """Whether the user has asked for a narrower dtype."""
+    return any(given is not None and jnp.dtype(given).itemsize < 8 for given in (dtype, param_dtype))
+
+
+def has_64_bits() -> bool:
+    return jax.dtypes.canonicalize_dtype(np.float64) == np.float64
+
+
+def require_float64(what: str, dtype: Dtype | None, param_dtype: Dtype | None) -> None:
+    if not (has_64_bits() or may_round_float64(dtype, param_dtype)):
+        raise ConversionError(
+            printable(f"{what} has the precision of float64, which JAX would round to float32. ")
+            + 'To keep it, set `jax.config.update("jax_enable_x64", True)` first. To accept the rounding, pass '
+            "`dtype=jnp.float32`."
+        )
+
+
 def stored_dtype(variable: nnx.Variable, source_dtype: Dtype, param_dtype: Dtype | None) -> np.dtype:
     dtype = source_dtype
     if param_dtype is not None and jnp.issubdtype(source_dtype, jnp.floating):
         if isinstance(variable, nnx.BatchStat | nnx.LoRAParam):  # narrowing these would round their updates away
             dtype = jnp.promote_types(source_dtype, param_dtype)
+        elif (origin := origin_of(variable)) and origin.layout.is_complex:  # no complex dtype has narrower parts
+            dtype = jnp.promote_types(param_dtype, jnp.float32)
         elif isinstance(variable, nnx.Param):
             dtype = param_dtype
     return jax.dtypes.canonicalize_dtype(dtype)

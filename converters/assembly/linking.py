@@ -10,6 +10,7 @@ import itertools
 from typing import Any
 
 from converters.assembly.layers import Holders
+from converters.assembly.variables import Variables
 from converters.graph.nodes import Argument, Callee, Graph, Ref, stem, substitute
 from converters.graph.units import WHOLE, State, Tensor, Unit
 from converters.interface import PRIVATE_NAMES
@@ -27,8 +28,9 @@ def attribute_name(name: str) -> str:
 
 
 class Linker:
-    def __init__(self, holders: Holders) -> None:
+    def __init__(self, holders: Holders, variables: Variables) -> None:
         self._holders = holders
+        self._variables = variables
         self.paths: dict[Any, list[Path]] = collections.defaultdict(list)
         """From the root, for each unit, tensor and state. What is shared has several."""
         self._reached: dict[Path, set[str]] = collections.defaultdict(set)
@@ -50,6 +52,8 @@ class Linker:
                     return dataclasses.replace(leaf, module=self._path_to(unit, leaf.module))
                 case Tensor() if leaf in self._holders:
                     return self._link_into_layer(unit, leaf)
+                case Tensor() if (layout := self._variables.layout_of(leaf)) != SAME:
+                    return Weight((self._path_to(unit, leaf),), layout, axis=0)
                 case Tensor() | State():
                     return Member(self._path_to(unit, leaf))
             return leaf

@@ -6,7 +6,7 @@ from flax import nnx
 from converters.graph.dataflow import argument, operator_of
 from converters.graph.nodes import Argument, leaves
 from converters.graph.units import WHOLE, Part, State, Tensor, Unit
-from converters.layouts.slots import SAME, Layout
+from converters.layouts.slots import PAIRS, SAME, Layout
 from converters.ops.dtypes import narrow
 from converters.runtime.run import to_state
 from converters.runtime.variables import Buffer, Origin
@@ -16,6 +16,14 @@ from converters.trees import nested_map
 def _checked(tensor: Tensor, array: np.ndarray) -> np.ndarray:
     """Refuses integers that JAX cannot hold. Floats stay views of the source, for `placing.py` to copy."""
     return narrow(array, f"The tensor {tensor.name!r}") if array.dtype.kind in "iu" else array
+
+
+def keep_complex_weights_apart(root: Unit) -> None:
+    """They are stored as pairs of reals, which Flax's layers cannot compute with. Call this before the passes."""
+    graphs = tuple(graph for unit in root.units() for graph in unit.methods.values())
+    for tensor in (*root.tensors, *leaves(graphs)):
+        if isinstance(tensor, Tensor) and np.iscomplexobj(tensor.array):
+            tensor.stays_out_of_layers = True
 
 
 class Variables:
@@ -48,7 +56,17 @@ class Variables:
         return self._made[tensor, part, layout]
 
     def as_in_source(self, tensor: Tensor) -> nnx.Variable:
-        return self.in_form(tensor, WHOLE, SAME, tensor.array, self._kind_of(tensor))
+        layout = self.layout_of(tensor)
+        array = tensor.array if layout == SAME else layout.to_flax(tensor.array, (*tensor.array.shape, 2))
+        return self.in_form(tensor, WHOLE, layout, array, self._kind_of(tensor))
+
+    def layout_of(self, tensor: Tensor) -> Layout:
+        """That of a tensor which no layer holds.
+
+        JAX's gradient for a complex number is the conjugate of PyTorch's, so a step against it would climb the loss.
+        For a pair of reals the two agree, and PyTorch's optimizers treat a complex weight as such a pair too.
+        """
+        return PAIRS if np.iscomplexobj(tensor.array) and self._kind_of(tensor) is nnx.Param else SAME
 
     def exists_as_in_source(self, tensor: Tensor) -> bool:
         return (tensor, WHOLE, SAME) in self._made

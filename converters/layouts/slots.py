@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax
 import numpy as np
 from flax import nnx
 
@@ -17,27 +18,44 @@ class Layout:
     """Then the array is transposed so."""
     shape: tuple[int, ...] | None = None
     """Last, it is reshaped to this."""
+    is_complex: bool = False
+    """Before all those steps, the real and the imaginary parts along the last axis are joined into complex numbers."""
 
     def _transposed(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return shape if self.axes is None else tuple(shape[axis] for axis in self.axes)
 
     def source_shape(self, flax_shape: tuple[int, ...]) -> tuple[int, ...]:
+        flax_shape = flax_shape[:-1] if self.is_complex else flax_shape
         return self._transposed(flax_shape) if self.shape is None else self.shape
 
     def to_flax(self, tensor: Any, flax_shape: tuple[int, ...]) -> Any:
-        tensor = tensor.reshape(self._transposed(flax_shape))
+        tensor = tensor.reshape(self._transposed(flax_shape[:-1] if self.is_complex else flax_shape))
         tensor = tensor if self.axes is None else tensor.transpose(np.argsort(self.axes))
-        return np.flip(tensor, self.flip) if self.flip else tensor
+        tensor = np.flip(tensor, self.flip) if self.flip else tensor
+        return as_pairs(tensor) if self.is_complex else tensor
 
     def to_source(self, array: Any) -> Any:
         """The way back, for a NumPy or a JAX array."""
-        array = array[tuple(slice(None, None, -1 if axis in self.flip else 1) for axis in range(array.ndim))]
+        array = _from_pairs(array) if self.is_complex else array
+        array = array[*(slice(None, None, -1 if axis in self.flip else 1) for axis in range(array.ndim)), ...]
         array = array if self.axes is None else array.transpose(self.axes)
         return array if self.shape is None else array.reshape(self.shape)
 
 
 SAME = Layout()
 TRANSPOSED = Layout(axes=(1, 0))
+PAIRS = Layout(is_complex=True)
+
+
+def as_pairs(array: Any) -> Any:
+    """The real and the imaginary parts of a NumPy or a JAX array, along a new last axis."""
+    return array.__array_namespace__().stack([array.real, array.imag], axis=-1)
+
+
+def _from_pairs(pairs: Any) -> Any:
+    if isinstance(pairs, jax.Array):
+        return jax.lax.complex(pairs[..., 0], pairs[..., 1])
+    return np.ascontiguousarray(pairs).view(np.result_type(pairs.dtype, np.complex64))[..., 0]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,7 +1,9 @@
 """Convolutions. They compute with channels last; between layers XLA cancels the transposes."""
 
+import functools
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -56,7 +58,15 @@ def convolution(
     weight = _mirrored(weight, groups) if transposed else weight
     stride, spread = (ones, stride) if transposed else (stride, ones)
     x, kernel = x if channels_last else jnp.moveaxis(x, 1, -1), jnp.moveaxis(weight, (0, 1), (-1, -2))
-    y = convolve(x, kernel, stride, pads, spread, dilation, feature_group_count=groups)
+    apply = functools.partial(
+        convolve, window_strides=stride, padding=pads, lhs_dilation=spread, rhs_dilation=dilation,
+        feature_group_count=groups,
+    )  # fmt: skip
+    if jnp.iscomplexobj(x):  # the tuned kernels are for real numbers
+        real = apply(x.real, kernel.real) - apply(x.imag, kernel.imag)
+        y = jax.lax.complex(real, apply(x.real, kernel.imag) + apply(x.imag, kernel.real))
+    else:
+        y = apply(x, kernel)
     y = y if bias is None else add(y, bias)
     return y if channels_last else jnp.moveaxis(y, -1, 1)
 

@@ -49,7 +49,8 @@ def outer(x: Array, vec2: Array) -> Array:
 @operator(weights=("weight", "bias"), matrices=outputs_on_axis(0))
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     x, weight = promote(x, weight)
-    y = project(x, weight.T, None) if weight.ndim == 2 else matmul(x, weight)
+    fits_kernel = weight.ndim == 2 and not jnp.iscomplexobj(weight)
+    y = project(x, weight.T, None) if fits_kernel else matmul(x, weight.T)
     return y if bias is None else add(y, bias)
 
 

@@ -137,7 +137,7 @@ class Frame:
                 variables, values = zip(*(self._follow(path, weight_at) for path in paths), strict=True)
                 parts = [layout.to_source(value) for value in values]
                 whole = jnp.concatenate(parts, axis) if len(parts) > 1 else parts[0]
-                handle = Handle(whole.astype(self.module.dtype or whole.dtype))
+                handle = Handle(whole if layout.is_complex else whole.astype(self.module.dtype or whole.dtype))
                 handle.on_write = functools.partial(write_weight, list(variables), layout, axis)
                 return handle
             case Literal():

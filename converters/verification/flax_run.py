@@ -15,6 +15,7 @@ from converters.errors import ConversionError
 from converters.export.weights import entries
 from converters.frameworks import Framework
 from converters.interface import GraphModule, graphs_of, moved_layers
+from converters.layouts.slots import as_pairs
 from converters.ops.draws import Kind, Rehearsal
 from converters.ops.dtypes import narrow
 from converters.runtime.packing import PACKING
@@ -120,7 +121,8 @@ def _run(
         args, kwargs = as_call([given.get(index, x) for index, x in enumerate(inputs)], keywords)
         outputs = tensors_in(call(twin, *args, **kwargs))
         floats = ((index, y) for index, y in enumerate(outputs) if isinstance(y, jax.Array) and is_float(y))
-        return sum(((y * cotangent(index, y.shape)).sum() for index, y in floats), 0.0), (outputs, train and after)
+        reals = ((index, as_pairs(y) if jnp.iscomplexobj(y) else y) for index, y in floats)
+        return sum(((y * cotangent(index, y.shape)).sum() for index, y in reals), 0.0), (outputs, train and after)
 
     function = jax.grad(loss, (0, 1), has_aux=True) if theirs.gradients else loss
     with jax.default_matmul_precision("highest"):
@@ -133,7 +135,7 @@ def _run(
         results.state = _as_in_source(model, theirs.framework, nnx.Variable)
     if theirs.gradients and theirs.framework:
         nnx.update(model, gradients[0])
-        results.gradients = {f"input {index}": np.asarray(gradient) for index, gradient in gradients[1].items()}
+        results.gradients = {f"input {index}": np.asarray(gradient.conj()) for index, gradient in gradients[1].items()}
         results.gradients |= _as_in_source(model, theirs.framework, nnx.Param)
     return results
 

@@ -60,7 +60,8 @@ def run_layer(source: Any, inputs: tuple, keywords: tuple[str, ...], train: bool
     if train:
         results.state = {name: to_numpy(tensor) for name, tensor in layer.state_dict().items() if tensor.stop_gradient}
     results.outputs = list(map(to_numpy, outputs))
-    terms = [(y * _to_paddle(cotangent(i, y.shape))).sum() for i, y in enumerate(outputs) if not y.stop_gradient]
+    reals = (paddle.as_real(y) if y.is_complex() else y for y in outputs)
+    terms = [(y * _to_paddle(cotangent(i, y.shape))).sum() for i, y in enumerate(reals) if not y.stop_gradient]
     if terms:
         paddle.add_n(terms).backward()
         # A weight that no gradient reaches must get none here either.

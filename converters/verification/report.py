@@ -168,7 +168,7 @@ def _gradient_errors(ours: dict[str, np.ndarray], theirs: dict[str, np.ndarray])
     """A gradient that is zero but for rounding, as that of the keys' bias is, is measured against the others."""
 
     def size(x: np.ndarray) -> float:
-        return math.sqrt(np.square(x.astype(float)).sum() / max(x.size, 1))
+        return math.sqrt(np.square(np.abs(x).astype(float)).sum() / max(x.size, 1))
 
     shared = [name for name, x in theirs.items() if name in ours and np.isfinite(x).all()]
     floor = 1e-3 * max((size(theirs[name]) for name in shared), default=0) or 1
@@ -203,7 +203,8 @@ def compare(
                 layers[path] = math.inf
     outputs = list(itertools.starmap(_error, itertools.zip_longest(ours.outputs, theirs.outputs)))
     if tolerance is None:
-        floats = filter(is_float, itertools.chain(ours.outputs, theirs.outputs, *ours.layers.values()))
+        layer_results = (*ours.layers.values(), *theirs.layers.values(), theirs.gradients.values())
+        floats = filter(is_float, itertools.chain(ours.outputs, theirs.outputs, *layer_results))
         tolerance = max([1e-4, *(8 * float(jnp.finfo(x.dtype).eps) for x in floats)])
     buffers = {name: _error(ours.state[name], value) for name, value in theirs.state.items() if name in ours.state}
     gradients = _gradient_errors(ours.gradients, theirs.gradients)

@@ -36,7 +36,10 @@ class Results:
     layers: dict[Call, list[np.ndarray]] = dataclasses.field(default_factory=dict)
     """The floating-point results of each call, in the order in which the calls end."""
     gradients: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    """Of the outputs under `cotangent`: for "input 0" and so on, and for the weights as the source has them."""
+    """Of the outputs under `cotangent`: for "input 0" and so on, and for the weights as the source has them.
+
+    A complex output counts as its pairs of reals. The gradient for a complex number is PyTorch's, not its conjugate.
+    """
     state: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     """After a step of training: the buffers, and the weights, which a forward pass may write to."""
     draws: list[Draw] = dataclasses.field(default_factory=list)
@@ -73,7 +76,9 @@ def tensors_in(nest: Any) -> list[Any]:
 
 
 def is_float(tensor: Any) -> bool:
-    return "float" in str((tensor.values if isinstance(tensor, Ragged) else tensor).dtype).lower()
+    """Complex numbers count too."""
+    name = str((tensor.values if isinstance(tensor, Ragged) else tensor).dtype).lower()
+    return "float" in name or "complex" in name
 
 
 def varied(inputs: Sequence[Any]) -> list[int]:

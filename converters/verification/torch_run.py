@@ -89,7 +89,8 @@ def _run_copy(source: Any, inputs: tuple, keywords: tuple[str, ...], train: bool
 
 def _gradients(outputs: list[Any], leaves: dict[str, Any]) -> dict[str, np.ndarray]:
     differentiable = ((index, y) for index, y in enumerate(outputs) if y.requires_grad)
-    terms = [(y * torch.tensor(cotangent(index, y.shape), device=y.device)).sum() for index, y in differentiable]
+    reals = ((index, torch.view_as_real(y.resolve_conj()) if y.is_complex() else y) for index, y in differentiable)
+    terms = [(y * torch.tensor(cotangent(index, y.shape), device=y.device)).sum() for index, y in reals]
     if not terms:
         return {}
     if not all(leaf.is_leaf for leaf in leaves.values()):  # the copy of a script would pass them on to the original

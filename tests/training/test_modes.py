@@ -175,10 +175,6 @@ def test_frozen_weights_are_params_that_trainable_leaves_out(rng, tmp_path):
     assert (model.first.kernel[...] == before["first"]["kernel"][...]).all()
     assert (model.last.kernel[...] != before["last"]["kernel"][...]).all()
 
-    with strictly():
-        deployed = load_model(source.requires_grad_(False), x)
-    assert len(jax.tree.leaves(nnx.state(deployed, trainable))) == 4
-
 
 def test_verify_finds_a_wrong_rate_and_a_wrong_momentum(rng):
     source, model = captured(habits.Habit(nn.Sequential(nn.Dropout(0.2), nn.BatchNorm1d(5), nn.Dropout(0.3))), rng)

@@ -140,3 +140,34 @@ def test_frozen_weights_are_marked(rng, tmp_path):
     for load in (lambda: load_model(source, x), lambda: load_model(saved(source, tmp_path))):
         with pytest.warns(ConversionWarning, match="frozen in the source"):
             assert len(nnx.to_flat_state(nnx.state(load(), trainable))) == 3
+
+
+def test_a_learning_rate_of_zero_freezes_and_another_is_named(rng):
+    rates = {"weight_attr": paddle.ParamAttr(learning_rate=0.0), "bias_attr": paddle.ParamAttr(learning_rate=0.25)}
+    source = nn.Sequential(nn.Linear(6, 8, **rates))
+    with pytest.warns(ConversionWarning) as caught:
+        model = load_model(source, normal(rng, 2, 6))
+    assert any(re.match(r"`0.bias`.*optax.scale\(0.25\)", str(warning.message)) for warning in caught)
+    assert [path for path, _ in nnx.to_flat_state(nnx.state(model, trainable))] == [("0", "bias")]
+
+    source[0].bias.trainable = False
+    with pytest.warns(ConversionWarning, match="nothing to train"):
+        assert not nnx.state(load_model(source, normal(rng, 2, 6)), trainable)
+
+
+def test_half_precision_is_widened_with_its_casts(rng):
+    source = randomize(Habit(lambda self, h: (h.astype("float32") * 1.1).astype(h.dtype)), rng)
+    source.to(dtype="bfloat16")
+    model = load_model(source, x := paddle.to_tensor(normal(rng, 2, 6)).astype("bfloat16"))
+    assert (model.first.kernel.dtype, model.first.kernel.origin.dtype) == (np.float32, "bfloat16")
+    source.to(dtype="float32")
+    np.testing.assert_allclose(model(x), source(x.astype("float32")).numpy(), atol=1e-6)
+
+
+def test_a_complex_weight_gets_paddles_gradient(rng):
+    source = randomize(Habit(lambda self, h: paddle.abs(paddle.complex(h, h * h) * self.factor + 1)), rng)
+    factor = paddle.to_tensor(normal(rng, 8) + 1j * normal(rng, 8), "complex64")
+    source.factor = paddle.base.framework.EagerParamBase.from_tensor(factor)
+    report = verify(source, normal(rng, 2, 6), train=True)
+    assert report.ok
+    assert "factor" in report.gradients

@@ -26,7 +26,7 @@ def tensors_of(program: Program) -> dict[str, Tensor]:
     trained = marked or program.weights.keys()  # before 2.2, programs did not mark their parameters
     tensors = {}
     for name, array in program.weights.items():
-        is_weight = name in trained and jnp.issubdtype(array.dtype, jnp.floating)
+        is_weight = name in trained and jnp.issubdtype(array.dtype, jnp.inexact)
         is_frozen = is_weight and program.variables[name].stops_gradient
         tensors[name] = Tensor(name, array, "parameter" if is_weight else "buffer", is_frozen=is_frozen)
     return tensors
