@@ -5,6 +5,9 @@ and the automatic choice with PyTorch and Paddle. In each family the last cases 
 and threads.
 """
 
+import functools
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -141,6 +144,33 @@ def test_a_nan_reaches_only_the_pixels_whose_window_covers_it(back_end, rng):
         y = convolve(x, kernel, (1, 1), "SAME", precision="default")
     assert np.isnan(y[0, 4:7, 5:8]).all()
     assert np.isnan(y).sum() == 3 * 3 * 16
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_outlier_spoils_nothing_outside_its_windows(back_end, seed):
+    rng, padding = np.random.default_rng(seed), [[(1, 1), (1, 1)], [(0, 2), (1, 0)], [(1, 1), (2, -1)]][seed]
+
+    @functools.partial(jax.jit, static_argnums=3)
+    def results(x, kernel, d_y, precision):
+        y, pull_back = jax.vjp(lambda x, kernel: convolve(x, kernel, (1, 1), padding, precision=precision), x, kernel)
+        return y, *pull_back(d_y[:, :, : y.shape[2]])
+
+    for fill, place in itertools.product((-1e9, 1e4, -np.inf), ("pixel", "half", "among zeros", "cotangent")):
+        x, kernel, d_y = normal(rng, 2, 13, 14, 19), normal(rng, 3, 3, 19, 21), normal(rng, 2, 13, 14, 21)
+        row, column = rng.integers(3, 10, 2)
+        if place == "cotangent":
+            d_y[1, row, column, 4], x[1, row - 2 : row + 3, column - 2 : column + 3] = fill, 0
+        elif place == "half":
+            x[:, row:], d_y[:, row - 2 :] = fill, 0
+        else:
+            x[1] *= place == "pixel"
+            x[1, row, column, 7], d_y[1, row - 2 : row + 3, column - 2 : column + 3] = fill, 0
+        with preferring(back_end):
+            pairs = [jax.device_get(results(x, kernel, d_y, precision)) for precision in ("default", "highest")]
+        for quick, exact in zip(*pairs, strict=True):
+            is_ordinary = np.abs(exact).max(-1) < 300
+            np.testing.assert_allclose(quick[is_ordinary], exact[is_ordinary], atol=2e-3)
+            np.testing.assert_array_equal(np.isfinite(quick), np.isfinite(exact))
 
 
 def test_the_highest_precision_does_without_winograd(back_end, rng):

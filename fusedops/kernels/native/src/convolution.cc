@@ -1,7 +1,7 @@
 // Chooses how to compute a convolution.
 //
 // Winograd's method spreads a NaN or an infinity over a whole tile. When it meets one, the direct method runs after it,
-// so that only the pixels which should get one do.
+// so that only the pixels which should get one do. winograd_outliers.h deals with values that are merely huge.
 #include "convolution.h"
 
 namespace fusedops {

@@ -30,7 +30,8 @@ void input_gradient(const Threads& threads, const Convolution& conv, const float
 void kernel_gradient(const Threads& threads, const Convolution& conv, const float* d_y, float* d_kernel);
 }  // namespace depthwise
 
-// For a 3x3 window on a plane, with one group and no stride or dilation. Each returns whether its result is finite.
+// For a 3x3 window on a plane, with one group and no stride or dilation. Each returns whether its result stands. It
+// does not if it is not finite, or if an outlier would spoil it.
 namespace winograd {
 bool convolve(const Threads& threads, const Convolution& conv, float* y);
 bool input_gradient(const Threads& threads, const Convolution& conv, const float* d_y, float* d_x);

@@ -5,12 +5,11 @@
 #include <atomic>
 
 #include "convolution.h"
+#include "winograd_outliers.h"
 #include "winograd_tiles.h"
 
 namespace fusedops::winograd {
 namespace {
-
-constexpr Index kTaps = 9;
 
 // Blocks of channels and of tiles. Larger ones repeat fewer transforms. On Intel's servers, which have AVX-512, that
 // pays only while a block stays in the second-level cache. AMD's third-level cache is fast enough for twice the size.
@@ -23,9 +22,6 @@ constexpr Index kFewTiles = 18;
 constexpr Index kGradientInputs = 64;
 constexpr Index kGradientTiles = 32 * kBlockScale;
 static_assert(std::max({kBlockOutputs, kBlockInputs, kFewInputs, kGradientInputs}) <= kMostChannels);
-
-// A matrix of `[inputs, outputs]` for each tap.
-using Taps = std::array<ConstMatrix, kTaps>;
 
 void transform_kernel(const Taps& taps, Range inputs, Range outputs, const Planes& planes) {
   // A vector's worth of rows at a time is laid out plainly first, since the taps may be transposed views.
@@ -91,6 +87,7 @@ bool correlate(const Threads& threads, const Images<const float>& x, const Taps&
     const Range outputs = Range{0, y.channels}.block(task % blocks * block_outputs, block_outputs);
     if (!correlate_share(x, taps, y, tiling, share, outputs)) is_finite = false;
   });
+  if (is_finite) repair_tiles(threads, x, taps, y, tiling);
   return is_finite;
 }
 
@@ -157,6 +154,8 @@ bool input_gradient(const Threads& threads, const Convolution& conv, const float
 
 bool kernel_gradient(const Threads& threads, const Convolution& conv, const float* d_y, float* d_kernel) {
   const Tiling tiling(conv.output_shape);
+  if (spoils_kernel_gradient(threads, padded_input(conv), {d_y, conv.output_shape}, tiling)) return false;
+
   const Threads team = team_for(threads, tiling, conv.inputs, conv.outputs);
   const Index block_inputs = even_block(conv.inputs, kGradientInputs, kLanes);
   const Index block_outputs = even_block(conv.outputs, kBlockOutputs, kLanes);

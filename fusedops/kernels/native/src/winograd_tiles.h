@@ -9,6 +9,11 @@
 
 namespace fusedops::winograd {
 
+constexpr Index kTaps = 9;
+
+// A matrix of `[inputs, outputs]` for each tap.
+using Taps = std::array<ConstMatrix, kTaps>;
+
 // A matrix for each point.
 class Planes {
  public:
