@@ -93,7 +93,7 @@ def export_onnx(
 
             export_layer(layer, Path(path).resolve(), lengths=lengths, state=state, opset=opset, check=check)
 
-    layer = with_merged_adapters(layer, keep_dtype=False)
+    layer = with_merged_adapters(layer)
     write_from_one_device(layer, (example_inputs, example_kwargs or {}), write)
     for caveat in caveats:
         warnings.warn(caveat, ConversionWarning, stacklevel=2)

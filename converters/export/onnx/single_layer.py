@@ -4,6 +4,7 @@ Every operator used here has had one form since opset 7, so one graph serves the
 """
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ def export_layer(layer: Recurrent, path: Path, *, lengths: bool, state: bool, op
     ir_version = max(onnx.helper.find_min_ir_version_for(opsets), 4)
     graph = _graph(layer, lengths, state)
     model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=ir_version, producer_name="fusedops")
-    with replacing(path) as partial:
+    with replacing(path, stale=re.escape(f"{path.name}.data")) as partial:
         onnx.save(model, os.fspath(partial), format="protobuf")
         if check:
             _check(layer, partial, lengths, state)

@@ -1,6 +1,7 @@
 """The steps of exporting a whole model."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -60,14 +61,12 @@ def export_model(
     else:
         graph, caveats = write(trace), []
 
-    with replacing(path) as partial:
-        data = _save(graph, partial, path)
+    with replacing(path, stale=re.escape(f"{path.name}.data")) as partial:
+        _save(graph, partial)
         is_rounded = check and _rounds(trace, graph.graph)
         for arrays in _trials(tracer, trace) if check else ():
             inputs = {port.name: x for port, x in zip(call.inputs, arrays, strict=True)}
             checking.compare(partial, inputs, _run(nnx.clone(model), call, arrays), is_rounded)
-        if data:
-            data.replace(path.with_name(data.name))
     return caveats
 
 
@@ -100,12 +99,11 @@ def _assemble_dynamic(
     return graph, trace, caveats
 
 
-def _save(model: ir.Model, partial: Path, path: Path) -> Path | None:
-    """Returns the file beside `partial` that has the weights, if they are too large to be inside."""
+def _save(model: ir.Model, path: Path) -> None:
+    """Weights that are too large to be inside go into a second file beside it."""
     weights = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
     data_name = f"{path.name}.data" if weights > LARGEST_FILE else None
-    ir.save(model, partial, format="protobuf", external_data=data_name, size_threshold_bytes=1024)
-    return None if data_name is None else partial.with_name(data_name)
+    ir.save(model, path, format="protobuf", external_data=data_name, size_threshold_bytes=1024)
 
 
 def _run(model: nnx.Module, call: Call, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
