@@ -143,13 +143,23 @@ class Pretrained(NamedTuple):
     shapes: str = "{}"
     """The shape that the config gives each weight, as JSON. `jit` hashes a string once, and a tuple at each call."""
     name: str = ""
-    """The repository or the folder that it came from."""
+    """The repository that it came from, or the absolute path of the folder. `save_model` leaves a path out."""
     new: tuple[str, ...] = ()
     """The weights that were not in the checkpoint, such as those of a new head."""
     checksums: str = ""
-    """Of its weights when it first got adapters, as JSON."""
+    """Of its weights when it was converted, as JSON."""
     decoding_step: DecodingStep | None = None
     """If it generates."""
+    fingerprint: str = ""
+    """Of the weights in the folder that it came from."""
+    layout: str = ""
+    """How a checkpoint names and arranges its weights, as JSON, if that differs from how they are in memory."""
+    left_out: tuple[str, ...] = ()
+    """The weights that transformers does not save, because it can compute them again."""
+    resizable: str = "{}"
+    """For the number of labels and that of tokens, the weights and their axes that have that size, as JSON."""
+    roles: str = "{}"
+    """The source's class or tensor at each path of the converted model, as JSON."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -8,5 +8,6 @@
 | `output_layers.py` | Which layers give the model's outputs, and so get none by default |
 | `adding.py` | `add_lora` |
 | `merging.py` | `merge_lora`, and the merged copy that every export reads |
-| `checksums.py` | Which other weights have been trained beside the adapters |
+| `importing.py` | Makes PEFT's adapters ours |
+| `baseline.py` | What else has changed since the model was converted |
 """

@@ -9,9 +9,10 @@ from flax import nnx
 from jax.sharding import NamedSharding
 from jaxtyping import Array
 
-from converters.adapters.checksums import remember_weights
+from converters.adapters.baseline import remember_baseline
 from converters.adapters.layers import Site, attach
 from converters.adapters.targets import find_targets
+from converters.interface import source_of
 from converters.runtime.variables import origin_of
 from fusedops.checks import check_positive
 
@@ -55,8 +56,8 @@ def add_lora(
     if not 0 < alpha < math.inf:
         raise ValueError(f"`alpha` must be a positive number, but is {alpha}.")
     sites = find_targets(model, targets)
-
-    remember_weights(model)
+    if (source := source_of(model)) and source.pretrained and not source.pretrained.checksums:
+        remember_baseline(model)
 
     # One source tensor may have become several of attention's projections. They share `lora_a`, so that together they
     # are one adapter of that tensor, as in PEFT.
@@ -70,17 +71,20 @@ def add_lora(
 
 
 def _new_factors(site: Site, rank: int, key: Array) -> tuple[nnx.LoRAParam, nnx.LoRAParam]:
-    weight = site.weight.get_value()
-    step = -1 if site.transposed else 1
-    *inputs, outputs = weight.shape[::step]
+    *inputs, outputs = site.weight.shape[::-1] if site.transposed else site.weight.shape
     if isinstance(site.owner, nnx.Embed):
         a, b = jnp.zeros((*inputs, rank), jnp.float32), jax.random.normal(key, (rank, outputs), jnp.float32)
     else:
         bound = math.prod(inputs) ** -0.5
         a = jax.random.uniform(key, (*inputs, rank), jnp.float32, -bound, bound)
         b = jnp.zeros((rank, outputs), jnp.float32)
+    return placed_factors(site, a, b)
 
-    # Each factor is sharded along the axes that it has in common with the weight.
+
+def placed_factors(site: Site, a: Array, b: Array) -> tuple[nnx.LoRAParam, nnx.LoRAParam]:
+    """Shards each factor along the axes that it has in common with the weight."""
+    weight = site.weight.get_value()
+    step = -1 if site.transposed else 1
     if isinstance(sharding := getattr(weight, "sharding", None), NamedSharding):
         spec = (*sharding.spec, *[None] * (weight.ndim - len(sharding.spec)))[::step]
         a = jax.device_put(a, sharding.update(spec=jax.P(*spec[:-1], None)))

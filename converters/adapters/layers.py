@@ -32,7 +32,7 @@ class Adapted(nnx.Module):
 
     def __call__(self, inputs: Array, *args: Any, **kwargs: Any) -> Array:
         y = self.plain_class.__call__(self, inputs, *args, **kwargs)
-        return y + _widen(self, self._narrow_twin()(inputs)).astype(y.dtype)
+        return y + _widen(self, self._narrow_twin()(_dropped(self, inputs))).astype(y.dtype)
 
     def _narrow_twin(self) -> Any:
         rank = self.lora_b.shape[0]
@@ -86,7 +86,13 @@ class LowRank(nnx.Module):
 
     def __call__(self, x: Array, dtype: Any = None) -> Array:
         dtype = dtype or jnp.result_type(x, self.lora_a.dtype)
-        return _widen(self, project(x.astype(dtype), self.lora_a[...].astype(dtype), None))
+        return _widen(self, project(_dropped(self, x).astype(dtype), self.lora_a[...].astype(dtype), None))
+
+
+def _dropped(adapter: Adapted | LowRank, x: Array) -> Array:
+    """An adapter that came from PEFT may have dropout on its input."""
+    dropout = getattr(adapter, "lora_dropout", None)
+    return x if dropout is None else dropout(x)
 
 
 def _scaled_b(adapter: Adapted | LowRank) -> Array:
@@ -115,14 +121,17 @@ class Site(NamedTuple):
         return getattr(self.owner, self.name)
 
 
-def attach(site: Site, a: nnx.LoRAParam, b: nnx.LoRAParam, alpha: float) -> None:
-    owner = site.owner
-    if isinstance(owner, GraphModule):
+def attach(site: Site, a: nnx.LoRAParam, b: nnx.LoRAParam, alpha: float, dropout: nnx.Dropout | None = None) -> None:
+    adapter = site.owner
+    if isinstance(site.owner, GraphModule):
+        adapter = LowRank(a, b, alpha, site.transposed)
         # A `Model`'s own `__setattr__` would warn that no graph calls it.
-        nnx.Pytree.__setattr__(owner, f"{site.name}{SUFFIX}", LowRank(a, b, alpha, site.transposed))
+        nnx.Pytree.__setattr__(site.owner, f"{site.name}{SUFFIX}", adapter)
     else:
-        change_class(owner, ADAPTED_CLASSES[type(owner)])
-        owner.lora_a, owner.lora_b, owner.lora_alpha = a, b, alpha
+        change_class(adapter, ADAPTED_CLASSES[type(adapter)])
+        adapter.lora_a, adapter.lora_b, adapter.lora_alpha = a, b, alpha
+    if dropout is not None:
+        adapter.lora_dropout = dropout
 
 
 def low_rank_of(owner: Any, name: str) -> LowRank | None:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.typing import Dtype
 from jaxtyping import Array
 
 from converters.adapters.layers import Adapted, LowRank, Site, low_rank_of
@@ -22,6 +23,7 @@ class Adapter(NamedTuple):
     a: nnx.Variable
     b: nnx.Variable
     alpha: float
+    dropout: float = 0.0
 
     @property
     def rank(self) -> int:
@@ -43,7 +45,7 @@ def _adapters_of(node: Any) -> dict[str, Adapter]:
     """A module's own, each by the path from it to the weight."""
     if isinstance(node, Adapted):
         site = Site.of_layer(node)
-        return {site.name: Adapter(site, node.lora_a, node.lora_b, node.lora_alpha)}
+        return {site.name: Adapter(site, node.lora_a, node.lora_b, node.lora_alpha, _dropout_rate(node))}
     if isinstance(node, nnx.LoRALinear):
         return {"kernel": _unscaled(node, node.lora)}
     if _wraps_linear(node):
@@ -52,9 +54,13 @@ def _adapters_of(node: Any) -> dict[str, Adapter]:
         return {}
     found = {name: low_rank for name in vars(node) if (low_rank := low_rank_of(node, name))}
     return {
-        name: Adapter(Site(node, name, each.transposed), each.lora_a, each.lora_b, each.lora_alpha)
+        name: Adapter(Site(node, name, each.transposed), each.lora_a, each.lora_b, each.lora_alpha, _dropout_rate(each))
         for name, each in found.items()
     }
+
+
+def _dropout_rate(adapter: Any) -> float:
+    return adapter.lora_dropout.rate if hasattr(adapter, "lora_dropout") else 0.0
 
 
 def _unscaled(layer: nnx.Linear, lora: nnx.LoRA) -> Adapter:
@@ -87,15 +93,20 @@ def weight_at(module: nnx.Module, path: Path) -> tuple[nnx.Variable, Array]:
     variable = follow(owner.base_module if _wraps_linear(owner) else owner, path[-1:])
     for adapter in _adapters_of(owner).values():
         if adapter.site.weight is variable:
-            return variable, adapter.merged().astype(variable.dtype)
+            return variable, adapter.merged()
     return variable, effective_value(variable)
 
 
-def merge_lora(model: nnx.Module) -> None:
+def merge_lora(model: nnx.Module, *, dtype: Dtype | None = None) -> None:
     """Adds each LoRA adapter to its weight and removes the adapter, in place. The outputs do not change.
 
     You do not need to call this before an export, which merges a copy of the model. An `nnx.LoRA` that you put around a
     linear layer yourself is merged too.
+
+    Args:
+      model: a model with adapters.
+      dtype: the dtype to round the merged weights to. By default a half-precision weight becomes float32, as its
+        factors are, because its own dtype would round most of a small update away.
 
     Raises:
       ConversionError: if an adapter cannot be merged. The model is then unchanged.
@@ -109,27 +120,24 @@ def merge_lora(model: nnx.Module) -> None:
     """
     if isinstance(model, nnx.LoRA) and model.base_module is not None:
         raise ConversionError("An `nnx.LoRA` cannot replace itself by its base. Pass the module that holds it.")
-    _merge(model, keep_dtype=True)
+    _merge(model, dtype)
 
 
 def with_merged_adapters(model: Module, *, keep_dtype: bool = False) -> Module:
-    """`model` itself if it has no adapters, and otherwise a merged copy.
-
-    Without `keep_dtype`, a 16-bit weight takes the float32 of its factors, so that a small update is not rounded away.
-    """
+    """`model` itself if it has no adapters, and otherwise a merged copy."""
     if not adapters_in(model):
         return model
     holder = nnx.List([nnx.clone(model)])
-    _merge(holder, keep_dtype)
+    _merge(holder, None)
     return holder[0]
 
 
-def _merge(model: nnx.Module, keep_dtype: bool) -> None:
+def _merge(model: nnx.Module, dtype: Dtype | None) -> None:
     adapters = adapters_in(model)
     _check_weights_are_private(model, adapters)
     for adapter in {id(adapter.site.weight): adapter for adapter in adapters.values()}.values():
         weight, merged = adapter.site.weight, adapter.merged()
-        merged = merged.astype(weight.dtype) if keep_dtype else merged
+        merged = merged if dtype is None else merged.astype(dtype)
         weight.set_value(_placed_like(merged, weight.get_value()))
     for _, node in list(walk(model)):
         _remove_adapter(node)
@@ -153,6 +161,8 @@ def _check_weights_are_private(model: nnx.Module, adapters: dict[str, Adapter]) 
 def _remove_adapter(node: Any) -> None:
     if isinstance(node, Adapted):
         del node.lora_a, node.lora_b, node.lora_alpha
+        if hasattr(node, "lora_dropout"):
+            del node.lora_dropout
         change_class(node, node.plain_class)
     elif isinstance(node, nnx.LoRALinear):
         del node.lora

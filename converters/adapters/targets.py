@@ -3,7 +3,7 @@
 import collections
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from flax import nnx
 
@@ -45,11 +45,24 @@ def find_targets(model: nnx.Module, targets: str | Sequence[str] | None) -> list
 
     in_order = [key for key in weights.sites if key in chosen]
     for key in in_order:
-        if obstacle := weights.obstacle(key):
-            origin = origin_of(weights.sites[key].weight)
-            name = origin.name if origin else weights.names[key][0]
-            raise ConversionError(printable(f"{name!r} cannot get an adapter: {obstacle}."))
+        weights.check(key)
     return [weights.sites[key] for key in in_order]
+
+
+def sites_of_tensors(model: nnx.Module, names: Collection[str]) -> dict[str, list[Site]]:
+    """Where these tensors of the source lie. Those that the model does not use are left out."""
+    weights = _Weights(model)
+    found: dict[str, list[Site]] = {}
+    for key, site in weights.sites.items():
+        if (origin := origin_of(site.weight)) and origin.name in names:
+            weights.check(key)
+            found.setdefault(origin.name, []).append(site)
+    for _, node in nnx.iter_graph(model):
+        origin = origin_of(node) if isinstance(node, nnx.Param) else None
+        if origin and origin.name in names and origin.name not in found:
+            message = f"{origin.name!r} cannot get an adapter: the model's code uses it outside a linear layer."
+            raise ConversionError(printable(f"{message} Call PEFT's `merge_and_unload`, and convert the result."))
+    return found
 
 
 class _Weights:
@@ -80,7 +93,13 @@ class _Weights:
         message = f"`targets` has {target!r}, which names no linear, convolution or embedding layer."
         raise ConversionError(printable(f"{message} The model has {close}."))
 
-    def obstacle(self, key: int) -> str | None:
+    def check(self, key: int) -> None:
+        if obstacle := self._obstacle(key):
+            origin = origin_of(self.sites[key].weight)
+            name = origin.name if origin else self.names[key][0]
+            raise ConversionError(printable(f"{name!r} cannot get an adapter: {obstacle}."))
+
+    def _obstacle(self, key: int) -> str | None:
         layer = self.sites[key].owner
         if key in self._adapted:
             return "it has one already. Call `merge_lora` first, or name other layers with `targets=`"

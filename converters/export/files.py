@@ -11,6 +11,7 @@ import safetensors.numpy
 
 from converters.errors import ConversionError, printable
 from converters.export.replacing import replacing
+from converters.export.rounding import check_fits_program
 from converters.formats import paddle_tensors
 from converters.formats.paddle_save import NAME_TABLE
 from converters.frameworks import Framework
@@ -25,11 +26,15 @@ def write(tensors: Tensors, path: Path, framework: Framework, source: Source | N
         raise ValueError(f"For {framework}, `path` must end in {' or '.join(suffixes)}, but is {path.name!r}.")
     with replacing(path) as partial:
         if path.suffix == ".safetensors":
-            safetensors.numpy.save_file(dict(tensors), partial, {"format": {"torch": "pt", "paddle": "pd"}[framework]})
+            write_safetensors(tensors, partial, framework)
         elif path.suffix == ".pdparams":
             _write_state_dict(_as_state_dict(tensors, source), partial)
         else:
             paddle_tensors.write_records(_records(tensors, source), partial)
+
+
+def write_safetensors(tensors: Tensors, path: Path, framework: Framework) -> None:
+    safetensors.numpy.save_file(dict(tensors), path, {"format": {"torch": "pt", "paddle": "pd"}[framework]})
 
 
 def _as_state_dict(tensors: Tensors, source: Source | None) -> Tensors:
@@ -70,4 +75,6 @@ def _records(tensors: Tensors, source: Source | None) -> list[np.ndarray]:
                 "tensors as the original. Use `export_paddle`, which writes the program too."
             )
         )
-    return [tensors[spec.name] for spec in source.records]
+    for spec in source.records:
+        check_fits_program(spec.name, tensors[spec.name], spec.dtype)
+    return [tensors[spec.name].astype(spec.dtype, copy=False) for spec in source.records]

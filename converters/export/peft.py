@@ -8,12 +8,14 @@ import numpy as np
 from flax import nnx
 from flax.typing import Dtype
 
-from converters.adapters.checksums import checksums
+from converters.adapters.baseline import unchanged_weights
 from converters.adapters.layers import Site
 from converters.adapters.merging import Adapter, adapters_in, with_merged_adapters
 from converters.adapters.uses import is_linear_layer
 from converters.errors import ConversionError, printable
-from converters.export.weights import Entry, entries, tensors_of_entry
+from converters.export.configs import config_for
+from converters.export.rounding import for_export
+from converters.export.weights import Entry, entries, tensors_of_entry, unused_tensors
 from converters.interface import GraphModule
 from converters.processes import gather
 from converters.provenance import Pretrained
@@ -29,6 +31,7 @@ class Factors(NamedTuple):
     a: np.ndarray
     b: np.ndarray
     alpha: float
+    dropout: float
     site: Site
 
 
@@ -37,8 +40,18 @@ def peft_adapter(model: nnx.Module, pretrained: Pretrained, dtype: Dtype | None)
     adapters = {id(adapter.site.weight): adapter for adapter in adapters_in(model).values()}
     if not adapters:
         raise ConversionError("The model has no adapters. Call `add_lora` first, or save it without `adapter=True`.")
-    merged = entries(with_merged_adapters(model, keep_dtype=False), "torch")
-    whole = _modules_to_save(model, merged, pretrained)
+    if not pretrained.checksums:
+        raise ConversionError(
+            "This model was saved by an earlier version, which did not note what its checkpoint holds. Convert the "
+            f"checkpoint again, and copy the weights with `nnx.update`. {_WAY_OUT}"
+        )
+    merged_model = with_merged_adapters(model)
+    merged = {name: entry for name, entry in entries(merged_model, "torch").items() if not entry.is_constant}
+    unused = dict(unused_tensors(model, "torch"))
+    shapes = {name: tensor.spec.shape for name, tensor in unused.items()}
+    shapes |= {name: entry.shape for name, entry in merged.items()}
+    config_for(merged_model, shapes, pretrained)  # PEFT cannot change the model's structure either
+    whole = _modules_to_save(model, merged, shapes, pretrained)
 
     def is_stored_whole(name: str) -> bool:
         return any(name.startswith(f"{module}.") for module in whole)
@@ -46,8 +59,9 @@ def peft_adapter(model: nnx.Module, pretrained: Pretrained, dtype: Dtype | None)
     factors = {name: found for name, found in _by_source_tensor(adapters.values()).items() if not is_stored_whole(name)}
     if not factors:
         raise ConversionError(
-            "The adapted layers' own weights have been trained too, or were never in the checkpoint. To train only the "
-            f"adapters, use `wrt=nnx.LoRAParam`. {_WAY_OUT}"
+            "The adapted layers' own weights have been trained too, or differ from the checkpoint for another reason, "
+            "or that checkpoint could not be read when the model was converted. To train only the adapters, use "
+            f"`wrt=nnx.LoRAParam`. {_WAY_OUT}"
         )
 
     tensors: dict[str, np.ndarray] = {}
@@ -55,6 +69,9 @@ def peft_adapter(model: nnx.Module, pretrained: Pretrained, dtype: Dtype | None)
         if isinstance(found.site.owner, GraphModule) and not is_linear_layer(found.site.owner):
             raise ConversionError(printable(f"{name!r} is in no layer that PEFT can adapt. {_WAY_OUT}"))
         tensors |= _as_peft_stores(_peft_module(name, factors, merged), found, dtype)
+    # PEFT wants the whole state dict of each such layer, with what we never use, such as a batch norm's counter.
+    for name in filter(is_stored_whole, unused):
+        tensors[name] = for_export(name, unused[name].array, unused[name].spec.dtype, dtype)
     for name in filter(is_stored_whole, merged):
         tensors |= tensors_of_entry(name, merged[name], dtype)
     return _config(factors, whole, pretrained), {_PREFIX + name: tensor for name, tensor in tensors.items()}
@@ -64,14 +81,18 @@ def _module_of(tensor_name: str) -> str:
     return tensor_name.rpartition(".")[0]
 
 
-def _modules_to_save(model: nnx.Module, merged: dict[str, Entry], pretrained: Pretrained) -> list[str]:
-    now = checksums(model)
-    before = json.loads(pretrained.checksums) if pretrained.checksums else now
-    names = [name for name, entry in merged.items() if not entry.is_constant]
-    changed = [name for name in names if name in pretrained.new or name not in now or now[name] != before.get(name)]
+def _modules_to_save(
+    model: nnx.Module, merged: dict[str, Entry], all_names: Collection[str], pretrained: Pretrained
+) -> list[str]:
+    """The outermost layers with a weight that the checkpoint cannot supply."""
+    supplied = unchanged_weights(model, pretrained)
+    changed = [name for name in merged if name not in supplied]
     if outermost := [name for name in changed if not _module_of(name)]:
         raise ConversionError(printable(f"{outermost[0]!r} has changed, and PEFT cannot store it. {_WAY_OUT}"))
-    modules = set(map(_module_of, changed))
+    # PEFT takes each name as the end of a path, and wants the weights of all the layers that match.
+    endings = tuple(set(map(_module_of, changed)))
+    paths = {name[:end] for name in all_names for end, letter in enumerate(name) if letter == "."}
+    modules = {path for path in paths if path.endswith(endings)}
     return sorted(module for module in modules if not any(module.startswith(f"{other}.") for other in modules))
 
 
@@ -83,7 +104,7 @@ def _by_source_tensor(adapters: Collection[Adapter]) -> dict[str, Factors]:
             continue  # a new layer, which is stored whole
         a, b = gather(adapter.a[...]), gather(adapter.b[...])
         zeros = np.zeros((adapter.rank, b.shape[1] * origin.part.pieces), b.dtype)
-        joined = found.setdefault(origin.name, Factors(a, zeros, adapter.alpha, adapter.site))
+        joined = found.setdefault(origin.name, Factors(a, zeros, adapter.alpha, adapter.dropout, adapter.site))
         if not np.array_equal(joined.a, a) or joined.alpha != adapter.alpha:
             message = f"The parts of {origin.name!r} have separate adapters, and PEFT has only one for it. {_WAY_OUT}"
             raise ConversionError(printable(message))
@@ -133,6 +154,7 @@ def _config(factors: dict[str, Factors], whole: list[str], pretrained: Pretraine
         "inference_mode": True,
         "r": rank,
         "lora_alpha": first.alpha,
+        "lora_dropout": max(found.dropout for found in modules.values()),
         "rank_pattern": {name: len(found.b) for name, found in modules.items() if len(found.b) != rank},
         "alpha_pattern": {name: found.alpha for name, found in modules.items() if found.alpha != first.alpha},
         "target_modules": sorted(modules),

@@ -1,31 +1,32 @@
 """`save_pretrained`: a folder that Hugging Face's transformers loads."""
 
-import collections
 import json
 import os
-import re
-import warnings
 from pathlib import Path
 
-import jax.numpy as jnp
 import numpy as np
 from flax.typing import Dtype
 
-from converters.caveats import listed
-from converters.errors import ConversionError, ConversionWarning, printable
-from converters.export import files
+from converters.adapters.baseline import unchanged_weights
+from converters.adapters.merging import with_merged_adapters
+from converters.errors import ConversionError, printable
+from converters.export.checkpoint_layout import as_in_checkpoint
+from converters.export.configs import Config, config_for, reader_dtype, set_everywhere
+from converters.export.files import write_safetensors
+from converters.export.fingerprints import fingerprint
 from converters.export.peft import peft_adapter
-from converters.export.replacing import replacing
+from converters.export.replacing import make_folder, replacing
 from converters.export.weights import export_weights
 from converters.interface import source_of
 from converters.model import Model
 from converters.processes import write_once
+from converters.provenance import Pretrained
 
 Tensors = dict[str, np.ndarray]
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_ADAPTER_CONFIG = "adapter_config.json"
-_ANY_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+_ADAPTER_WEIGHTS, _ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+_ANY_WEIGHTS = r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?"
 
 
 def save_pretrained(
@@ -38,21 +39,22 @@ def save_pretrained(
 ) -> None:
     """Writes a model as a folder that transformers can load. It needs neither transformers nor PyTorch.
 
+    The folder is replaced as a whole. If the disk fills up, an earlier model in it stays intact, and neither a kill nor
+    another save at the same time leaves a mixture of two models.
+
     Args:
       model: a model from `from_pretrained`. You may have trained it, or saved and loaded it.
       folder: the folder to write. Weights from an earlier save are replaced, and other files, such as a tokenizer's,
         are left alone.
-      adapter: whether to write only the adapters from `add_lora`, for `peft.PeftModel.from_pretrained`. New layers, and
-        layers that you trained along with the adapters, are included. By default the adapters are merged into the
-        weights.
-      dtype: the dtype for the floating-point weights. By default each has the dtype that it had in the checkpoint.
+      adapter: whether to write only the adapters, for `peft.PeftModel.from_pretrained`. Each layer that differs from
+        the original checkpoint is included, such as a new head. By default the adapters are merged into the weights.
+      dtype: the dtype to round the floating-point weights to. By default nothing is rounded: each has the dtype that it
+        had in the checkpoint if its values still fit in that, and otherwise the dtype that it has in `model`.
       max_shard_size: the size in bytes above which the weights are split into several files.
 
-    Warns:
-      ConversionWarning: if you replaced a layer, and its weights no longer match the config.
-
     Raises:
-      ConversionError: if the model did not come from transformers, or the folder cannot be written.
+      ConversionError: if the model did not come from transformers, if you replaced a layer by one that its config
+        cannot describe, or if the folder cannot be written.
 
     Examples:
       >>> import transformers
@@ -68,98 +70,87 @@ def save_pretrained(
             "`save_pretrained` needs a whole model from `from_pretrained`, as only that has a config. For any other, "
             "use `export_weights` or `save_model`."
         )
+    pretrained, path = source.pretrained, Path(folder).expanduser()
     if adapter:
-        config, tensors = peft_adapter(model, source.pretrained, dtype)
-        write_once(model, lambda: _write_adapter(folder, tensors, config))
+        config, tensors = peft_adapter(model, pretrained, dtype)
+        write_once(model, lambda: _write_adapter(path, tensors, config, pretrained))
         return
 
-    config = json.loads(source.pretrained.config)
-    tensors = export_weights(model, "torch", dtype=dtype)
-    _warn_of_other_shapes(tensors, json.loads(source.pretrained.shapes))
-    _untie_or_drop(tensors, dict(source.pretrained.tied), config)
-    config["dtype"] = _main_dtype(tensors)
+    merged = with_merged_adapters(model)
+    tensors = export_weights(merged, "torch", dtype=dtype)
+    config = config_for(merged, {name: tensor.shape for name, tensor in tensors.items()}, pretrained)
+    _untie_or_drop(tensors, dict(pretrained.tied), config)
+    if pretrained.left_out:  # transformers computes these again, which is right only if they have not been trained
+        for name in unchanged_weights(merged, pretrained).intersection(pretrained.left_out):
+            tensors.pop(name, None)
+    set_everywhere(config, "dtype", reader_dtype(tensors))
 
     documents = {"config.json": config}
-    if source.pretrained.generation_config:
-        documents["generation_config.json"] = json.loads(source.pretrained.generation_config)
-    write_once(model, lambda: _write_model(folder, tensors, documents, max_shard_size))
+    if pretrained.generation_config:
+        documents["generation_config.json"] = json.loads(pretrained.generation_config)
+    write_once(model, lambda: _write_model(path, as_in_checkpoint(tensors, pretrained), documents, max_shard_size))
 
 
-def _write_adapter(folder: str | os.PathLike[str], tensors: Tensors, config: dict) -> None:
-    path = _made_folder(folder)
-    files.write(tensors, path / "adapter_model.safetensors", "torch", None)
-    _write_json(config, path / _ADAPTER_CONFIG)
-
-
-def _write_model(
-    folder: str | os.PathLike[str], tensors: Tensors, documents: dict[str, dict], max_shard_size: int
-) -> None:
-    path = _made_folder(folder)
-    if (path / _ADAPTER_CONFIG).exists():
-        message = f"{path} holds adapters, which transformers would apply on top of these weights. Use another folder."
-        raise ConversionError(printable(message))
-    written = _write_weights(tensors, path, max_shard_size)
-    for name, document in documents.items():
-        _write_json(document, path / name)
-    for file in path.iterdir():  # transformers would prefer an earlier single file to new shards
-        if _ANY_WEIGHTS.fullmatch(file.name) and file.name not in written:
-            file.unlink()
-
-
-def _made_folder(folder: str | os.PathLike[str]) -> Path:
-    path = Path(folder).expanduser()
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ConversionError(printable(f"Cannot make the folder {path}: {error.strerror}.")) from error
-    return path
-
-
-def _warn_of_other_shapes(tensors: Tensors, shapes: dict[str, list[int]]) -> None:
-    written = {name: list(tensor.shape) for name, tensor in tensors.items()}
-    changed = [f"`{name}`" for name in written | shapes if written.get(name) != shapes.get(name)]
-    if changed:
-        message = (
-            f"A replaced layer has changed {listed(changed)}, so the weights no longer fit the config. Give "
-            "transformers the new sizes when you load the folder. For a new head, pass `num_labels=` to "
-            "`converters.from_pretrained` instead of replacing the layer."
-        )
-        warnings.warn(printable(message), ConversionWarning, stacklevel=3)
-
-
-def _untie_or_drop(tensors: Tensors, tied: dict[str, str], config: dict) -> None:
+def _untie_or_drop(tensors: Tensors, tied: dict[str, str], config: Config) -> None:
     """Drops the copies that transformers will tie again, unless a replaced layer has made one differ."""
     copies = [name for name, original in tied.items() if name in tensors and original in tensors]
     if all(np.array_equal(tensors[name], tensors[tied[name]], equal_nan=True) for name in copies):
         for name in copies:
             del tensors[name]
     else:
-        config["tie_word_embeddings"] = False
+        set_everywhere(config, "tie_word_embeddings", False)
 
 
-def _main_dtype(tensors: Tensors) -> str:
-    sizes = collections.Counter[str]()
-    for tensor in tensors.values():
-        if jnp.issubdtype(tensor.dtype, jnp.floating):
-            sizes[tensor.dtype.name] += tensor.size
-    return max(sizes, key=sizes.__getitem__)
+def _write_adapter(folder: Path, tensors: Tensors, config: Config, pretrained: Pretrained) -> None:
+    def refuse_another_base() -> None:
+        if fingerprint(folder) not in ("", pretrained.fingerprint):
+            raise ConversionError(
+                printable(
+                    f"{folder} holds another model than the checkpoint that these adapters belong to, and transformers "
+                    "would apply them on top of that. Use another folder."
+                )
+            )
+        has_local_base = pretrained.fingerprint and os.path.isabs(pretrained.name)
+        if has_local_base and fingerprint(Path(pretrained.name)) not in ("", pretrained.fingerprint):
+            raise ConversionError(
+                printable(
+                    f"The checkpoint in the folder {pretrained.name} has changed since this model was converted from "
+                    "it, so the adapters no longer belong to it. Save the merged model instead, without `adapter=True`."
+                )
+            )
+
+    make_folder(folder)
+    with replacing(folder / _ADAPTER_WEIGHTS, check=refuse_another_base) as partial:
+        write_safetensors(tensors, partial, "torch")
+        _write_json(config, partial.with_name(_ADAPTER_CONFIG))
 
 
-def _write_weights(tensors: Tensors, folder: Path, max_shard_size: int) -> list[str]:
-    """Returns the names of the files."""
+def _write_model(folder: Path, tensors: Tensors, documents: dict[str, Config], max_shard_size: int) -> None:
+    def refuse_adapters() -> None:
+        if (folder / _ADAPTER_CONFIG).exists():
+            message = f"{folder} holds adapters, which transformers would apply on top of these weights."
+            raise ConversionError(printable(f"{message} Use another folder."))
+
     shards = _in_shards(tensors, max_shard_size)
-    if len(shards) == 1:
-        files.write(tensors, folder / _WEIGHTS, "torch", None)
-        return [_WEIGHTS]
-    by_file = {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
-    for file, shard in by_file.items():
-        files.write(shard, folder / file, "torch", None)
-    index = {
-        "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
-        "weight_map": {name: file for file, shard in by_file.items() for name in shard},
-    }
-    _write_json(index, folder / _INDEX)
-    return [*by_file, _INDEX]
+    entry = folder / (_WEIGHTS if len(shards) == 1 else _INDEX)
+    make_folder(folder)
+    with replacing(entry, stale=_ANY_WEIGHTS, check=refuse_adapters) as partial:
+        for name, document in documents.items():
+            _write_json(document, partial.with_name(name))
+        if len(shards) == 1:
+            write_safetensors(tensors, partial, "torch")
+        else:
+            _write_shards(shards, partial)
+
+
+def _write_shards(shards: list[Tensors], index: Path) -> None:
+    weight_map = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        write_safetensors(shard, index.with_name(file), "torch")
+        weight_map |= dict.fromkeys(shard, file)
+    total_size = sum(tensor.nbytes for shard in shards for tensor in shard.values())
+    _write_json({"metadata": {"total_size": total_size}, "weight_map": weight_map}, index)
 
 
 def _in_shards(tensors: Tensors, max_size: int) -> list[Tensors]:
@@ -175,5 +166,4 @@ def _in_shards(tensors: Tensors, max_size: int) -> list[Tensors]:
 
 
 def _write_json(contents: dict, path: Path) -> None:
-    with replacing(path) as partial:
-        partial.write_text(json.dumps(contents, indent=2, sort_keys=True) + "\n")
+    path.write_text(json.dumps(contents, indent=2, sort_keys=True) + "\n")

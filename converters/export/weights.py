@@ -17,6 +17,7 @@ from converters.effective import effective_value
 from converters.errors import ConversionError, printable
 from converters.export import files
 from converters.export.paddle_names import program_name
+from converters.export.rounding import for_export
 from converters.frameworks import Framework
 from converters.graph.units import WHOLE, Part
 from converters.interface import load_record_of, source_of, unused_tensors_of
@@ -47,6 +48,16 @@ class Entry:
     spelling: tuple[str, tuple[TensorSpec, ...], int] | None = None
     """If the source splits it, as weight norm does: how, into which tensors, and its axis of outputs."""
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """In the source's layout. It reads no values."""
+        variable, layout, part = self.pieces[0]
+        blank = np.broadcast_to(np.zeros((), variable.dtype), variable.shape)
+        shape = list(layout.to_source(blank).shape)
+        if len(self.pieces) > 1:
+            shape[part.axis] *= len(self.pieces)
+        return tuple(shape)
+
     def join(self, arrays: list[np.ndarray]) -> np.ndarray:
         """From one array for each piece, laid out as its Variable."""
         parts = [piece.layout.to_source(array) for piece, array in zip(self.pieces, arrays, strict=True)]
@@ -58,7 +69,7 @@ def export_weights(
 ) -> dict[str, np.ndarray]:
     """Returns the weights of `module` as a state dict for PyTorch or Paddle.
 
-    The NumPy arrays have the source's names, layouts and dtypes. Tensors that were loaded but never used are included
+    The NumPy arrays have the source's names and layouts. Tensors that were loaded but never used are included
     unchanged. A layer that did not come from the source, such as a new head, is named after its path in `module`.
     LoRA adapters are merged into their weights.
 
@@ -68,7 +79,8 @@ def export_weights(
       path: if given, the weights are also written to this `.safetensors` or `.pdparams` file. For a model that was
         converted from a Paddle program, it can be a `.pdiparams` file for that program. If writing fails, an existing
         file is left intact.
-      dtype: the dtype for the floating-point weights. By default each has the dtype that it had in the source.
+      dtype: the dtype to round the floating-point weights to. By default nothing is rounded: each has the dtype that it
+        had in the source if its values still fit in that, and otherwise the dtype that it has in `module`.
 
     Raises:
       ConversionError: if the weights cannot be expressed in the source's form.
@@ -81,13 +93,13 @@ def export_weights(
     check_choice("framework", framework, ("torch", "paddle"))
     if not isinstance(module, nnx.Module):
         raise TypeError(f"`module` must be an nnx.Module, but is a {type(module).__name__}.")
-    module = with_merged_adapters(module, keep_dtype=False)
+    module = with_merged_adapters(module)
     found = entries(module, framework)
     if any(entry.is_constant and isinstance(entry.pieces[0].variable, nnx.Param) for entry in found.values()):
         raise ConversionError(
             "The source was frozen with `torch.jit.freeze`, so its weights have no names. Convert it without freezing."
         )
-    tensors = {name: _cast(name, x.array, x.spec.dtype, dtype) for name, x in unused_tensors(module, framework)}
+    tensors = {name: for_export(name, x.array, x.spec.dtype, dtype) for name, x in unused_tensors(module, framework)}
     for name, entry in found.items():
         if not entry.is_constant:
             tensors |= tensors_of_entry(name, entry, dtype)
@@ -114,20 +126,10 @@ def tensors_of_entry(name: str, entry: Entry, dtype: Dtype | None) -> dict[str, 
     if origin and origin.rounding and origin.rounding.stored_as:  # the source's file has the integers
         return {name: np.asarray(origin.rounding.integers(jnp.asarray(whole))).astype(origin.rounding.stored_as)}
     if entry.spelling is None:
-        return {name: _cast(name, whole, entry.dtype, dtype)}
+        return {name: for_export(name, whole, entry.dtype, dtype)}
     form, specs, output_axis = entry.spelling
     parts = reparametrized.split(form, whole, [spec.shape for spec in specs], output_axis)
-    return {o.name: _cast(o.name, part, o.dtype, dtype) for o, part in zip(specs, parts, strict=True)}
-
-
-def _cast(name: str, array: np.ndarray, dtype: str, float_dtype: Dtype | None) -> np.ndarray:
-    if float_dtype is not None and jnp.issubdtype(dtype, jnp.floating):
-        dtype = jnp.dtype(float_dtype).name
-    with np.errstate(over="ignore"):
-        cast = array.astype(dtype, order="C", copy=False)  # safetensors would write any other order as it lies
-    if cast is not array and (np.isfinite(cast) != np.isfinite(array)).any():
-        raise ConversionError(printable(f"{name!r} now has values that do not fit in the source's {dtype}."))
-    return cast
+    return {o.name: for_export(o.name, part, o.dtype, dtype) for o, part in zip(specs, parts, strict=True)}
 
 
 def unused_tensors(module: nnx.Module, framework: Framework) -> Iterator[tuple[str, UnusedTensor]]:

@@ -88,7 +88,9 @@ class Decoder:
         return tensor
 
     def _array(self, data: Json) -> np.ndarray:
-        return narrow(self._tensor(data), f"The tensor {data['tensor']!r}")
+        """Floats keep their dtype, since `load_model` decides whether float64 may be rounded."""
+        tensor = self._tensor(data)
+        return narrow(tensor, f"The tensor {data['tensor']!r}") if tensor.dtype.kind in "iu" else tensor
 
     def _variable(self, entry: Json) -> nnx.Variable:
         check_keys(entry, ("variable", "value", *METADATA), "a Variable")

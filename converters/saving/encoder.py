@@ -6,6 +6,7 @@ list, children first, and are referred to by their index, which keeps what is sh
 
 import dataclasses
 import math
+import os
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from converters.errors import ConversionError, printable
 from converters.formats import safetensors_file
 from converters.int8.layers import Rounded
 from converters.processes import gather
+from converters.provenance import Pretrained
 from converters.saving.constructors import CONSTRUCTORS
 from converters.saving.parts import take_apart
 from converters.saving.storable import FUNCTIONS, METADATA, MODULES, RECORDS, SEQUENCES, STORED_FIELDS, VARIABLES
@@ -47,6 +49,8 @@ class Encoder:
                 return {"type": type(value).__name__, "text": repr(value)}
             case _ if id(value) in _NAMES and _NAMES[id(value)] in FUNCTIONS:
                 return {"type": "function", "name": _NAMES[id(value)]}
+            case Pretrained() if os.path.isabs(value.name):  # people share these folders
+                return self.encode(value._replace(name=""), path)
             case _ if kind in RECORDS:
                 names = getattr(value, "_fields", None) or [f.name for f in dataclasses.fields(value) if f.compare]
                 fields = {STORED_FIELDS.get((kind, name), name): getattr(value, name) for name in names}

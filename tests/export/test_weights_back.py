@@ -179,8 +179,8 @@ def test_what_the_source_could_not_take_is_refused(tmp_path):
 
     linear = build(lambda rngs: nnx.Linear(2, 3, use_bias=False, rngs=rngs), {"weight": np.ones((3, 2), np.float16)})
     linear.kernel.set_value(jnp.full((2, 3), 1e6))
-    with pytest.raises(ConversionError, match="do not fit in the source's float16"):
-        export_weights(linear, "torch")
+    with pytest.raises(ConversionError, match="do not fit in float16"):
+        export_weights(linear, "torch", dtype="float16")
 
 
 def test_a_frozen_model_is_refused(torch, rng):

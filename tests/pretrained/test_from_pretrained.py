@@ -15,7 +15,7 @@ from parity import assert_close, to_numpy
 from tiny_models import POSITIONS, VOCABULARY, WIDTH, inputs_for, text_batch, tiny_model
 from typer.testing import CliRunner
 
-from converters import ConversionError, ConversionWarning, from_pretrained, load_model, save_model, save_pretrained
+from converters import ConversionError, from_pretrained, load_model, save_model, save_pretrained
 from converters.cli import app
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
@@ -140,14 +140,14 @@ def test_tuned_weights_go_back_once_each_and_in_shards(converted, rng, tmp_path)
     torch.testing.assert_close(back.state_dict(), {name: x * 1.25 for name, x in source.state_dict().items()})
 
 
-def test_a_replaced_output_layer_is_untied_and_another_size_gets_a_warning(converted, rng, tmp_path):
+def test_a_replaced_output_layer_is_untied_and_another_size_is_refused(converted, rng, tmp_path):
     model = nnx.clone(converted("gpt2")[2])
     model.lm_head = nnx.Linear(WIDTH, VOCABULARY, use_bias=False, rngs=nnx.Rngs(0))
     save_pretrained(model, tmp_path)
     assert_same_outputs(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), model, text_batch(rng))
 
     model.lm_head = nnx.Linear(WIDTH, 7, use_bias=False, rngs=nnx.Rngs(0))
-    with pytest.warns(ConversionWarning, match="`lm_head.weight`, so the weights no longer fit the config"):
+    with pytest.raises(ConversionError, match=r"`lm_head\.weight`, so the weights no longer fit the config"):
         save_pretrained(model, tmp_path)
 
 

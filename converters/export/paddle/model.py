@@ -10,6 +10,7 @@ from converters.export.paddle.int8 import write_rounding
 from converters.export.paddle.layers import Layers
 from converters.export.paddle.writer import Writer
 from converters.export.replacing import make_folder, replacing
+from converters.export.rounding import check_fits_program
 from converters.export.weights import tensors_of_entry, unused_tensors
 from converters.formats import paddle_desc, paddle_pir, paddle_tensors
 from converters.formats.paddle_program import Program
@@ -22,7 +23,9 @@ from converters.provenance import Source
 _DIALECTS = {".pdmodel": paddle_desc, ".json": paddle_pir}
 
 
-def export_paddle(model: Model, prefix: str | os.PathLike[str], *, source_outputs: bool = False) -> Path:
+def export_paddle(
+    model: Model, prefix: str | os.PathLike[str], *, source_outputs: bool = False, round_weights: bool = False
+) -> Path:
     """Writes a model that came from Paddle as a Paddle inference model. It does not need Paddle.
 
     The program has the same format as the source's, ProgramDesc or PIR. You may have replaced a layer by one of the
@@ -35,6 +38,8 @@ def export_paddle(model: Model, prefix: str | os.PathLike[str], *, source_output
         necessary.
       source_outputs: for a model that you loaded with `outputs=`, whether the program returns the source's original
         outputs instead. Use it to restore the softmax that you left out for training.
+      round_weights: whether to round the weights to the dtypes that the program declares. Without it, a program in half
+        precision is refused once training in float32 has given it values that do not fit.
 
     Returns:
       The path of the program, which is a `.pdmodel` or a `.json` file. The weights are in a `.pdiparams` beside it.
@@ -50,13 +55,15 @@ def export_paddle(model: Model, prefix: str | os.PathLike[str], *, source_output
       'inference.json'
     """
     source = _paddle_source(model)
-    model = with_merged_adapters(model, keep_dtype=False)
+    model = with_merged_adapters(model)
     writer = Writer(source)
     layers = Layers(model, source.layers, writer)
     writer.tensors |= {writer.program_name(name): unused.array for name, unused in unused_tensors(model, "paddle")}
     writer.tensors = {name: array for name, array in writer.tensors.items() if name in writer.program.variables}
     for name, entry in layers.entries.items():
-        writer.tensors |= tensors_of_entry(name, entry, None)
+        for key, array in tensors_of_entry(name, entry, entry.dtype if round_weights else None).items():
+            check_fits_program(key, array, entry.dtype)
+            writer.tensors[key] = array
     write_rounding(model, layers, writer)
     if not source_outputs:
         writer.outputs = _tapped_variables(model, writer.program) or writer.outputs

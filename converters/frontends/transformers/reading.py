@@ -1,34 +1,191 @@
 """Has transformers read a model from the Hugging Face hub or from a folder."""
 
 import contextlib
+import copy
+import importlib.util
 import json
-from collections.abc import Mapping
+import logging
+import os
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 from converters.errors import ConversionError, InputError, closest_names, printable
 
 NEW_WEIGHTS = "_weights_not_in_checkpoint"
-"""The attribute in which a module that was read here has their names."""
+"""The attribute in which a module that was read here has their names, unless adapters were loaded on top."""
+_READ_WITH = "_hub_options"
+"""The attribute in which it has the options that find its checkpoint."""
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_CLASS_OF_PEFT_TASK = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "FEATURE_EXTRACTION": "AutoModel",
+}
 
 
 def read_module(name: str, auto_class: str | type | None, options: Mapping[str, Any]) -> Any:
+    """From a folder of PEFT's, it returns the base model with PEFT's layers in it."""
     options = {"trust_remote_code": False, **options}  # left unset, transformers would ask at the terminal
     try:
-        cls = _class_from_config(name, options) if auto_class is None else _named_class(auto_class)
-        module, report = cls.from_pretrained(name, **options | {"output_loading_info": True})
-        resized = [key for key, *_ in report["mismatched_keys"]]
-        setattr(module, NEW_WEIGHTS, tuple(sorted([*report["missing_keys"], *resized])))
-        return module
+        if (adapter_config := _read_json(name, "adapter_config.json", options)) is None:
+            return _read_checkpoint(name, auto_class, options)
+        return _read_adapted(name, adapter_config, auto_class, options)
     except ConversionError:
         raise
     except Exception as error:
         lines = map(printable, str(error).strip().splitlines())
         raise ConversionError(printable(f"transformers cannot load {name!r}: ") + "\n".join(lines)) from error
+
+
+def _read_checkpoint(name: str, auto_class: str | type | None, options: Mapping[str, Any]) -> Any:
+    cls = _class_from_config(name, options) if auto_class is None else _named_class(auto_class)
+    module, report = cls.from_pretrained(name, **options | {"output_loading_info": True})
+    setattr(module, NEW_WEIGHTS, _not_loaded(report))
+    setattr(module, _READ_WITH, {key: options[key] for key in ("cache_dir", "revision", "subfolder") if key in options})
+    if module.can_generate() and options.get("generation_config") is None:
+        _reread_generation_config(module, name, options)
+    return module
+
+
+def _not_loaded(report: Mapping[str, Any]) -> tuple[str, ...]:
+    resized = [key for key, *_ in report["mismatched_keys"]]
+    return tuple(sorted([*report["missing_keys"], *resized]))
+
+
+def _reread_generation_config(module: Any, name: str, options: Mapping[str, Any]) -> None:
+    """transformers takes a file that it cannot parse for a missing one, and goes on with the defaults."""
+    settings = _read_json(name, transformers.utils.GENERATION_CONFIG_NAME, options)
+    file = _find_file(name, transformers.utils.GENERATION_CONFIG_NAME, options)
+    if file is not None and json.detect_encoding(file.read_bytes()) != "utf-8":
+        config_class = type(module.generation_config)
+        overrides = {key: value for key, value in options.items() if hasattr(module.generation_config, key)}
+        module.generation_config = config_class.from_dict(settings | overrides)
+
+
+def _find_file(name: str, file_name: str, options: Mapping[str, Any]) -> Path | None:
+    try:
+        file = transformers.utils.cached_file(name, file_name, **_for_hub(options))
+    except (OSError, ValueError):  # if the repository itself is missing, transformers will say so
+        return None
+    return Path(file) if file else None
+
+
+def _read_json(name: str, file_name: str, options: Mapping[str, Any]) -> Any:
+    """Returns None if there is no such file. It may start with a byte order mark, as editors on Windows write."""
+    if (file := _find_file(name, file_name, options)) is None:
+        return None
+    try:
+        return json.loads(file.read_bytes())
+    except ValueError as error:
+        raise ConversionError(printable(f"{file} is not valid JSON: {error}. Correct it, or delete it.")) from error
+
+
+def _read_adapted(name: str, settings: Any, auto_class: str | type | None, options: Mapping[str, Any]) -> Any:
+    if importlib.util.find_spec("peft") is None:
+        raise ConversionError(printable(f"{name!r} holds adapters, and reading those needs peft: pip install peft"))
+    from converters.frontends.transformers import peft_layers
+
+    if os.path.isfile(os.path.join(name, options.get("subfolder") or "", transformers.CONFIG_NAME)):
+        module = adapted = _read_checkpoint(name, auto_class, options)  # the base lies there too, and it loads both
+    else:
+        module = _read_base(name, settings, auto_class, options)
+        adapted = _load_adapters(module, name, options)
+    delattr(module, NEW_WEIGHTS)
+    if obstacle := peft_layers.obstacle(adapted):
+        raise ConversionError(
+            printable(
+                f"{name!r} has {obstacle}, and fusedops has only plain LoRA and rsLoRA. Open it with PEFT, and pass "
+                "the result of `merge_and_unload()`, or the `PeftModel` itself with example inputs, to `load_model`."
+            )
+        )
+    return module
+
+
+def _read_base(name: str, settings: Any, auto_class: str | type | None, options: Mapping[str, Any]) -> Any:
+    if not (base := settings.get("base_model_name_or_path")):
+        raise ConversionError(
+            printable(
+                f"{name!r} holds adapters, but does not say which model they belong to. Set `base_model_name_or_path` "
+                "in its adapter_config.json."
+            )
+        )
+    # PEFT names the class only if it was given no task. The base's own config may name one with another head.
+    named = (settings.get("auto_mapping") or {}).get("base_model_class") or ""
+    named = named if hasattr(transformers, named) else _CLASS_OF_PEFT_TASK.get(settings.get("task_type"))
+    # The revision and the subfolder that were given are those of the adapters.
+    options = {**options, "revision": settings.get("revision") or "main", "subfolder": ""}
+    return _read_checkpoint(base, auto_class or named, options)
+
+
+def _load_adapters(module: Any, name: str, options: Mapping[str, Any]) -> Any:
+    """Has PEFT put its layers into `module`, and returns the `PeftModel` around it."""
+    import peft
+
+    # If tokens were added before training, the adapters come with a larger embedding than the base has.
+    stored = peft.load_peft_weights(name, device="cpu", **_for_hub(options))
+    with contextlib.suppress(NotImplementedError):  # a model without tokens
+        embedding = module.get_input_embeddings()
+        paths = [path for path, layer in module.named_modules(remove_duplicate=False) if layer is embedding]
+        keys = [f"base_model.model.{path}.{ending}" for path in paths for ending in ("weight", "base_layer.weight")]
+        sizes = [len(stored[key]) for key in keys if key in stored]
+        if sizes and sizes[0] != len(embedding.weight):
+            module.resize_token_embeddings(sizes[0], mean_resizing=False)
+
+    config = peft.PeftConfig.from_pretrained(name, **_for_hub(options))
+    trains = not config.is_prompt_learning  # PEFT refuses to load those for training
+    return peft.PeftModel.from_pretrained(module, name, is_trainable=trains, **_for_hub(options)).eval()
+
+
+def weights_not_in_checkpoint(module: Any) -> tuple[str, ...]:
+    """The weights that differ from those of the checkpoint that the module names, such as those of a new head.
+
+    A live module may have been trained or resized since it was loaded, so its checkpoint is read again and compared.
+    """
+    if hasattr(module, NEW_WEIGHTS):
+        return getattr(module, NEW_WEIGHTS)
+    if not module.name_or_path:  # it was built from a config, so the user must keep it as it is now
+        return ()
+    weights = module.state_dict()
+    options = {"revision": getattr(module.config, "_commit_hash", None) or "main", **getattr(module, _READ_WITH, {})}
+    try:
+        with _silently(), torch.random.fork_rng(devices=[]):
+            original, report = type(module).from_pretrained(
+                module.name_or_path,
+                config=copy.deepcopy(module.config),
+                dtype=module.dtype,
+                ignore_mismatched_sizes=True,
+                local_files_only=True,
+                output_loading_info=True,
+                trust_remote_code=False,
+                **options,
+            )
+    except Exception:  # it has moved, so nothing is known to be in it. Only `adapter=True` needs to know.
+        return tuple(weights)
+
+    # If adapters lie beside the checkpoint, transformers has wrapped its layers.
+    stored = {re.sub(r"\.(base_layer|original_module)\.", ".", key): x for key, x in original.state_dict().items()}
+    loaded = stored.keys() - _not_loaded(report)
+    return tuple(name for name, x in weights.items() if name not in loaded or not torch.equal(stored[name].to(x), x))
+
+
+@contextlib.contextmanager
+def _silently() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
+        if transformers.logging.is_progress_bar_enabled():
+            stack.callback(transformers.logging.enable_progress_bar)
+        transformers.logging.set_verbosity(logging.ERROR)
+        transformers.logging.disable_progress_bar()
+        yield
 
 
 def _named_class(auto_class: str | type) -> Any:

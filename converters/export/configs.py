@@ -1,0 +1,79 @@
+"""Makes the config of a model from transformers describe the model as it is now, or says why it cannot."""
+
+import collections
+import functools
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from converters.adapters.baseline import replaced_code
+from converters.caveats import listed
+from converters.errors import ConversionError, printable
+from converters.export.rounding import fits_in
+from converters.provenance import Pretrained
+
+Config = dict[str, Any]
+
+_WAY_OUT = "Keep this model with `save_model`, or load `export_weights` into a PyTorch model with the same changes."
+
+
+def config_for(model: nnx.Module, shapes: Mapping[str, tuple[int, ...]], pretrained: Pretrained) -> Config:
+    """Follows a new number of labels or of tokens. It refuses any other change to the model's structure."""
+    config, expected = json.loads(pretrained.config), json.loads(pretrained.shapes)
+    if any(".base_layer." in name for name in expected):
+        raise ConversionError(
+            "This model was converted with PEFT's own layers in it, which transformers cannot load. Call PEFT's "
+            f"`merge_and_unload` before you convert it. {_WAY_OUT}"
+        )
+
+    for setting, axes in json.loads(pretrained.resizable).items():
+        sizes = {shapes[name][axis] for name, axis in axes if len(shapes.get(name, ())) > axis}
+        if len(sizes) != 1 or sizes == {expected[name][axis] for name, axis in axes}:
+            continue
+        (size,) = sizes
+        config |= _labels(size) if setting == "num_labels" else {setting: size}
+        for name, axis in axes:
+            expected[name][axis] = size
+
+    actual = {name: list(shape) for name, shape in shapes.items()}
+    misfits = [name for name in actual | expected if actual.get(name) != expected.get(name)]
+    if changed := misfits or replaced_code(model, pretrained):
+        names = listed([f"`{name}`" for name in changed])
+        raise ConversionError(
+            printable(
+                f"A replaced layer has changed {names}, so the weights no longer fit the config, and transformers "
+                "would build another model. Only the number of labels, or that of the tokens in all layers, may "
+                f"change. {_WAY_OUT}"
+            )
+        )
+    return config
+
+
+def _labels(count: int) -> Config:
+    """transformers counts the labels by their names."""
+    names = {index: f"LABEL_{index}" for index in range(count)}
+    return {"id2label": names, "label2id": {name: index for index, name in names.items()}}
+
+
+def set_everywhere(config: Config, key: str, value: Any) -> None:
+    """Sets it in the config, and in each config of a part that has it, such as `text_config`."""
+    config[key] = value
+    for part in config.values():
+        if isinstance(part, dict) and key in part:
+            set_everywhere(part, key, value)
+
+
+def reader_dtype(tensors: Mapping[str, np.ndarray]) -> str:
+    """transformers casts all weights to the config's dtype. This is the commonest one, unless that would round some."""
+    floats = [tensor for tensor in tensors.values() if jnp.issubdtype(tensor.dtype, jnp.floating)]
+    sizes = collections.Counter[np.dtype]()
+    for tensor in floats:
+        sizes[tensor.dtype] += tensor.size
+    commonest = max(sizes, key=sizes.__getitem__)
+    if all(fits_in(tensor, commonest) for tensor in floats):
+        return commonest.name
+    return functools.reduce(jnp.promote_types, sizes).name

@@ -1,0 +1,42 @@
+"""Chooses the dtype of an exported tensor. Nothing is rounded unless the user asks for a dtype."""
+
+import jax.numpy as jnp
+import numpy as np
+from flax.typing import Dtype
+
+from converters.errors import ConversionError, printable
+
+
+def fits_in(array: np.ndarray, dtype: Dtype) -> bool:
+    """Whether that dtype holds each of its values exactly."""
+    if array.dtype == dtype:
+        return True
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.array_equal(array.astype(dtype).astype(array.dtype), array, equal_nan=True)
+
+
+def for_export(name: str, array: np.ndarray, source_dtype: str, asked: Dtype | None) -> np.ndarray:
+    """Casts a float to the dtype that was asked for. Otherwise it gets the source's if it fits, or keeps its own."""
+    if asked is not None and jnp.issubdtype(source_dtype, jnp.floating):
+        dtype = jnp.dtype(asked)
+    elif jnp.issubdtype(source_dtype, jnp.inexact) and not fits_in(array, source_dtype):
+        dtype = array.dtype
+    else:
+        dtype = jnp.dtype(source_dtype)
+    with np.errstate(over="ignore"):
+        cast = array.astype(dtype, order="C", copy=False)  # safetensors would write any other order as it lies
+    if cast is not array and (np.isfinite(cast) != np.isfinite(array)).any():
+        raise ConversionError(printable(f"{name!r} now has values that do not fit in {dtype.name}."))
+    return cast
+
+
+def check_fits_program(name: str, array: np.ndarray, dtype: str) -> None:
+    """A Paddle program computes in the dtype that it declares for a weight, so it cannot take a wider one."""
+    if not fits_in(array, dtype):
+        raise ConversionError(
+            printable(
+                f"The program holds {name!r} in {dtype}, which would round its new {array.dtype.name} values. Pass "
+                "`round_weights=True` to `export_paddle` to accept that, or keep them with `save_model` or "
+                "`export_onnx`."
+            )
+        )
