@@ -15,25 +15,30 @@ import json
 import numbers
 import secrets
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
-from converters.adapters.merging import with_merged_adapters
+from converters.adapters.merging import adapters_in, with_merged_adapters
 from converters.errors import ConversionError, ConversionWarning, InputError, printable
 from converters.generation.choosing import Sampling
 from converters.generation.linking import replaced_module
 from converters.generation.loop import Plan, Progress, decode
-from converters.generation.prompts import check_room, find_prompt
+from converters.generation.prompts import check_one_set_of_frequencies, check_room, find_prompt
 from converters.generation.settings import SETTING_NAMES, read_settings
 from converters.interface import source_of
 from converters.model import Model
 from converters.processes import gather
 from converters.provenance import DecodingStep, Pretrained
 from converters.runtime.meshes import call_on_auto_axes
+
+_TOP_K_OF_TRANSFORMERS = 50
+"""What `do_sample=True` implies, if the config has no `top_k`."""
 
 
 def generate(
@@ -42,7 +47,7 @@ def generate(
     *,
     attention_mask: ArrayLike | None = None,
     max_new_tokens: int,
-    temperature: float = 0.0,
+    temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
     rngs: nnx.Rngs | PRNGKeyArray | int | None = None,
@@ -59,8 +64,10 @@ def generate(
       attention_mask: 1 for tokens and 0 for padding, which may be on either side.
       max_new_tokens: the most tokens to generate. Generation stops earlier if every row has reached an end token.
       temperature: with 0, the most likely token is chosen. Above 0, a token is sampled from the logits divided by this.
-      top_k: if given, only this many of the most likely tokens are sampled from.
-      top_p: if given, only the most likely tokens whose probabilities add up to this are sampled from.
+        By default the model's generation config decides, and most choose the most likely token.
+      top_k: only this many of the most likely tokens are sampled from, or all with 0. The default is the config's.
+      top_p: only the most likely tokens whose probabilities add up to this are sampled from. The default is the
+        config's.
       rngs: an `nnx.Rngs`, a key or a seed for sampling. By default each call uses a new seed.
       **options: the model's other inputs, such as `input_features` and `decoder_input_ids`, and settings that override
         its generation config, such as `eos_token_id`, `min_new_tokens` or `repetition_penalty`.
@@ -69,9 +76,12 @@ def generate(
       A NumPy array in which each row has its prompt followed by the new tokens. For an encoder-decoder, the prompt is
       the decoder's. Rows that end early are padded to the longest row, or under `jit` to `max_new_tokens`.
 
+    Raises:
+      ConversionError: if transformers would choose the tokens in a way that is not supported, such as by beam search,
+        or by a `generate` of the model's own.
+
     Warns:
-      ConversionWarning: if the generation config asks for something that is not supported, such as beam search, or if
-        the model has to run without a cache.
+      ConversionWarning: if the model has to run without a cache.
 
     Examples:
       >>> import transformers
@@ -81,17 +91,23 @@ def generate(
       (1, 7)
     """
     pretrained = _pretrained(model)
-    model = with_merged_adapters(model)
+    recorded = pretrained.decoding_step
+    assert recorded is not None
     _check_count("max_new_tokens", max_new_tokens)
-    sampling = _sampling(temperature, top_k, top_p, rngs, options.pop("do_sample", None))
+
+    model = _merged_if_exact(model)
 
     config = json.loads(pretrained.generation_config or "{}")
-    settings = read_settings(config, {name: options.pop(name) for name in SETTING_NAMES & options.keys()})
+    sampling = _sampling(config, options.pop("do_sample", None), temperature, top_k, top_p, rngs)
+    overrides = {name: options.pop(name) for name in SETTING_NAMES & options.keys()}
+    settings = read_settings(config, overrides, samples=sampling is not None)
     given = {"input_ids": input_ids, "attention_mask": attention_mask, **options}
-    prompt = find_prompt(model, given, settings, config)
-    check_room(model, prompt, max_new_tokens)
-
-    step = _usable_step(model, pretrained)
+    with jax.ensure_compile_time_eval():  # so that a prompt can be read under `jit`, unless it is traced
+        prompt = find_prompt(model, given, settings, recorded)
+        check_room(model, prompt, max_new_tokens)
+        step = _usable_step(model, recorded)
+        if step is None:
+            check_one_set_of_frequencies(prompt, max_new_tokens, recorded)
 
     def run(model: Model, inputs: tuple) -> Progress:
         graphdef, state = nnx.split(model)
@@ -118,7 +134,18 @@ def _pretrained(model: Any) -> Pretrained:
             "This model does not generate. Convert it with a head for that, such as "
             '`auto_class="AutoModelForCausalLM"` or `"AutoModelForSeq2SeqLM"`, and without `outputs` or example inputs.'
         )
+    if refusal := source.pretrained.decoding_step.refusal:
+        raise ConversionError(
+            printable(f"`generate` cannot give the tokens that transformers gives, because {refusal}. ")
+            + "Write the model with `save_pretrained` and generate there, or call the model in a loop of your own."
+        )
     return source.pretrained
+
+
+def _merged_if_exact(model: Model) -> Model:
+    """Merged adapters cost no time. In half precision they would be rounded away, so there they run as in `forward`."""
+    dtypes = [model.dtype or jnp.float32, *(adapter.site.weight.dtype for adapter in adapters_in(model).values())]
+    return with_merged_adapters(model) if all(jnp.dtype(dtype).itemsize >= 4 for dtype in dtypes) else model
 
 
 def _check_count(name: str, count: Any) -> None:
@@ -126,15 +153,27 @@ def _check_count(name: str, count: Any) -> None:
         raise InputError(f"`{name}` must be a positive integer, but is {count!r}.")
 
 
-def _sampling(temperature: float, top_k: int | None, top_p: float | None, rngs: Any, do_sample: Any) -> Sampling | None:
+def _sampling(
+    config: Mapping[str, Any], do_sample: bool | None, temperature: float | None, top_k: int | None,
+    top_p: float | None, rngs: Any,
+) -> Sampling | None:  # fmt: skip
+    """None to take the most likely token. What the caller leaves open is as in transformers."""
+    asks_for_sampling = config.get("do_sample", False) if do_sample is None else do_sample
+    if temperature is None:
+        temperature = config.get("temperature", 1.0) if asks_for_sampling else 0.0
+    elif do_sample is not None and do_sample != (temperature > 0):
+        raise InputError(f"`do_sample={do_sample}` contradicts `temperature={temperature}`. Pass only one of them.")
+    if temperature > 0 and top_k is None:
+        top_k = config.get("top_k", _TOP_K_OF_TRANSFORMERS if asks_for_sampling else None)
+    if temperature > 0 and top_p is None:
+        top_p = config.get("top_p")
+
     if not 0 <= temperature < float("inf"):
         raise InputError(f"`temperature` must be 0 or a positive number, but is {temperature}.")
     if top_k:  # as in transformers, 0 keeps all tokens
         _check_count("top_k", top_k)
     if top_p is not None and not 0 < top_p <= 1:
         raise InputError(f"`top_p` must be above 0 and at most 1, but is {top_p}.")
-    if do_sample is not None and do_sample != (temperature > 0):
-        raise InputError("`generate` samples if `temperature` is above 0. Set that instead of `do_sample`.")
     top_k = int(top_k) if top_k else None
     top_p = None if top_p in (None, 1) else float(top_p)
     if temperature == 0:
@@ -152,9 +191,7 @@ def _key(rngs: Any) -> PRNGKeyArray:
     return rngs() if isinstance(rngs, nnx.Rngs | nnx.RngStream) else rngs
 
 
-def _usable_step(model: Model, pretrained: Pretrained) -> DecodingStep | None:
-    step = pretrained.decoding_step
-    assert step is not None
+def _usable_step(model: Model, step: DecodingStep) -> DecodingStep | None:
     reason = step.failure
     if path := replaced_module(model, step):
         reason = f"`{path}` has been replaced, and only linear layers, embeddings and Flax's norms can be"

@@ -79,7 +79,7 @@ def apply_settings(
         penalised = jnp.where(logits < 0, logits * penalty, logits / penalty)
         logits = jnp.where(tokens_at(is_token), penalised, logits)
     if size := settings.no_repeat_ngram_size:
-        logits = jnp.where(tokens_at(_would_repeat(ids, is_token, index, size)), -jnp.inf, logits)
+        logits = jnp.where(tokens_at(_would_repeat(ids, index, size)), -jnp.inf, logits)
     for *start, last in settings.bad_words_ids:
         if start or last not in settings.eos_token_id:
             has_begun = _ends_with(ids, index, start)[:, None]
@@ -97,12 +97,15 @@ def apply_settings(
     return jnp.where(is_suppressed[None], -jnp.inf, logits)
 
 
-def _would_repeat(ids: Tokens, is_token: Array, index: Array, size: int) -> Bool[Array, "batch length"]:
-    """The places of the tokens that follow the same `size - 1` tokens as the next one will."""
-    matches = is_token
+def _would_repeat(ids: Tokens, index: Array, size: int) -> Bool[Array, "batch length"]:
+    """The places of the tokens that follow the same `size - 1` tokens as the next one will.
+
+    As in transformers, the padding counts.
+    """
+    places = jnp.arange(ids.shape[1])
+    matches = jnp.broadcast_to((size - 1 <= places) & (places < index), ids.shape)
     for distance in range(1, size):
-        exists = (jnp.arange(ids.shape[1]) >= distance)[None] & jnp.roll(is_token, distance, axis=1)
-        matches &= exists & (jnp.roll(ids, distance, axis=1) == ids[:, index - distance, None])
+        matches &= jnp.roll(ids, distance, axis=1) == ids[:, index - distance, None]
     return matches
 
 

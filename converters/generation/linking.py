@@ -36,7 +36,7 @@ def link_decoding_step(model: GraphModule) -> None:
         try:
             step = _Linker(model).link(step)
         except ConversionError as error:
-            step = DecodingStep(failure=str(error))
+            step = step._replace(graph=None, modules=(), failure=str(error))
     set_source(model, dataclasses.replace(source, pretrained=source.pretrained._replace(decoding_step=step)))
 
 
@@ -137,6 +137,9 @@ class _Linker:
                 layers = self._layers(nnx.RMSNorm, SAME, weight)
             case _:
                 layers = []
+        if not layers and node.op == "addmm" and not node.kwargs:  # in the form to which the executor adds an adapter
+            bias, x, weight = node.args
+            return b.emit("fusedops.affine", x, weight, bias)
         if not layers:
             return b.add_node(node.replace(op="fusedops.linear_of_few_rows")) if node.op == "linear" else KEEP
         # One projection to queries, keys and values has become three layers.

@@ -65,19 +65,35 @@ def decode(
 
     arguments = model, inputs, plan.tokens_name, is_token
     predict = Predictor(*arguments) if plan.step is None else CachedPredictor(plan.step, *arguments)
-    logits, cache = predict(ids, jnp.array(0), prompt_length, predict.empty_cache())
-    first = append(Progress(ids, jnp.array(prompt_length), jnp.zeros(batch, bool), jnp.array(False)), logits)
 
-    def goes_on(carry: tuple[Progress, Cache]) -> Array:
-        progress, _ = carry
-        return (progress.length < total_length) & ~progress.has_ended.all()
+    def goes_on(progress: Progress, end: int) -> Array:
+        return (progress.length < end) & ~progress.has_ended.all()
 
     def add_token(carry: tuple[Progress, Cache]) -> tuple[Progress, Cache]:
         progress, cache = carry
         logits, cache = predict(progress.ids, progress.length - 1, 1, cache)
         return append(progress, logits), cache
 
-    last, _ = lax.while_loop(goes_on, hoisted(add_token, (first, cache)), (first, cache))
+    def continue_text(progress: Progress, length: int, end: int) -> Progress:
+        """Reads the `length` tokens that there are into an empty cache, and adds tokens until there are `end`."""
+        logits, cache = predict(progress.ids, jnp.array(0), length, predict.empty_cache())
+        first = append(progress, logits), cache
+        return lax.while_loop(lambda carry: goes_on(carry[0], end), hoisted(add_token, first), first)[0]
+
+    start = Progress(ids, jnp.array(prompt_length), jnp.zeros(batch, bool), jnp.array(False))
+    switch = _rereading_length(plan.step)
+    if switch is not None and prompt_length < switch < total_length:
+        short = continue_text(start, prompt_length, switch)
+        last = lax.cond(goes_on(short, total_length), lambda: continue_text(short, switch, total_length), lambda: short)
+    else:
+        last = continue_text(start, prompt_length, total_length)
     is_written = jnp.arange(total_length)[None] < last.length
     ids = jnp.where(is_written, last.ids, pad)
     return last._replace(ids=lax.dynamic_update_slice_in_dim(ids, prompt, 0, axis=1))
+
+
+def _rereading_length(step: DecodingStep | None) -> int | None:
+    """The length at which the source reads its text again, because other rotary frequencies make its keys stale."""
+    if step is None or step.short_length is None or not step.rereads_long_text:
+        return None
+    return step.short_length + 1

@@ -42,7 +42,11 @@ class Predictor:
         padding = jnp.sum(~self.is_token, axis=1)
         columns = jnp.arange(ids.shape[1] - 1)[None] + padding[:, None]
         tokens = jnp.take_along_axis(ids, columns, axis=1, mode="clip")
-        logits = _field(self.model(**self.inputs, **{self.tokens_name: tokens}), "logits", 0)
+        inputs = {**self.inputs, self.tokens_name: tokens}
+        if self.tokens_name == "input_ids" and "position_ids" in graphs_of(self.model)["forward"].inputs:
+            inputs["position_ids"] = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+        # A model that puts an image before the text may have logits for that too.
+        logits = _field(self.model(**inputs), "logits", 0)[:, -tokens.shape[1] :]
         return logits[jnp.arange(len(ids)), start + count - 1 - padding], cache
 
 

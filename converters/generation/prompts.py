@@ -1,6 +1,6 @@
 """Checks the inputs of `generate`, and finds among them the tokens to continue."""
 
-import warnings
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from converters.errors import ConversionWarning, InputError, closest_names
+from converters.errors import ConversionError, InputError, closest_names
 from converters.generation.settings import SETTING_NAMES, Settings
 from converters.interface import graphs_of
 from converters.model import Model
+from converters.provenance import DecodingStep
 from converters.runtime.run import to_inputs
 
 _NOT_FOR_GENERATING = ("labels", "token_type_ids", "position_ids", "decoder_attention_mask")
@@ -27,13 +28,15 @@ class Prompt(NamedTuple):
     other_inputs: dict[str, Array]
 
 
-def find_prompt(model: Model, given: Mapping[str, Any], settings: Settings, config: Mapping[str, Any]) -> Prompt:
-    """`config` is the whole generation config."""
+def find_prompt(model: Model, given: Mapping[str, Any], settings: Settings, step: DecodingStep) -> Prompt:
     inputs = {name: _as_array(name, value) for name, value in given.items() if value is not None}
     taken = [name for name in graphs_of(model)["forward"].inputs if name not in _NOT_FOR_GENERATING]
     is_encoder_decoder = "decoder_input_ids" in taken
     if is_encoder_decoder and "input_ids" in inputs and "input_ids" not in taken:
-        inputs.setdefault(taken[0], inputs.pop("input_ids"))  # as in transformers, audio may come by position
+        # As in transformers, audio or an image may come by position. Beside one, `input_ids` is the decoder's prompt.
+        meant = "decoder_input_ids" if taken[0] in inputs else taken[0]
+        if meant not in inputs:
+            inputs[meant] = inputs.pop("input_ids")
     if unknown := sorted(inputs.keys() - {*taken, "attention_mask"}):
         settings_like_it = closest_names(unknown[0], SETTING_NAMES)
         raise InputError(
@@ -48,7 +51,7 @@ def find_prompt(model: Model, given: Mapping[str, Any], settings: Settings, conf
 
     if is_encoder_decoder:
         batch = len(inputs[taken[0]])
-        ids = _decoder_prompt(inputs.pop("decoder_input_ids", None), batch, settings, config)
+        ids = _decoder_prompt(inputs.pop("decoder_input_ids", None), batch, settings, step)
         return Prompt("decoder_input_ids", ids, jnp.ones(ids.shape, bool), inputs)
     ids = inputs.pop("input_ids")
     mask = inputs.pop("attention_mask") != 0 if "attention_mask" in inputs else _inferred_mask(ids, settings)
@@ -67,6 +70,18 @@ def check_room(model: Model, prompt: Prompt, max_new_tokens: int) -> None:
         f"The model has {positions} positions, too few for a prompt of {length} tokens and {max_new_tokens} new ones. "
         + advice
     )
+
+
+def check_one_set_of_frequencies(prompt: Prompt, max_new_tokens: int, step: DecodingStep) -> None:
+    """Without a cache, each token is chosen in a call of the full length, and so with that length's frequencies."""
+    length = prompt.ids.shape[1]
+    if step.short_length is None or length + max_new_tokens - 1 <= step.short_length:
+        return
+    if isinstance(prompt.mask, jax.core.Tracer) or prompt.mask.sum(axis=1).max() <= step.short_length:
+        raise ConversionError(
+            f"The model switches its LongRoPE frequencies after {step.short_length} tokens, and without a cache "
+            "`generate` cannot cross that length. Pass a smaller `max_new_tokens`."
+        )
 
 
 def _as_array(name: str, value: Any) -> Any:
@@ -104,25 +119,32 @@ def _inferred_mask(ids: Array, settings: Settings) -> Array:
     return ids != settings.pad_token_id
 
 
-def _decoder_prompt(ids: Array | None, batch: int, settings: Settings, config: Mapping[str, Any]) -> Array:
+def _decoder_prompt(ids: Array | None, batch: int, settings: Settings, step: DecodingStep) -> Array:
     start = settings.bos_token_id if settings.decoder_start_token_id is None else settings.decoder_start_token_id
     if ids is None:
+        if step.needs_prompt:
+            raise InputError(
+                "This model has a `generate` of its own in transformers, which makes a prompt for the decoder, such as "
+                "the tokens of a language and a task. Pass that prompt as `decoder_input_ids`."
+            )
         if start is None:
             raise InputError("The model has no `decoder_start_token_id`. Pass one, or `decoder_input_ids`.")
-        if config.get("forced_decoder_ids") or config.get("task_to_id"):
-            warnings.warn(
-                "This model expects a prompt for its decoder, such as the tokens of a language and a task, which "
-                "`generate` does not add. Pass `decoder_input_ids`.",
-                ConversionWarning,
-                stacklevel=4,
-            )
         return jnp.full((batch, 1), start)
 
     if len(ids) not in (1, batch):
         raise InputError(f"`decoder_input_ids` must have 1 row or {batch}, as the encoder's input, but has {len(ids)}.")
     ids = jnp.broadcast_to(ids, (batch, ids.shape[1]))
-    # As in transformers, a prompt gets the start token if it lacks one. A transcript so far has a start of its own.
-    openers = [token for token in (start, config.get("prev_sot_token_id")) if token is not None]
-    if start is None or isinstance(ids, jax.core.Tracer) or np.isin(np.asarray(ids)[:, 0], openers).any():
+    if start is None or not step.adds_start_token:
         return ids
-    return jnp.pad(ids, ((0, 0), (1, 0)), constant_values=start)
+    # As in transformers, the start token is added if no row has it.
+    has_start = (ids[:, 0] == start).any()
+    if isinstance(has_start, jax.core.Tracer):
+        jax.debug.callback(functools.partial(_check_has_start, start), has_start)
+        return ids
+    return ids if has_start else jnp.pad(ids, ((0, 0), (1, 0)), constant_values=start)
+
+
+def _check_has_start(start: int, has_start: Array) -> None:
+    """A compiled call cannot make its prompt longer."""
+    if not has_start:
+        raise InputError(f"Under `jit`, `decoder_input_ids` must begin with the start token, {start}.")

@@ -1,12 +1,11 @@
-"""Reads transformers' generation config: what `generate` honours, and what it warns of."""
+"""Reads transformers' generation config: what `generate` honours, and what it refuses."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from converters.errors import ConversionWarning, InputError
+from converters.errors import InputError, printable
 
 
 class Settings(NamedTuple):
@@ -41,25 +40,31 @@ _UNSUPPORTED = {
     "stop_strings": None,
     "watermarking_config": None,
     "token_healing": False,
+    "constraints": None,
+    "max_time": None,
+    "return_timestamps": False,
+    "no_speech_threshold": None,
 }
 """The other settings that change transformers' greedy tokens, each with the value at which it does nothing."""
 
-SETTING_NAMES = frozenset({*Settings._fields, *_UNSUPPORTED})
+_UNSUPPORTED_IN_SAMPLING = {"min_p": 0, "typical_p": 1, "top_h": None, "epsilon_cutoff": 0, "eta_cutoff": 0}
+
+SETTING_NAMES = frozenset({*Settings._fields, *_UNSUPPORTED, *_UNSUPPORTED_IN_SAMPLING})
 
 
-def read_settings(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> Settings:
+def read_settings(config: Mapping[str, Any], overrides: Mapping[str, Any], samples: bool = False) -> Settings:
     """`overrides` are the caller's. As in transformers, None turns a setting of the config off."""
     merged = {name: value for name, value in {**config, **overrides}.items() if value is not None}
-    for name, neutral in _UNSUPPORTED.items():
-        if merged.get(name, neutral) == neutral:
-            continue
-        if name in overrides:
-            raise InputError(f"`generate` does not support `{name}={overrides[name]!r}`.")
-        warnings.warn(
-            f"The model's generation config has `{name}={merged[name]!r}`, which `generate` does not support, so "
-            f"transformers may give other tokens. Pass `{name}={neutral}` to turn it off.",
-            ConversionWarning,
-            stacklevel=3,
+    unsupported = _UNSUPPORTED | _UNSUPPORTED_IN_SAMPLING if samples else _UNSUPPORTED
+    asked = [name for name, neutral in unsupported.items() if merged.get(name, neutral) != neutral]
+    if by_caller := [name for name in asked if name in overrides]:
+        raise InputError(f"`generate` does not support `{by_caller[0]}={merged[by_caller[0]]!r}`.")
+    if asked:
+        values = ", ".join(f"{name}={merged[name]!r}" for name in asked)
+        neutral_values = ", ".join(f"{name}={unsupported[name]}" for name in asked)
+        raise InputError(
+            printable(f"The model's generation config has `{values}`, which `generate` does not support. ")
+            + f"Pass `{neutral_values}` to generate without that."
         )
     settings = Settings(**{name: _parsed(name, merged[name]) for name in Settings._fields if name in merged})
     if settings.pad_token_id is None and settings.eos_token_id:

@@ -1,7 +1,10 @@
 """`generate` gives transformers' tokens, and follows the model as it is changed."""
 
 import copy
+import dataclasses
 import functools
+import json
+import re
 import subprocess
 import sys
 
@@ -9,20 +12,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from capturing import strictly
 from flax import nnx
-from tiny_models import POSITIONS, TOKENS, VOCABULARY, WIDTH, text_batch, tiny_model
+from parity import assert_close, to_numpy
+from tiny_models import HEADS, POSITIONS, TOKENS, VOCABULARY, WIDTH, text_batch, tiny_model
 
 from converters import ConversionError, ConversionWarning, add_lora, from_pretrained, generate, load_model, save_model
 from converters.generation.choosing import Sampling, apply_settings, sample
 from converters.generation.hoisting import hoisted
 from converters.generation.loop import decode
+from converters.generation.prompts import _decoder_prompt
 from converters.generation.settings import read_settings
+from converters.interface import set_source, source_of
+from converters.trees import follow
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+
+from converters.frontends.transformers.decoding import capture_step  # noqa: E402
+from converters.frontends.transformers.examples import example_inputs  # noqa: E402
+from converters.frontends.transformers.rules import generation_rules  # noqa: E402
+
 slow = pytest.mark.slow
 pytestmark = pytest.mark.filterwarnings("error:.*without a cache")
 
 NEW = 10
+SMALL = {"hidden_size": WIDTH, "num_hidden_layers": 1, "num_attention_heads": HEADS, "intermediate_size": 40}
 PROMPTS = {name: x[:, ::-1].copy() for name, x in text_batch(np.random.default_rng(0)).items()}
 """Padded on the left."""
 
@@ -69,6 +83,15 @@ def tokens_from_forward(model, ids):
 def test_greedy_tokens_of_a_padded_batch():
     tokens = assert_same_tokens(*converted("gpt2"), PROMPTS)
     assert len(np.unique(tokens[:, -NEW:])) > 5
+
+
+@slow
+def test_a_first_row_whose_padding_has_keys_of_zero():
+    """A cache must not take its length from the keys that it holds."""
+    torch.manual_seed(0)
+    source = lively(tiny_model("llama"))
+    source.model.embed_tokens.weight.data[TOKENS["pad_token_id"]] = 0
+    assert_same_tokens(source, load_model(source), {name: x[::-1].copy() for name, x in PROMPTS.items()})
 
 
 def test_padding_on_the_right_gives_the_same_new_tokens():
@@ -177,6 +200,46 @@ def test_adapters_are_used_with_the_cache():
 
 
 @slow
+@pytest.mark.parametrize(("kind", "option"), [("gpt2", "dtype"), ("mistral", "param_dtype")])
+def test_adapters_are_not_rounded_into_narrow_weights(kind, option):
+    """The weight's rows cancel each other, so the layer's result is that of an update too small to be added to it."""
+    source = copy.deepcopy(converted(kind)[0])
+    first, last = ("c_fc", "c_proj") if kind == "gpt2" else ("(gate|up)_proj", "down_proj")
+    for name, weight in source.named_parameters():
+        by_input = weight.data if kind == "gpt2" else weight.data.t()
+        if re.search(rf"mlp\.{first}", name):
+            by_input[..., 1::2] = by_input[..., ::2]
+        elif name.endswith(f"mlp.{last}.weight"):
+            by_input[:] = 0
+            by_input[0], by_input[1] = 2.0**14, -(2.0**14)
+    model = load_model(source, **{option: jnp.bfloat16})
+    adapted = nnx.clone(model)
+    add_lora(adapted, rank=2, rngs=nnx.Rngs(0))
+    for path, factor in nnx.to_flat_state(nnx.state(adapted, nnx.LoRAParam)):
+        if "mlp" in path and last in path:
+            values = np.random.default_rng(0).normal(0, 1, factor.shape)
+            if path[-1] == "lora_a":
+                values[2:] = 0
+            follow(adapted, tuple(map(str, path)))[...] = jnp.asarray(values, factor.dtype)
+    assert_follows_forward(adapted, model)
+
+
+def test_the_config_decides_whether_to_sample():
+    source, model = converted("gpt2")
+    config = {"do_sample": True, "temperature": 1.5, "top_k": 7, "top_p": 0.9}
+    sampler, record = nnx.clone(model), source_of(model)
+    pretrained = record.pretrained._replace(generation_config=json.dumps(TOKENS | config))
+    set_source(sampler, dataclasses.replace(record, pretrained=pretrained))
+
+    options = {**PROMPTS, "max_new_tokens": NEW, "rngs": 3}
+    drawn, greedy = generate(sampler, **options), their_tokens(source, PROMPTS)
+    assert not np.array_equal(drawn, greedy)
+    np.testing.assert_array_equal(drawn, generate(model, **options, **config))
+    np.testing.assert_array_equal(generate(sampler, **options, do_sample=False), greedy)
+    np.testing.assert_array_equal(generate(sampler, **options, temperature=0), greedy)
+
+
+@slow
 def test_a_saved_model_generates_without_torch_or_transformers(tmp_path):
     source, model = converted("gpt2")
     save_model(model, tmp_path)
@@ -208,6 +271,14 @@ def test_an_encoder_decoder_with_a_prompt_for_its_decoder():
     tokens = assert_same_tokens(source, model, inputs)
     assert (tokens[:, 0] == TOKENS["decoder_start_token_id"]).all()
 
+    # Under `jit`, a prompt that is closed over can still get the start token, and a traced one cannot.
+    prompt = inputs.pop("decoder_input_ids")
+    run = functools.partial(generate, **inputs, max_new_tokens=NEW)
+    closed_over = nnx.jit(lambda model: run(model, decoder_input_ids=prompt))(model)
+    np.testing.assert_array_equal(closed_over[:, : tokens.shape[1]], tokens)
+    with pytest.raises(Exception, match="must begin with the start token"):
+        nnx.jit(lambda model, prompt: run(model, decoder_input_ids=prompt))(model, prompt).block_until_ready()
+
 
 @slow
 @pytest.mark.filterwarnings("ignore:.*frozen in the source")
@@ -218,6 +289,102 @@ def test_other_architectures(kind, rng):
         inputs = {"input_features": rng.standard_normal((3, 7, 20), np.float32)}
         inputs["decoder_input_ids"] = np.array([[TOKENS["decoder_start_token_id"], 5, 6]] * 3)
     assert_same_tokens(*converted(kind), inputs)
+    if kind == "whisper":
+        with pytest.raises(ConversionError, match=r"`generate` of its own.*`decoder_input_ids`"):
+            generate(converted(kind)[1], inputs["input_features"], max_new_tokens=NEW)
+
+
+def long_rope(kind):
+    """Its frequencies switch after 12 tokens."""
+    pairs = WIDTH // HEADS // 2
+    factors = {"short_factor": [1.0 + index / 9 for index in range(pairs)], "long_factor": [7.0] * pairs}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": 12, **factors}
+    extra = {"original_max_position_embeddings": 12} if kind == "phi3" else {}
+    torch.manual_seed(0)
+    return lively(tiny_model(kind, rope_parameters=rope, **extra))
+
+
+@slow
+@pytest.mark.parametrize("kind", ["phi3", "llama"])
+def test_longrope_across_its_switch(kind, rng):
+    """Phi-3 reads its text again at the switch, and Llama keeps its cache."""
+    source = long_rope(kind)
+    with strictly():
+        model = load_model(source)
+    for length in (12, 13, 5):
+        ids = rng.integers(3, VOCABULARY, (2, length))
+        logits = jax.jit(lambda ids: model(ids).logits)(ids)
+        assert_close(logits, to_numpy(source(torch.tensor(ids)).logits), 1e-4)
+
+    # Early versions of transformers drop the cache of Phi-3 and pass it only the last token, so it runs without one.
+    expected = their_tokens(source, PROMPTS, eos_token_id=None, use_cache=kind == "llama")
+    np.testing.assert_array_equal(generate(model, **PROMPTS, max_new_tokens=NEW, eos_token_id=None), expected)
+
+    model.model.layers[0].mlp = Negated(model.model.layers[0].mlp)
+    with pytest.warns(ConversionWarning, match="without a cache"), pytest.raises(ConversionError, match="LongRoPE"):
+        generate(model, **PROMPTS, max_new_tokens=NEW)
+
+
+def reader_of_images(encoder):
+    """Its decoder is TrOCR's, which makes its positions with `arange` from the length of its cache."""
+    decoder = transformers.TrOCRConfig(
+        vocab_size=VOCABULARY, d_model=WIDTH, decoder_layers=1, decoder_attention_heads=HEADS, decoder_ffn_dim=40,
+        init_std=0.4,
+    )  # fmt: skip
+    config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(encoder, decoder, **TOKENS)
+    torch.manual_seed(0)
+    return transformers.VisionEncoderDecoderModel(config).eval()
+
+
+@slow
+def test_a_decoder_that_counts_from_the_length_of_its_cache(rng):
+    source = reader_of_images(transformers.ViTConfig(**SMALL, image_size=8, patch_size=4))
+    model, inputs = load_model(source), {"pixel_values": rng.standard_normal((3, 3, 8, 8), np.float32)}
+    assert_same_tokens(source, model, inputs)
+    assert_same_tokens(source, model, inputs | {"input_ids": np.array([[7, 9], [11, 5], [4, 30]])})
+
+
+def test_a_prompt_gets_the_start_token_only_if_the_source_adds_it():
+    donut = transformers.DonutSwinConfig(
+        image_size=8, patch_size=2, embed_dim=WIDTH, depths=[1], num_heads=[2], window_size=4
+    )
+    for encoder in (donut, transformers.ViTConfig(**SMALL, image_size=8, patch_size=4)):
+        source = reader_of_images(encoder)
+        rules = generation_rules(source, example_inputs(source, (), {}))
+        given = {"pixel_values": np.ones((1, 3, 8, 8), np.float32), "decoder_input_ids": np.array([[7, 9]])}
+        prompt = _decoder_prompt(given["decoder_input_ids"], 1, read_settings(TOKENS, {}), rules)
+        np.testing.assert_array_equal(prompt, their_tokens(source, given, max_new_tokens=1)[:, :-1])
+
+
+def with_own_generate(kind):
+    source = tiny_model(kind)
+    source.generate = functools.partial(source.generate, suppress_tokens=[5])
+    return source
+
+
+def captioner():
+    text = SMALL | {"vocab_size": VOCABULARY, "bos_token_id": 3, "sep_token_id": 4}
+    config = transformers.BlipConfig(text_config=text, vision_config=SMALL | {"image_size": 8, "patch_size": 4})
+    return transformers.BlipForConditionalGeneration(config).eval()
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (captioner, "has a `generate` of its own"),
+        (lambda: with_own_generate("gpt2"), "has a `generate` of its own"),
+        (lambda: with_own_generate("t5"), "has a `generate` of its own"),
+        (lambda: tiny_model("roberta", "CausalLM", is_decoder=True), "more than its tokens"),
+        (lambda: tiny_model("bert", "CausalLM"), "attend to later ones"),
+    ],
+)
+def test_a_model_that_generates_in_another_way_is_refused(make, cause):
+    source = make()
+    model, record = nnx.clone(converted("gpt2")[1]), source_of(converted("gpt2")[1])
+    step = capture_step(source, example_inputs(source, (), {}))
+    set_source(model, dataclasses.replace(record, pretrained=record.pretrained._replace(decoding_step=step)))
+    with pytest.raises(ConversionError, match=f"{type(source).__name__}.*{cause}"):
+        generate(model, **PROMPTS, max_new_tokens=NEW)
 
 
 @pytest.mark.parametrize(
@@ -285,9 +452,12 @@ def test_sampling_follows_its_seed():
     assert decode._cache_size() == compiled
 
 
-def test_settings_that_are_not_supported_are_warned_of():
-    with pytest.warns(ConversionWarning, match="`num_beams=4`.*Pass `num_beams=1`"):
-        read_settings({"num_beams": 4}, {})
+def test_settings_that_are_not_supported_are_refused():
+    with pytest.raises(ConversionError, match=r"`num_beams=4, max_time=3`.*Pass `num_beams=1, max_time=None`"):
+        read_settings({"num_beams": 4, "max_time": 3}, {})
+    with pytest.raises(ConversionError, match=r"`min_p=0\.1`"):
+        read_settings({"min_p": 0.1}, {}, samples=True)
+    assert read_settings({"min_p": 0.1}, {}) == read_settings({}, {})
     assert read_settings({"num_beams": 4, "eos_token_id": [7, 8]}, {"num_beams": 1}).pad_token_id == 7
 
 
@@ -319,7 +489,7 @@ def test_hoisting_leaves_only_what_varies(rng):
         ({"temperature": -1.0}, "`temperature`"),
         ({"temperature": 1.0, "top_k": -1}, "`top_k`"),
         ({"temperature": 1.0, "top_p": 0.0}, "`top_p`"),
-        ({"do_sample": True}, "samples if `temperature`"),
+        ({"do_sample": True, "temperature": 0}, "contradicts"),
         ({"num_beams": 4}, "does not support `num_beams=4`"),
         ({"eos_token": 3}, "takes no `eos_token`.*eos_token_id"),
         ({"eos_token_id": "."}, "takes integers"),

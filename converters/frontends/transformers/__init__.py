@@ -4,13 +4,17 @@
 |---|---|
 | `reading.py` | Has transformers read the model |
 | `examples.py` | Makes example inputs |
-| `defaults.py` | Finds what stands in for an input that a call leaves out |
+| `stand_ins.py` | Finds the value that is as good as leaving out a mask or the token types |
+| `defaults.py` | Writes the graphs that fill in the inputs that a call leaves out |
 | `positions.py` | Finds the most tokens that the model takes |
+| `rules.py` | Finds what its `generate` does beyond continuing a prompt |
 | `decoding.py` | Captures a step of generation |
 | `losses.py` | Finds a form of the loss that can be captured |
+| `patches.py` | Holds all that a capture changes in transformers |
 | `running.py` | Runs the model for the others |
 """
 
+import contextlib
 import copy
 import dataclasses
 import json
@@ -24,14 +28,16 @@ from converters.errors import ConversionError
 from converters.frontends.observing import CAPTURE_LOCK
 from converters.frontends.torch import live
 from converters.frontends.torch.live.exporting import quietly
-from converters.frontends.torch.live.inputs import example_for
+from converters.frontends.torch.live.inputs import Example, example_for
 from converters.frontends.transformers.decoding import capture_step
-from converters.frontends.transformers.defaults import FILL_VALUES, defaults_of
+from converters.frontends.transformers.defaults import decoder_inputs_for, defaults_of
 from converters.frontends.transformers.examples import example_inputs
 from converters.frontends.transformers.losses import problem_type_of, with_padded_ctc_targets
+from converters.frontends.transformers.patches import reading_omitted_masks, with_stateless_longrope, without_cache
 from converters.frontends.transformers.positions import length_limits
 from converters.frontends.transformers.reading import NEW_WEIGHTS
-from converters.frontends.transformers.running import Inputs, are_equal, parameters_of, try_to_run, without_cache
+from converters.frontends.transformers.running import Inputs, are_equal, parameters_of, try_to_run
+from converters.frontends.transformers.stand_ins import FILL_VALUES, StandIn, stand_in_for
 from converters.graph.builder import Builder
 from converters.graph.dataflow import Dataflow
 from converters.graph.nodes import Graph, Node, Ref
@@ -45,19 +51,37 @@ _OWN_BOOKKEEPING = "attribute `_output_capturing_hooks_installed`, but"
 
 def capture(module: Any, args: tuple, kwargs: dict[str, Any], dynamic_shapes: Any) -> Unit:
     """Captures the model with all its example inputs, and then makes those optional that the source can do without."""
-    with CAPTURE_LOCK:
+    with CAPTURE_LOCK, with_stateless_longrope(module):
         if not (args or kwargs):
             kwargs = example_inputs(module, (), {})
+        if dynamic_shapes is None:
+            with quietly():
+                kwargs = kwargs | decoder_inputs_for(module, example_for(module, args, kwargs, None).by_name)
         example = example_for(module, args, kwargs, dynamic_shapes)
-        root = _capture_most(module, example.args, example.kwargs, example.dynamic_shapes)
+
+        stand_ins = {
+            name: stand_in_for(module, name, example.by_name) for name in FILL_VALUES if name in example.by_name
+        }
+        marked = [name for name, stand_in in stand_ins.items() if stand_in is StandIn.MARKED]
+        example = _with_integers(example, marked)
+        with reading_omitted_masks(module) if marked else contextlib.nullcontext():
+            root = _capture_most(module, example.args, example.kwargs, example.dynamic_shapes)
+
         inputs = {name: x for name, x in example.by_name.items() if name in root.methods["forward"].inputs}
         with quietly():
-            root.methods["forward"] = _called_as_the_source(root.methods["forward"], module, inputs)
+            root.methods["forward"] = _called_as_the_source(root.methods["forward"], module, inputs, stand_ins)
             step = capture_step(module, inputs)
     root.caveats = [caveat for caveat in root.caveats if _OWN_BOOKKEEPING not in caveat.text]
     assert root.source is not None
     root.source = dataclasses.replace(root.source, pretrained=_describe(module)._replace(decoding_step=step))
     return root
+
+
+def _with_integers(example: Example, names: list[str]) -> Example:
+    """A graph that is captured with a boolean mask could not be passed one of `OMITTED`."""
+    inputs = {name: x.long() if name in names else x for name, x in example.by_name.items()}
+    args = tuple(inputs.pop(name) for name in example.names)
+    return example._replace(args=args, kwargs=inputs)
 
 
 def _capture_most(module: Any, args: tuple, kwargs: Inputs, dynamic_shapes: Any) -> Unit:
@@ -84,7 +108,7 @@ def _capture_most(module: Any, args: tuple, kwargs: Inputs, dynamic_shapes: Any)
     return root
 
 
-def _called_as_the_source(graph: Graph, module: Any, inputs: Inputs) -> Graph:
+def _called_as_the_source(graph: Graph, module: Any, inputs: Inputs, stand_ins: dict[str, StandIn | None]) -> Graph:
     labels = [name for name in find_labels(type(module)) if isinstance(inputs.get(name), torch.Tensor)]
     required = {name: x for name, x in inputs.items() if name not in FILL_VALUES and name not in labels}
     if (outputs := try_to_run(module, required)) is None:
@@ -95,7 +119,7 @@ def _called_as_the_source(graph: Graph, module: Any, inputs: Inputs) -> Graph:
     graph = graph.replace(nodes=(*checks, *graph.nodes))
 
     graph, without_loss = _with_fields_of(outputs, graph)
-    graph = with_defaults(graph, defaults_of(module, inputs, labels, required, outputs))
+    graph = with_defaults(graph, defaults_of(module, inputs, labels, required, stand_ins))
     # The defaults read the other inputs' shapes, before the graph's own checks could refuse a list.
     tensors = [name for name, x in inputs.items() if isinstance(x, torch.Tensor)]
     checks = [Node("check_rank", (name, Ref(name), inputs[name].ndim)) for name in tensors]

@@ -1,10 +1,9 @@
 """Captures one step of generation: the model's own code, run with a cache of fixed size."""
 
-import os
 from typing import Any
-from unittest import mock
 
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import cache_utils
 from transformers.modeling_outputs import BaseModelOutput
 
@@ -15,7 +14,9 @@ from converters.frontends.torch.live.exporting import cause_of, export, modules_
 from converters.frontends.torch.live.inputs import Example
 from converters.frontends.torch.live.observer import Observer, Progress
 from converters.frontends.torch.live.training import _without_weights
-from converters.frontends.transformers.running import Inputs, are_equal, parameters_of, run, without_cache
+from converters.frontends.transformers.patches import with_shared_keys, without_cache
+from converters.frontends.transformers.rules import generation_rules
+from converters.frontends.transformers.running import Inputs, are_equal, cache_name, parameters_of, run, tokens_name
 from converters.graph.calls import Call
 from converters.graph.nodes import Argument, Graph, Literal, Node, Ref, substitute
 from converters.graph.units import Tensor, constant
@@ -28,16 +29,19 @@ _TOKENS, _SLOTS = 6, 19
 
 def capture_step(module: Any, inputs: Inputs) -> DecodingStep | None:
     """`inputs` are the examples for its `forward`. None if it does not generate, with a cache or without one."""
-    if not module.can_generate() or _tokens_name(module) not in inputs:
+    if not module.can_generate() or tokens_name(module) not in inputs:
         return None
+    rules = generation_rules(module, inputs)
+    if rules.refusal:
+        return rules
     try:
         with without_cache(module), without_drawing(module):
             module.eval()
-            return _capture(module, inputs)
+            return _capture(module, inputs, rules)
     except (ConversionError, TrainingFailure) as error:
-        return DecodingStep(failure=str(error))
+        return rules._replace(failure=str(error))
     except Exception as error:
-        return DecodingStep(failure=f"with a cache {cause_of(error)}")
+        return rules._replace(failure=f"with a cache {cause_of(error)}")
 
 
 class _FixedLayer(cache_utils.StaticLayer):
@@ -57,6 +61,10 @@ class _FixedLayer(cache_utils.StaticLayer):
         self.cumulative_length = self.cumulative_length + keys.shape[2]
         return self.keys, self.values
 
+    def get_seq_length(self) -> Any:
+        """The inherited method may count the keys that are not zero, which those of padding can be."""
+        return self.cumulative_length
+
 
 class _Uncached(cache_utils.DynamicLayer):
     """For attention to the encoder. `generate` itself moves those projections out of its loop."""
@@ -65,13 +73,34 @@ class _Uncached(cache_utils.DynamicLayer):
         return keys, values
 
 
+class _RangesOfKnownLength(TorchFunctionMode):
+    """Computes `arange(start, start + count)` as `start + arange(count)`, whose size does not depend on a tensor."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sums: list[tuple[torch.Tensor, torch.Tensor, Any]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.arange and len(args) == 2:
+            for end, start, count in self._sums:
+                if args[0] is start and args[1] is end:
+                    steps = torch.arange(count, **kwargs)
+                    return steps + start.to(steps.dtype)
+        result = func(*args, **kwargs)
+        match getattr(func, "__name__", ""), args:
+            case "add" | "__add__" | "__radd__", [torch.Tensor(ndim=0) as start, (int() | torch.SymInt()) as count]:
+                self._sums.append((result, start, count))
+        return result
+
+
 class _Step:
     """The function that `DecodingStep.graph` records."""
 
     def __init__(self, module: Any, inputs: Inputs) -> None:
         self._forward, self._parameters = module.forward, parameters_of(module)
         self._is_encoder_decoder = module.config.is_encoder_decoder
-        self._cache_name = "cache" if "cache" in self._parameters else "past_key_values"  # in earlier versions
+        self._cache_name = cache_name(module)
 
         self.outputs = run(module, inputs | {"use_cache": True, "return_dict": True})
         cache = self.outputs.get(self._cache_name)
@@ -99,7 +128,7 @@ class _Step:
         return logits[:, -1], [(layer.keys, layer.values) for layer in layers]
 
 
-def _capture(module: Any, inputs: Inputs) -> DecodingStep:
+def _capture(module: Any, inputs: Inputs, rules: DecodingStep) -> DecodingStep:
     inputs = _plain_inputs(module, inputs)
     step = _Step(module, inputs)
     example = _checked_example(module, step, inputs)
@@ -107,8 +136,7 @@ def _capture(module: Any, inputs: Inputs) -> DecodingStep:
     # The model itself is the root of the export, so that its tensors and its submodules keep their names.
     observer = Observer(modules_of(module), Progress(type(module).__name__), bounds_sizes=False)
     module.forward = step
-    # Heads that share their keys would otherwise get a copy of the cache each.
-    with mock.patch.dict(os.environ, TRANSFORMERS_SDPA_FORCE_GQA="1"):
+    with with_shared_keys(), _RangesOfKnownLength():
         program = export(module, example, observer).program
     exported = _without_weights(program)
 
@@ -126,7 +154,7 @@ def _capture(module: Any, inputs: Inputs) -> DecodingStep:
     graph, modules = _flat_graph(recording)
     if missing := next(filter(None, map(missing_operator, graph.walk())), None):
         raise ConversionError(f"with a cache it needs the operator `{missing}`")
-    return DecodingStep(
+    return rules._replace(
         graph=graph,
         context=tuple(example.kwargs["context"]),
         cache_sizes=tuple(
@@ -146,18 +174,14 @@ def _plain_inputs(module: Any, examples: Inputs) -> Inputs:
             raise ConversionError("it takes more than text")
     elif "attention_mask" in inputs:
         inputs["attention_mask"] = torch.ones_like(inputs["attention_mask"])
-    name = _tokens_name(module)
+    name = tokens_name(module)
     inputs[name] = inputs[name].repeat(1, _TOKENS)[:, :_TOKENS]
     return {name: torch.cat([x[:1], x[-1:]]) for name, x in inputs.items()}
 
 
-def _tokens_name(module: Any) -> str:
-    return "decoder_input_ids" if module.config.is_encoder_decoder else "input_ids"
-
-
 def _checked_example(module: Any, step: _Step, inputs: Inputs) -> Example:
     """Runs the example's tokens through the cache in two parts, which must give the logits that they give at once."""
-    tokens = inputs[_tokens_name(module)]
+    tokens = inputs[tokens_name(module)]
     (batch, length), device = tokens.shape, tokens.device
     slots = torch.arange(_SLOTS, device=device).repeat(batch, 1)
     cache = [

@@ -1,65 +1,91 @@
 """Finds what a model does when a call leaves out an input, so that one capture serves calls with and without it."""
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
-from unittest import mock
 
 import torch
 
 from converters.frontends.torch import archives
 from converters.frontends.torch.live.exporting import left_as_it_was, serialize
-from converters.frontends.transformers.running import Inputs, are_equal, run, try_to_run, without_cache
+from converters.frontends.torch.live.inputs import tensors_of
+from converters.frontends.transformers.patches import OMITTED, without_cache
+from converters.frontends.transformers.running import Inputs, are_equal, parameters_of, run, try_to_run
+from converters.frontends.transformers.stand_ins import FILL_VALUES, StandIn, ids_for, pad_token
 from converters.graph.builder import Builder
 from converters.graph.dataflow import prune
 from converters.graph.nodes import Graph, Ref
 from converters.graph.optional import Default, filled_with
 from converters.ops.guards import GUARDS
 
-FILL_VALUES = {"attention_mask": 1, "decoder_attention_mask": 1, "pixel_mask": 1, "token_type_ids": 0}
-"""What leaving out each of these usually means."""
-
 
 def defaults_of(
-    module: Any, inputs: Inputs, labels: Collection[str], required: Inputs, outputs: Any
+    module: Any, inputs: Inputs, labels: Collection[str], required: Inputs, stand_ins: Mapping[str, StandIn | None]
 ) -> dict[str, list[Default]]:
-    """For the inputs that may be left out, in the order in which to fill them in.
-
-    `outputs` is what the module returns for the `required` inputs alone.
-    """
+    """For the inputs that may be left out, in the order in which to fill them in."""
     defaults = _decoder_defaults(module, required, inputs)
     for name in FILL_VALUES:
-        if name in inputs and (default := default_for(module, name, required | {name: inputs[name]}, outputs)):
-            defaults.setdefault(name, []).append(default)
-        else:
+        if name not in inputs:
             defaults.pop(name, None)
+        elif stand_in := stand_ins[name]:
+            defaults.setdefault(name, []).append(_standing_in(module, name, stand_in, inputs[name], required))
+        elif isinstance(inputs[name], torch.Tensor):
+            defaults.setdefault(name, []).append(_refusal(name))
+
     # Any labels will do, as their loss is not returned. The graph may read its sizes from them.
-    return defaults | {name: [_filled(0, inputs[name], required, "decoder_input_ids")] for name in labels}
+    are_for_loss = _are_only_for_the_loss(module, inputs, labels)
+    for name in labels:
+        defaults[name] = [_filled(0, inputs[name], required, "decoder_input_ids") if are_for_loss else _refusal(name)]
+    return defaults
 
 
-def default_for(module: Any, name: str, inputs: Inputs, outputs: Any) -> Default | None:
-    """`outputs` are those without the input `name`. None if no value of it gives the same."""
-    if not isinstance(inputs[name], torch.Tensor):
-        return None
-    others = {other: x for other, x in inputs.items() if other != name}
-    ids = "decoder_input_ids" if name.startswith("decoder") else "input_ids"
-    pad = getattr(module.config, "pad_token_id", None)
-    is_token_mask = name.endswith("attention_mask") and ids in others and isinstance(pad, int)
-    if is_token_mask:  # a few models look for their padding themselves
-        others[ids] = others[ids].clone()
-        others[ids][..., 0] = pad
-        outputs = try_to_run(module, others)
+def decoder_inputs_for(module: Any, inputs: Inputs) -> Inputs:
+    """An example of `decoder_input_ids`, if `inputs` leave the model to make them from its labels.
 
-    def gives_outputs(value: torch.Tensor) -> bool:
-        with_value = try_to_run(module, others | {name: value})
-        return with_value is not None and are_equal(outputs, with_value)
+    Captured without one, the model would always make them so, even for a call that has no labels.
+    """
+    labels, has_own = inputs.get("labels"), not inputs.keys().isdisjoint({"decoder_input_ids", "decoder_inputs_embeds"})
+    if has_own or not isinstance(labels, torch.Tensor) or "decoder_input_ids" not in parameters_of(module):
+        return {}
+    if _are_only_for_the_loss(module, inputs, ["labels"]):
+        return {}
+    added = {"decoder_input_ids": labels.clamp(min=0)}
+    required = {name: x for name, x in inputs.items() if name not in FILL_VALUES and name != "labels"}
+    made = _decoder_defaults(module, required | added, {"labels": labels})
+    if "decoder_attention_mask" in made and "decoder_attention_mask" not in inputs:
+        added["decoder_attention_mask"] = torch.ones_like(labels)
+    return added if made else {}
 
-    if gives_outputs(torch.full_like(inputs[name], FILL_VALUES[name])):
-        return _filled(FILL_VALUES[name], inputs[name], others, ids)
-    if is_token_mask and gives_outputs((others[ids] != pad).to(inputs[name].dtype)):
+
+def _standing_in(module: Any, name: str, stand_in: StandIn, example: torch.Tensor, required: Inputs) -> Default:
+    ids = ids_for(name)
+    if stand_in is StandIn.UNPADDED:
         b = Builder()
-        return Default(b.graph([ids], b.type_as(b.ne(Ref(ids), pad), Ref(ids))))
-    return None
+        return Default(b.graph([ids], b.type_as(b.ne(Ref(ids), pad_token(module)), Ref(ids))))
+    return _filled(OMITTED if stand_in is StandIn.MARKED else FILL_VALUES[name], example, required, ids)
+
+
+def _refusal(name: str) -> Default:
+    b = Builder()
+    message = (
+        f"it needs `{name}`, because the source computes something else without it. Pass it, or convert the model "
+        "with `load_model` and `example_kwargs` that leave it out."
+    )
+    return Default(b.graph((), b.emit("raise", message)))
+
+
+def _are_only_for_the_loss(module: Any, inputs: Inputs, labels: Collection[str]) -> bool:
+    if not labels:
+        return True
+    without_labels = try_to_run(module, {name: x for name, x in inputs.items() if name not in labels})
+    if without_labels is None:
+        return False
+    with_zeros = try_to_run(module, inputs | {name: torch.zeros_like(inputs[name]) for name in labels})
+    with_labels = try_to_run(module, inputs) if with_zeros is None else with_zeros
+    if isinstance(without_labels, Mapping) and isinstance(with_labels, Mapping):
+        return are_equal(list(without_labels.values()), [with_labels.get(name) for name in without_labels])
+    expected = tensors_of(without_labels)
+    return are_equal(expected, tensors_of(with_labels)[-len(expected) :])  # the loss comes first
 
 
 def _filled(value: int, example: torch.Tensor, others: Inputs, preferred: str) -> Default:
@@ -101,7 +127,7 @@ def _record_decoder_inputs(module: Any, inputs: Inputs, source: str) -> dict[str
     with encoder.register_forward_hook(lambda _, args, output: encoded.append(output)):
         run(module, inputs)
 
-    def stop(*args: Any, **kwargs: Any) -> None:
+    def stop(_: Any, args: tuple, kwargs: Inputs) -> None:
         given = dict(zip(["input_ids"], args, strict=False)) | kwargs
         names = [name for name in ("input_ids", "attention_mask") if given.get(name) is not None]
         raise _ReachedDecoder({f"decoder_{name}": given[name] for name in names})
@@ -109,16 +135,13 @@ def _record_decoder_inputs(module: Any, inputs: Inputs, source: str) -> dict[str
     class UpToDecoder(torch.nn.Module):
         def forward(self, tokens: torch.Tensor) -> Any:
             try:
-                module.forward(**inputs | {source: tokens})
+                module.forward(**inputs | {source: tokens, "encoder_outputs": encoded[0]})
             except _ReachedDecoder as reached:
                 return reached.args[0]
 
     with left_as_it_was(module), without_cache(module):
         module.eval()
-        with (
-            mock.patch.object(encoder, "forward", return_value=encoded[0]),
-            mock.patch.object(decoder, "forward", stop),
-        ):
+        with decoder.register_forward_pre_hook(stop, with_kwargs=True):
             free = dict.fromkeys(range(inputs[source].ndim), torch.export.Dim.AUTO)
             program = torch.export.export(UpToDecoder(), (inputs[source],), dynamic_shapes=[free])
 

@@ -14,8 +14,8 @@ from transformers.utils import find_labels
 from converters.errors import ConversionError, printable
 from converters.frontends.torch.live.exporting import cause_of
 from converters.frontends.torch.live.inputs import device_of, example_for, tensors_of
-from converters.frontends.transformers.defaults import FILL_VALUES, default_for
-from converters.frontends.transformers.running import Inputs, parameters_of, run, try_to_run
+from converters.frontends.transformers.running import Inputs, parameters_of, run, setting_of, try_to_run
+from converters.frontends.transformers.stand_ins import FILL_VALUES, stand_in_for
 
 # All differ, so that a size tells which axis it belongs to.
 _BATCH, _CHOICES, _TARGET_LENGTH, _LENGTH, _FRAMES, _SAMPLES = 2, 3, 6, 11, 101, 8001
@@ -34,14 +34,7 @@ def example_inputs(module: Any, args: tuple, kwargs: Mapping[str, Any], image_si
             inputs = _main_inputs(module, image_size)
         if (outputs := try_to_run(module, inputs)) is None:
             return inputs  # the capture will say what is wrong with them
-        return inputs | _masks(module, inputs, outputs) | _labels(module, inputs, outputs)
-
-
-def _setting(module: Any, *names: str) -> Any:
-    """The first that the config has, or that one of its parts has, such as `vision_config`."""
-    configs = [module.config, *(getattr(module.config, part, None) for part in module.config.sub_configs)]
-    values = (getattr(config, name, None) for config in configs for name in names)
-    return next((value for value in values if value is not None), None)
+        return inputs | _masks(module, inputs) | _labels(module, inputs, outputs)
 
 
 def _main_inputs(module: Any, image_size: Any) -> Inputs:
@@ -80,32 +73,32 @@ def _candidates(module: Any, name: str, image_size: Any) -> Iterator[torch.Tenso
 
 
 def _image_shapes(module: Any, preferred: Any) -> Iterator[tuple]:
-    channels = _setting(module, "num_channels") or 3
-    for size in filter(None, [preferred, _setting(module, "image_size") or _IMAGE_SIZE]):
+    channels = setting_of(module, "num_channels") or 3
+    for size in filter(None, [preferred, setting_of(module, "image_size") or _IMAGE_SIZE]):
         height, width = (size, size) if isinstance(size, int) else size[-2:]
-        yield _setting(module, "num_frames"), channels, height, width
+        yield setting_of(module, "num_frames"), channels, height, width
         yield channels, height, width
 
 
 def _audio_shapes(module: Any, name: str) -> Iterator[tuple]:
-    bins = _setting(module, "num_mel_bins", "feature_size", "input_feat_per_channel", "feature_projection_input_dim")
+    bins = setting_of(module, "num_mel_bins", "feature_size", "input_feat_per_channel", "feature_projection_input_dim")
     if name == "input_values":
-        yield _setting(module, "max_length"), bins
+        yield setting_of(module, "max_length"), bins
         yield (_SAMPLES,)
-        yield _setting(module, "audio_channels"), _SAMPLES
+        yield setting_of(module, "audio_channels"), _SAMPLES
         return
     yield _FRAMES, bins
     yield bins, _FRAMES
-    if positions := _setting(module, "max_source_positions"):  # the length is fixed, and a convolution halves it
+    if positions := setting_of(module, "max_source_positions"):  # the length is fixed, and a convolution halves it
         yield bins, 2 * positions
 
 
 def _token_ids(module: Any, shape: tuple[int, ...]) -> torch.Tensor:
     """Ordinary tokens, and then the end token, at which some models pool."""
-    vocabulary = _setting(module, "vocab_size") or 2
-    special = [_setting(module, f"{kind}_token_id") for kind in ("eos", "pad", "bos")]
+    vocabulary = setting_of(module, "vocab_size") or 2
+    special = [setting_of(module, f"{kind}_token_id") for kind in ("eos", "pad", "bos")]
     ordinary = torch.tensor([token for token in range(min(vocabulary, 32)) if token not in special] or [0])
-    most = _setting(module, "max_position_embeddings", "max_target_positions") or 0
+    most = setting_of(module, "max_position_embeddings", "max_target_positions") or 0
     length = min(shape[-1], most - 3) if most > 4 else shape[-1]  # some models skip their first positions
     ids = ordinary[torch.randint(len(ordinary), (*shape[:-1], length))]
     if isinstance(special[0], int) and special[0] < vocabulary:
@@ -113,7 +106,7 @@ def _token_ids(module: Any, shape: tuple[int, ...]) -> torch.Tensor:
     return ids.to(device_of(module))
 
 
-def _masks(module: Any, inputs: Inputs, outputs: Any) -> Inputs:
+def _masks(module: Any, inputs: Inputs) -> Inputs:
     """Those with a value that is as good as leaving them out."""
     found = {}
     for name in FILL_VALUES:
@@ -124,7 +117,7 @@ def _masks(module: Any, inputs: Inputs, outputs: Any) -> Inputs:
             # A model may skip a mask that hides nothing, and then takes one of any shape.
             hiding = mask.index_fill(-1, mask.new_tensor(shape[-1] - 1), 0)
             fits = try_to_run(module, inputs | {name: hiding}) is not None
-            if fits and default_for(module, name, inputs | {name: mask}, outputs):
+            if fits and stand_in_for(module, name, inputs | {name: mask}):
                 found[name] = mask
                 break
     return found

@@ -2,11 +2,12 @@
 
 import contextlib
 from typing import Any
-from unittest import mock
 
 import torch
+from torch.overrides import TorchFunctionMode
 
-from converters.frontends.transformers.running import Inputs, are_equal, try_to_run, without_cache
+from converters.frontends.transformers.patches import without_cache
+from converters.frontends.transformers.running import Inputs, are_equal, try_to_run
 
 
 def problem_type_of(module: Any, inputs: Inputs) -> str | None:
@@ -26,13 +27,17 @@ def with_padded_ctc_targets(module: Any, inputs: Inputs) -> contextlib.AbstractC
     """CTC gets its labels end to end from `masked_select`, which `jit` cannot run. It also takes padded rows."""
     if not type(module).__name__.endswith("ForCTC") or "labels" not in inputs:
         return contextlib.nullcontext()
-    patch = mock.patch.object(torch.Tensor, "masked_select", _selected_first)
     outputs = try_to_run(module, inputs)
-    with patch:
+    with _SelectedFirst():
         is_same = outputs is not None and are_equal(outputs, try_to_run(module, inputs))
-    return patch if is_same else contextlib.nullcontext()
+    return _SelectedFirst() if is_same else contextlib.nullcontext()
 
 
-def _selected_first(labels: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    order = torch.argsort((~mask).long(), dim=-1, stable=True)
-    return labels.gather(-1, order)
+class _SelectedFirst(TorchFunctionMode):
+    """Makes `masked_select` move the selected items to the start of their rows, and keep the others."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func is not torch.Tensor.masked_select:
+            return func(*args, **kwargs or {})
+        labels, mask = args
+        return labels.gather(-1, torch.argsort((~mask).long(), dim=-1, stable=True))

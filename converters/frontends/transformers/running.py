@@ -1,16 +1,14 @@
 """Runs a model of transformers on example inputs, to learn what it takes and what it does without them."""
 
-import contextlib
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
-from unittest import mock
 
 import torch
-import transformers
 
 from converters.frontends.torch.live.exporting import quietly, without_drawing
 from converters.frontends.torch.live.inputs import tensors_of
+from converters.frontends.transformers.patches import without_cache
 
 Inputs = dict[str, Any]
 
@@ -19,17 +17,20 @@ def parameters_of(module: Any) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(module.forward).parameters
 
 
-@contextlib.contextmanager
-def without_cache(module: Any) -> Iterator[None]:
-    """A cache is no tensor, so it cannot be returned. This also undoes what a call writes to the configs."""
-    configs = (getattr(inner, "config", None) for inner in module.modules())
-    unique = {id(config): config for config in configs if isinstance(config, transformers.PreTrainedConfig)}
-    with contextlib.ExitStack() as patches:
-        for config in unique.values():
-            patches.enter_context(mock.patch.dict(vars(config)))
-            if getattr(config, "use_cache", False):
-                config.use_cache = False
-        yield
+def setting_of(module: Any, *names: str) -> Any:
+    """The first that the config has, or that one of its parts has, such as `vision_config`."""
+    configs = [module.config, *(getattr(module.config, part, None) for part in module.config.sub_configs)]
+    values = (getattr(config, name, None) for config in configs for name in names)
+    return next((value for value in values if value is not None), None)
+
+
+def tokens_name(module: Any) -> str:
+    """The input that generation continues."""
+    return "decoder_input_ids" if module.config.is_encoder_decoder else "input_ids"
+
+
+def cache_name(module: Any) -> str:
+    return "cache" if "cache" in parameters_of(module) else "past_key_values"  # in earlier versions
 
 
 def run(module: Any, inputs: Inputs) -> Any:

@@ -1,0 +1,114 @@
+"""Finds where a model's `generate` does more than continue a prompt with `forward`, by watching it choose a token."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+
+from converters.frontends.torch.live.exporting import quietly, without_drawing
+from converters.frontends.transformers.patches import short_lengths, without_cache
+from converters.frontends.transformers.running import (
+    Inputs,
+    are_equal,
+    cache_name,
+    parameters_of,
+    tokens_name,
+    try_to_run,
+)
+from converters.provenance import DecodingStep
+
+_DECODING_METHODS = ("generate", "_sample", "_get_logits_processor", "_get_stopping_criteria")
+_NOT_IN_A_PROMPT = ("labels", "token_type_ids", "position_ids", "decoder_attention_mask", "attention_mask")
+
+
+def generation_rules(module: Any, examples: Inputs) -> DecodingStep:
+    """A step that has no graph yet. `examples` are those for the model's `forward`."""
+    inputs = {name: x for name, x in examples.items() if name not in _NOT_IN_A_PROMPT and isinstance(x, torch.Tensor)}
+    name, is_encoder_decoder = tokens_name(module), module.config.is_encoder_decoder
+    if is_encoder_decoder:  # a prompt that lacks the start token
+        inputs[name] = inputs[name].new_full((len(inputs[name]), 2), _start_token(module) ^ 1)
+
+    plain = _first_step(module, functools.partial(transformers.GenerationMixin.generate, module), inputs)
+    has_own_generate = _has_own_generate(module)
+    if has_own_generate:
+        # An encoder-decoder's may do no more than make a prompt, and the caller can pass that instead.
+        own = _first_step(module, module.generate, inputs) if is_encoder_decoder else None
+        if own is None or plain is None or not are_equal(own.scores, plain.scores):
+            return DecodingStep(refusal=f"{type(module).__name__} has a `generate` of its own")
+
+    adds_start_token = is_encoder_decoder
+    if plain is not None:
+        prompt = plain.sequences[:, :-1]
+        adds_start_token = prompt.shape[1] > inputs[name].shape[1]
+        if refusal := _departure_from_forward(module, inputs | {name: prompt}, plain.logits[0]):
+            return DecodingStep(refusal=refusal)
+
+    lengths = (length for inner in module.modules() for length in short_lengths(inner).values())
+    short_length = min(lengths, default=None)
+    return DecodingStep(
+        needs_prompt=has_own_generate,
+        adds_start_token=adds_start_token,
+        short_length=short_length,
+        rereads_long_text=short_length is not None and _drops_cache_at(module, inputs, short_length + 1),
+    )
+
+
+def _has_own_generate(module: Any) -> bool:
+    """It may be its class's, or one that a repository's code has assigned."""
+    methods = (name for name in _DECODING_METHODS if hasattr(transformers.GenerationMixin, name))
+    return any(
+        getattr(getattr(module, name), "__func__", None) is not getattr(transformers.GenerationMixin, name)
+        for name in methods
+    )
+
+
+def _start_token(module: Any) -> int:
+    start = module.generation_config.decoder_start_token_id
+    return start if isinstance(start, int) else 0
+
+
+def _first_step(module: Any, generate: Callable[..., Any], inputs: Inputs) -> Any:
+    """Generates one token, under none of the settings of the model's generation config. None if that fails."""
+    inputs = {name: x.clone() for name, x in inputs.items()}
+    if not module.config.is_encoder_decoder and "attention_mask" in parameters_of(module):
+        # Without a mask, any padding token among the examples would be hidden.
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    reports = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
+    with quietly(), without_cache(module), without_drawing(module), torch.no_grad():
+        module.eval()
+        module.generation_config = transformers.GenerationConfig(
+            decoder_start_token_id=_start_token(module), eos_token_id=0, pad_token_id=0
+        )
+        try:
+            result = generate(**inputs, max_new_tokens=1, use_cache=False, **reports)
+        except Exception:
+            return None
+    return result if hasattr(result, "scores") else None
+
+
+def _departure_from_forward(module: Any, inputs: Inputs, first_logits: torch.Tensor) -> str:
+    """Why the logits of `forward` cannot take the place of those that the model's `generate` chooses from."""
+    model, name = type(module).__name__, tokens_name(module)
+    inputs = inputs | {"return_dict": True}
+    other_end = inputs[name].clone()
+    other_end[:, -1] = (other_end[:, -1] == 0).long()
+    outputs, with_other_end = try_to_run(module, inputs), try_to_run(module, inputs | {name: other_end})
+    if outputs is None or not are_equal(outputs.logits[:, -1], first_logits):
+        return f"when {model} generates, it passes `forward` more than its tokens, or other ones"
+    if with_other_end is not None and not are_equal(outputs.logits[:, :-1], with_other_end.logits[:, :-1]):
+        return f"the tokens of {model} attend to later ones"
+    return ""
+
+
+def _drops_cache_at(module: Any, inputs: Inputs, length: int) -> bool:
+    """Whether the model's `generate` starts afresh when its text reaches this length."""
+    name = tokens_name(module)
+    first_token = inputs[name][:, :1]
+    outputs = try_to_run(module, inputs | {name: first_token, "use_cache": True, "return_dict": True})
+    if outputs is None or outputs.get(cache_name(module)) is None:
+        return False
+    given = {cache_name(module): outputs[cache_name(module)], "cache_position": first_token.new_ones(1)}
+    prepared = module.prepare_inputs_for_generation(first_token.repeat(1, length), **given)
+    return prepared.get(cache_name(module)) is None
