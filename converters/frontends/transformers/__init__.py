@@ -3,6 +3,8 @@
 | File | Job |
 |---|---|
 | `reading.py` | Has transformers read the model |
+| `peft_layers.py` | Takes PEFT's adapters out of it |
+| `describing.py`, `checkpoint_layout.py` | Note what `save_pretrained` will need |
 | `examples.py` | Makes example inputs |
 | `stand_ins.py` | Finds the value that is as good as leaving out a mask or the token types |
 | `defaults.py` | Writes the graphs that fill in the inputs that a call leaves out |
@@ -15,9 +17,7 @@
 """
 
 import contextlib
-import copy
 import dataclasses
-import json
 from typing import Any
 
 import torch
@@ -31,11 +31,11 @@ from converters.frontends.torch.live.exporting import quietly
 from converters.frontends.torch.live.inputs import Example, example_for
 from converters.frontends.transformers.decoding import capture_step
 from converters.frontends.transformers.defaults import decoder_inputs_for, defaults_of
+from converters.frontends.transformers.describing import describe
 from converters.frontends.transformers.examples import example_inputs
 from converters.frontends.transformers.losses import problem_type_of, with_padded_ctc_targets
 from converters.frontends.transformers.patches import reading_omitted_masks, with_stateless_longrope, without_cache
 from converters.frontends.transformers.positions import length_limits
-from converters.frontends.transformers.reading import NEW_WEIGHTS
 from converters.frontends.transformers.running import Inputs, are_equal, parameters_of, try_to_run
 from converters.frontends.transformers.stand_ins import FILL_VALUES, StandIn, stand_in_for
 from converters.graph.builder import Builder
@@ -43,7 +43,6 @@ from converters.graph.dataflow import Dataflow
 from converters.graph.nodes import Graph, Node, Ref
 from converters.graph.optional import with_defaults, with_other_output
 from converters.graph.units import Unit
-from converters.provenance import Pretrained
 
 _OWN_BOOKKEEPING = "attribute `_output_capturing_hooks_installed`, but"
 """From the caveat for a flag that transformers sets when it first returns hidden states. No result depends on it."""
@@ -73,7 +72,7 @@ def capture(module: Any, args: tuple, kwargs: dict[str, Any], dynamic_shapes: An
             step = capture_step(module, inputs)
     root.caveats = [caveat for caveat in root.caveats if _OWN_BOOKKEEPING not in caveat.text]
     assert root.source is not None
-    root.source = dataclasses.replace(root.source, pretrained=_describe(module)._replace(decoding_step=step))
+    root.source = dataclasses.replace(root.source, pretrained=describe(module)._replace(decoding_step=step))
     return root
 
 
@@ -150,17 +149,3 @@ def _ignores_token_types(module: Any, inputs: Inputs, outputs: Any) -> bool:
     if not isinstance(inputs.get("input_ids"), torch.Tensor) or "token_type_ids" in parameters_of(module):
         return False
     return are_equal(outputs, try_to_run(module, inputs | {"token_type_ids": torch.ones_like(inputs["input_ids"])}))
-
-
-def _describe(module: Any) -> Pretrained:
-    config = copy.deepcopy(module.config)
-    config.architectures = [type(module).__name__]
-    generation_config = getattr(module, "generation_config", None) if module.can_generate() else None
-    return Pretrained(
-        config=config.to_json_string(),
-        generation_config=generation_config.to_json_string() if generation_config else "",
-        tied=tuple(getattr(module, "all_tied_weights_keys", {}).items()),
-        shapes=json.dumps({name: tensor.shape for name, tensor in module.state_dict().items()}),
-        name=str(module.name_or_path),
-        new=getattr(module, NEW_WEIGHTS, ()),
-    )
