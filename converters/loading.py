@@ -1,6 +1,7 @@
 """`load_model`: a file or a live module goes through a front end and the passes, and is assembled."""
 
 import dataclasses
+import functools
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -10,8 +11,9 @@ from typing import Any, NamedTuple
 from flax import nnx
 from flax.typing import Dtype, PrecisionLike
 
+from converters.adapters.importing import finish_conversion, split_off_adapters
 from converters.assembly import assemble
-from converters.assembly.dtypes import check_param_dtype, settle_dtypes
+from converters.assembly.dtypes import check_param_dtype, may_round_float64, settle_dtypes
 from converters.assembly.freezing import settle_frozen
 from converters.assembly.placing import Disposable, place
 from converters.assembly.shardings import ShardingOption, check_sharding
@@ -19,6 +21,7 @@ from converters.assembly.variables import keep_complex_weights_apart
 from converters.backends import check_implementation, set_implementation
 from converters.blocks import set_remat
 from converters.errors import ConversionError, ConversionWarning
+from converters.examples import Example, check_example, declare_int32_inputs, example_of_recording, in_dtype_of
 from converters.export.paddle.records import remember_layers
 from converters.formats import paddle_model, read_checkpoint
 from converters.formats.archives import open_archive
@@ -26,6 +29,8 @@ from converters.formats.blame import blaming, converting
 from converters.formats.hub import refuse_pretrained
 from converters.formats.identify import container_of
 from converters.formats.mapping import mapping_files
+from converters.formats.torch_examples import stored_example
+from converters.formats.torch_save import TorchArchive
 from converters.formats.unpacking import located
 from converters.frameworks import framework_of, is_from_transformers
 from converters.frontends import paddle
@@ -109,6 +114,7 @@ def load_model(
     check_sharding(sharding)
     options = _Conversion(outputs, fuse, static_batchnorm, rngs)
     allow_partial, is_saved = outputs is not None, False
+    example = Example(example_inputs, dict(example_kwargs or {}))
     if isinstance(source, str | os.PathLike):
         if dynamic_shapes is not None:
             raise ConversionError("`dynamic_shapes` applies to a live module. A file has the sizes that it records.")
@@ -117,19 +123,31 @@ def load_model(
             if manifest := find_saved(found):
                 model, is_saved = _open_saved(manifest, options), True
             else:
-                model = _convert(_read(found, allow_partial), found, options, is_live=False)
+                root, stored = _read(found, allow_partial)
+                model = _convert(root, found, options, is_live=False)
+                del root  # it would keep the source's tensors in memory while they are placed
+                declare_int32_inputs(model, stored)
+                example = example if any(example.tensors()) else stored
         if record := source_of(model):  # a saved submodule has none
             set_source(model, dataclasses.replace(record, file=path.name))
     else:
-        module = source.module if isinstance(source, Disposable) else source
-        root = _capture(module, example_inputs, dict(example_kwargs or {}), dynamic_shapes, allow_partial)
-        model = _convert(root, None, options, is_live=module is source)
+        module, adapters = split_off_adapters(source.module if isinstance(source, Disposable) else source)
+        taken = example.map(functools.partial(in_dtype_of, module))
+        root = _capture(module, taken.args, taken.kwargs, dynamic_shapes, allow_partial)
+        model = _convert(root, None, options, is_live=not isinstance(source, Disposable))
+        stored = example_of_recording(module)
+        declare_int32_inputs(model, stored)
+        example = example if any(example.tensors()) else stored
 
+    may_round = may_round_float64(dtype, param_dtype)
     param_dtype = settle_dtypes(model, dtype, param_dtype, is_saved)
     place(model, sharding, param_dtype, empties_source=isinstance(source, Disposable))
+    if not isinstance(source, str | os.PathLike):
+        finish_conversion(model, adapters, rngs)
     given: dict[str, Any] = {"dtype": dtype, "precision": precision}
     attributes = {name: value for name, value in given.items() if value is not None}
     model.set_attributes(deterministic=True, use_running_average=True, **attributes, raise_if_not_found=False)
+    check_example(model, example, may_round, runs_model=not isinstance(source, Disposable))
     if implementation is not None:
         set_implementation(model, implementation)
     if remat:
@@ -180,7 +198,8 @@ def _open_saved(manifest: Path, options: _Conversion) -> Model:
     return model
 
 
-def _read(path: Path, allow_partial: bool) -> Unit:
+def _read(path: Path, allow_partial: bool) -> tuple[Unit, Example]:
+    """The program in a file, and the inputs that it was recorded with, if the file has them."""
     with blaming(path):
         paddle_files = paddle_model.find_model(path)
         is_archive = not paddle_files and path.is_file() and container_of(path) == "zip"
@@ -188,13 +207,14 @@ def _read(path: Path, allow_partial: bool) -> Unit:
         with blaming(paddle_files.program):
             paddle_program = paddle_model.read_program(paddle_files)
         with converting(paddle_files.program):
-            return paddle.convert(paddle_program, allow_partial=allow_partial)
+            return paddle.convert(paddle_program, allow_partial=allow_partial), Example()
     if is_archive:
         with blaming(path), open_archive(path) as archive:
             torch_program = archives.read(archive)
+            example = Example(*stored_example(TorchArchive(archive)), is_from_file=True)
         if torch_program:
             with converting(path):
-                return archives.translate(torch_program)
+                return archives.translate(torch_program), example
 
     refuse_pretrained(path)
     format = read_checkpoint(path).format

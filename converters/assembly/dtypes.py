@@ -1,5 +1,8 @@
 """The dtypes that a model stores its weights in. Their origins keep the source's."""
 
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +12,8 @@ from flax.typing import Dtype
 from converters.assembly.widening import widen
 from converters.errors import ConversionError, InputError, printable
 from converters.interface import GraphModule, source_of
+from converters.ops.dtypes import has_64_bits
+from converters.provenance import TensorSpec
 from converters.runtime.variables import origin_of
 from converters.trees import walk
 
@@ -27,13 +32,8 @@ def settle_dtypes(model: GraphModule, dtype: Dtype | None, param_dtype: Dtype | 
     """
     weights = {path[:-1]: node.dtype.name for path, node in walk(model) if isinstance(node, nnx.Param)}
     source = source_of(model)
-    inputs = {spec.name: spec.dtype for spec in source.inputs} if source and not is_saved else {}
-    for name, found in weights.items():
-        if found == "float64":
-            require_float64(f"The weight `{name}`", dtype, param_dtype)
-    for name, found in inputs.items():
-        if found in ("float64", "complex128"):
-            require_float64(f"The input `{name}`", dtype, param_dtype)
+    if not (has_64_bits() or may_round_float64(dtype, param_dtype)):
+        _check_float64(weights, source.inputs if source and not is_saved else ())
 
     narrow = HALF_PRECISION.intersection(weights.values())
     if narrow and param_dtype is None and not is_saved:
@@ -51,17 +51,21 @@ def may_round_float64(dtype: Dtype | None, param_dtype: Dtype | None) -> bool:
     return any(given is not None and jnp.dtype(given).itemsize < 8 for given in (dtype, param_dtype))
 
 
-def has_64_bits() -> bool:
-    return jax.dtypes.canonicalize_dtype(np.float64) == np.float64
+def refuse_float64(what: str) -> NoReturn:
+    raise ConversionError(
+        printable(f"{what} has the precision of float64, which JAX would round to float32. ")
+        + 'To keep it, set `jax.config.update("jax_enable_x64", True)` first. To accept the rounding, pass '
+        "`dtype=jnp.float32`."
+    )
 
 
-def require_float64(what: str, dtype: Dtype | None, param_dtype: Dtype | None) -> None:
-    if not (has_64_bits() or may_round_float64(dtype, param_dtype)):
-        raise ConversionError(
-            printable(f"{what} has the precision of float64, which JAX would round to float32. ")
-            + 'To keep it, set `jax.config.update("jax_enable_x64", True)` first. To accept the rounding, pass '
-            "`dtype=jnp.float32`."
-        )
+def _check_float64(weights: Mapping[str, str], inputs: Sequence[TensorSpec]) -> None:
+    for name, dtype in weights.items():
+        if dtype == "float64":
+            refuse_float64(f"The weight `{name}`")
+    for spec in inputs:
+        if spec.dtype in ("float64", "complex128"):
+            refuse_float64(f"The input `{spec.name}`")
 
 
 def stored_dtype(variable: nnx.Variable, source_dtype: Dtype, param_dtype: Dtype | None) -> np.dtype:

@@ -17,6 +17,21 @@ CODES = {
 }  # fmt: skip
 
 
+class IntegerOverflow(ConversionError):
+    """An integer needs the 64 bits that the source has for it."""
+
+    def __init__(self, what: str, dtype: Any) -> None:
+        super().__init__(
+            f'{what}, which does not fit in {dtype}. Set `jax.config.update("jax_enable_x64", True)` first. That '
+            "leaves the weights as they are, and `dtype=jnp.float32` keeps the floating-point inputs in 32 bits."
+        )
+
+
+def has_64_bits() -> bool:
+    """Whether `jax_enable_x64` is set."""
+    return jax.dtypes.canonicalize_dtype(np.int64) == np.int64
+
+
 def to_dtype(code: DtypeCode | None, default: Any = None) -> Any:
     """The dtype that JAX computes in for `code`: 32 bits for 64, unless `jax_enable_x64` is set."""
     if code is None:
@@ -31,8 +46,5 @@ def narrow(array: np.ndarray, what: str) -> np.ndarray:
     with np.errstate(over="ignore"):
         narrowed = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
     if array.dtype.kind in "iu" and narrowed.dtype != array.dtype and (lost := array[narrowed != array]).size:
-        raise ConversionError(
-            f"{what} holds the {array.dtype} value {lost[0]}, which does not fit in {narrowed.dtype}. "
-            'Set `jax.config.update("jax_enable_x64", True)` first.'
-        )
+        raise IntegerOverflow(f"{what} holds the {array.dtype} value {lost[0]}", narrowed.dtype)
     return narrowed

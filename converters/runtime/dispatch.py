@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,15 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from converters.errors import ConversionError, ConversionWarning
+from converters.errors import ConversionError
 from converters.ops.arguments import is_symbolic
 from converters.ops.dtypes import narrow
 from converters.ops.python import ARITHMETIC, PYTHON
 from converters.ops.registry import OPERATORS, Operator, Updates, pure_form
 from converters.ops.strides import STRIDE_QUERIES, storage_offset
 from converters.ops.tensors import QUERIES
-from converters.runtime import bands, scores
+from converters.runtime import bands, scores, wide_integers
 from converters.runtime.handles import Deferred, Handle, handles, unwrap, wrap
+from converters.runtime.magnitudes import dtype_of, noted
 from converters.runtime.masking import structured_argument
 from converters.runtime.meshes import at_trace_time
 from converters.runtime.packing import PACKING
@@ -41,7 +41,7 @@ def is_supported(op: str) -> bool:
 def apply(
     op: str, args: tuple, kwargs: dict[str, Any], rng: Any, with_gradients: bool = True, place: Callable[[], str] = str
 ) -> Any:
-    """`place` names the layer, for a warning."""
+    """`place` names the layer, for an error."""
     if op in PACKING:
         return PACKING[op](*args, **kwargs)
     name = pure_form(op)
@@ -58,17 +58,21 @@ def apply(
         args, kwargs = _on_the_owner(name, operator, args, kwargs, in_place=name != op)
     destination = args[0] if name != op else kwargs.pop("out", None)
     if operator.view:
-        return _view(name, operator, args, kwargs, in_place=name != op)
+        return noted(_view(name, operator, args, kwargs, in_place=name != op), name, operator, args, kwargs)
     if "rng" in operator.signature.parameters:
         kwargs["rng"] = rng
     if name == "scaled_dot_product_attention":
         args, kwargs = _for_the_kernel(operator, args, kwargs)
     starts_attention = kwargs.pop(scores.MARK, False)
+    args, kwargs = wide_integers.prepared(name, operator, args, kwargs)
     result = _size_arithmetic(name, args, kwargs)
+    if result is None:
+        result = wide_integers.compute(name, operator, args, kwargs, place)
     if result is None and with_gradients:
         result = _deferred(name, operator, args, kwargs, starts_attention)
     if result is None:
-        result = _compute(name, operator, args, kwargs, place)
+        result = _compute(name, operator, args, kwargs)
+    result = noted(result, name, operator, args, kwargs)
     if destination is None:
         return result if with_gradients or (args and result is args[0]) else without_gradients(result)
     if result is not destination:
@@ -110,7 +114,7 @@ def _deferred(name: str, operator: Operator, args: tuple, kwargs: dict[str, Any]
     """The result, if it is part of attention or of a mask. It is then computed only if something else reads it."""
 
     def compute(args: tuple, kwargs: dict[str, Any]) -> Handle:
-        return _compute(name, operator, args, dict(kwargs), str)
+        return _compute(name, operator, args, dict(kwargs))
 
     found = scores.start(name, args, kwargs) if starts_attention else scores.follow(name, args, kwargs)
     found = found or bands.follow(name, operator, args, kwargs, compute)
@@ -124,6 +128,8 @@ def _deferred(name: str, operator: Operator, args: tuple, kwargs: dict[str, Any]
 
 def without_gradients(value: Any) -> Any:
     def stop(handle: Handle) -> Handle:
+        if dtype_of(handle).kind == "i":  # it has no gradient, and may be wide
+            return handle
         array = handle.stored()
         return Handle(jax.lax.stop_gradient(array), handle.channels_last) if isinstance(array, jax.Array) else handle
 
@@ -143,7 +149,7 @@ def _view(name: str, operator: Operator, args: tuple, kwargs: dict[str, Any], in
     if found := scores.follow_view(name, base, take) or bands.follow_view(name, base, take):
         as_it_is = base.snapshot()
         return base.view(name, take, Deferred(*found, lambda: take(as_it_is.read()), [as_it_is]))
-    views = take(base.read())
+    views = wide_integers.views_of(base, take) if wide_integers.is_wide(base) else take(base.read())
     if isinstance(views, list):
         return [base.view(name, functools.partial(take, index=index), view) for index, view in enumerate(views)]
     return base.view(name, take, views)
@@ -163,7 +169,7 @@ def _size_arithmetic(name: str, args: tuple, kwargs: dict[str, Any]) -> Handle |
     return Handle(np.array(ARITHMETIC[name](*(x.item() for x in operands), **kwargs)))
 
 
-def _compute(name: str, operator: Operator, args: tuple, kwargs: dict[str, Any], place: Callable[[], str]) -> Any:
+def _compute(name: str, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
     inputs = list(handles((args, kwargs)))
     takes_layout = "channels_last" in operator.signature.parameters
 
@@ -193,8 +199,6 @@ def _compute(name: str, operator: Operator, args: tuple, kwargs: dict[str, Any],
         for parameter, array in result.arguments.items():
             given[parameter].write(Handle(array))
         result = result.result
-    if operator.can_overflow and result.dtype == jnp.int32:
-        _check_product(arrays, place)
     if operator.passes_through and result is arrays[0]:
         return args[0]
 
@@ -215,19 +219,6 @@ def _is_reordered(operator: Operator, movable: list[Handle], inputs: list[Handle
 
 def is_large_factor(factor: Any) -> bool:
     return np.abs(factor).max(initial=0) >= _LARGE_FACTOR
-
-
-def _check_product(factors: tuple, place: Callable[[], str]) -> None:
-    """The source's integers have 64 bits, and a hash of ids needs them."""
-    known = [
-        np.asarray(factor, np.int64)
-        for factor in factors
-        if not (isinstance(factor, jax.core.Tracer) or is_symbolic(factor))
-    ]
-    if len(known) == len(factors):
-        narrow(np.asarray(functools.reduce(np.multiply, known)), "An integer product")
-    elif any(map(is_large_factor, known)):
-        warnings.warn(f"{place()}: {MAY_OVERFLOW}", ConversionWarning, stacklevel=1)
 
 
 def _concretely(run: Callable[[], Any], result: Any) -> Any:

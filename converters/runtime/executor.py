@@ -15,12 +15,13 @@ from converters.adapters.merging import weight_at
 from converters.errors import ConversionError, InputError, UnknownSize, printable
 from converters.graph.nodes import Argument, Callee, Graph, Items, Literal, Node, Ref, Target, Training, reads, stem
 from converters.interface import GraphModule, back_end_of, graphs_of, host_stream_of, signature_of, source_of
-from converters.runtime import dispatch, scores
+from converters.runtime import dispatch, scores, wide_integers
 from converters.runtime.control import operators
 from converters.runtime.control.branches import run_branch
 from converters.runtime.control.loops import run_loop
 from converters.runtime.gradients import with_backward
 from converters.runtime.handles import Handle, wrap
+from converters.runtime.magnitudes import mark_int32
 from converters.runtime.masking import structured_argument
 from converters.runtime.meshes import call_on_auto_axes
 from converters.runtime.remat import REMAT, run_remat, with_remat_nodes
@@ -62,7 +63,9 @@ def _run(method: str, module: GraphModule, inputs: tuple[tuple, dict[str, Any]])
     source = source_of(module)
     run = Run(module, file=source.file if source else "")
     args, kwargs = wrap(to_inputs(inputs, module.dtype))
-    output = to_arrays(Frame(run, module).call(method, *args, **kwargs))
+    if source and method == "forward":
+        mark_int32(source.inputs, dict(zip(graphs_of(module)[method].inputs, args, strict=False)) | kwargs)
+    output = to_arrays(wide_integers.as_outputs(Frame(run, module).call(method, *args, **kwargs)))
     run.close()
     return output
 
@@ -196,6 +199,8 @@ class Frame:
                 return through_watcher(module, functools.partial(frame.call, callee.method))(*args, **kwargs)
             if isinstance(module, nnx.Dropout) and module.deterministic:
                 return args[0]  # the same tensor, as in PyTorch: a later write reaches both names
+            if isinstance(module, nnx.Embed):
+                args = wide_integers.as_indices(args)
             if isinstance(module, Stochastic) and module.dropout_rate and module.rngs is None:
                 kwargs["rngs"] = {"dropout": self._stream()}
             if scores.are_weights(args[0] if args else None) and (draw := dropout_of(module)):

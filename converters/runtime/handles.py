@@ -67,6 +67,9 @@ class Handle:
         """The source may have held it in another order than row by row."""
         self.on_write: Callable[[Any], None] | None = None
         """Set for a weight. Layers read their Variables themselves, so a write must reach those at once."""
+        self.is_int32 = False
+        """The source has int32 for it too. Any other int32 stands for the source's int64."""
+        self._magnitude: tuple[Any, float] | None = None
         self._base: Handle | None = None
         self._put: Callable[[Any, Any], Any] | None = None
         self._twins: tuple[Handle, ...] = ()
@@ -120,6 +123,15 @@ class Handle:
     def structure(self) -> Any:
         """That of a `Deferred`, until the tensor is written to."""
         return getattr(self._current(), "structure", None) if isinstance(self._array, Deferred) else None
+
+    @property
+    def magnitude(self) -> float | None:
+        """How far from zero its elements may be, if that has been noted since it was last written to."""
+        return self._magnitude[1] if self._magnitude and self._magnitude[0] is self._current() else None
+
+    @magnitude.setter
+    def magnitude(self, value: float) -> None:
+        self._magnitude = self._current(), value
 
     def snapshot(self) -> "Handle":
         """What it holds now, for a `Deferred` that may read it after it has been written to."""

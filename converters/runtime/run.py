@@ -18,7 +18,7 @@ from converters.layouts.slots import SAME, Layout
 from converters.ops.dtypes import narrow
 from converters.runtime.control.numbers import as_traced
 from converters.runtime.handles import Handle, unwrap, wrap
-from converters.runtime.variables import Static
+from converters.runtime.variables import Static, origin_of
 from converters.trees import nested_map
 from fusedops.ragged import Ragged
 
@@ -71,6 +71,8 @@ class Run:
                 value = value.astype(dtype)
             plain = nested_map(lambda leaf: leaf.value if isinstance(leaf, Static) else leaf, value)
             self.opened[id(variable)] = variable, wrap(plain), plain
+            if (origin := origin_of(variable)) and origin.dtype == "int32" and hasattr(plain, "dtype"):
+                self.opened[id(variable)][1].is_int32 = True
             if isinstance(variable, nnx.Param):
                 self.opened[id(variable)][1].on_write = functools.partial(write_weight, [variable], SAME, 0)
         return self.opened[id(variable)][1]

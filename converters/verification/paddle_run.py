@@ -14,6 +14,7 @@ from flax import nnx
 
 from converters.arrays import to_numpy
 from converters.errors import ConversionError, printable
+from converters.examples import in_dtype_of
 from converters.formats import paddle_desc, paddle_model, paddle_pir, paddle_tensors
 from converters.formats.paddle_program import Program
 from converters.frontends.observing import CAPTURE_LOCK, noting_host_draws
@@ -28,17 +29,15 @@ from fusedops.ragged import Ragged
 
 
 def _to_paddle(value: Any) -> Any:
-    if not hasattr(value, "shape"):
-        return value
-    array = to_numpy(value)
-    return paddle.to_tensor(array.astype(np.float32) if array.dtype == np.float64 else array)
+    return paddle.to_tensor(to_numpy(value)) if hasattr(value, "shape") else value
 
 
 def run_layer(source: Any, inputs: tuple, keywords: tuple[str, ...], train: bool) -> Results:
     def record(path: str, layer: Any, args: Any, returned: Any) -> None:
         results.add_call(path, returned)
 
-    layer, results, given = copy.deepcopy(source), Results("paddle"), nested_map(_to_paddle, list(inputs))
+    layer, results = copy.deepcopy(source), Results("paddle")
+    given = nested_map(lambda x: _to_paddle(in_dtype_of(layer, x)), list(inputs))
     layer.train() if train else layer.eval()
     for path, inner in layer.named_sublayers():
         inner.register_forward_post_hook(functools.partial(record, path))
@@ -61,7 +60,11 @@ def run_layer(source: Any, inputs: tuple, keywords: tuple[str, ...], train: bool
         results.state = {name: to_numpy(tensor) for name, tensor in layer.state_dict().items() if tensor.stop_gradient}
     results.outputs = list(map(to_numpy, outputs))
     reals = (paddle.as_real(y) if y.is_complex() else y for y in outputs)
-    terms = [(y * _to_paddle(cotangent(i, y.shape))).sum() for i, y in enumerate(reals) if not y.stop_gradient]
+    terms = [
+        (y * _to_paddle(cotangent(i, y.shape)).astype(y.dtype)).sum()
+        for i, y in enumerate(reals)
+        if not y.stop_gradient
+    ]
     if terms:
         paddle.add_n(terms).backward()
         # A weight that no gradient reaches must get none here either.

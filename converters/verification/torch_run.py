@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import inspect
 import itertools
 import re
@@ -18,6 +17,7 @@ from torch.utils import _pytree as pytree
 
 from converters.arrays import to_numpy
 from converters.errors import ConversionError, printable
+from converters.examples import in_dtype_of
 from converters.formats import read_checkpoint
 from converters.frontends.observing import CAPTURE_LOCK
 from converters.frontends.torch.live.exporting import copy_of, without_drawing
@@ -60,7 +60,7 @@ def _run_copy(source: Any, inputs: tuple, keywords: tuple[str, ...], train: bool
         module = copy_of(source)
         module.train(train)
         runner = _run_script if isinstance(source, torch.jit.ScriptModule) else _run_eager
-    given = pytree.tree_map(functools.partial(to_torch, device=device_of(module)), list(inputs))
+    given = pytree.tree_map(lambda x: to_torch(in_dtype_of(module, x), device_of(module)), list(inputs))
     if train:  # a GPU draws inside its fused kernels, where that cannot be seen
         module, given = module.cpu(), pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, given)
     leaves = {f"input {index}": given[index] for index in varying}

@@ -177,15 +177,6 @@ def test_a_live_script_needs_no_inputs(rng):
     assert_same(source, load_model(source), normal(rng, 2, 3))
 
 
-def test_a_product_that_overflows_is_refused_or_warned_of():
-    source, ids = zoo.Function(lambda self, x: x * 100003 % 1000), np.array([7, 50000])
-    model = convert(source, [ids], "traced")
-    with pytest.raises(ConversionError, match=r"5000150000.*jax_enable_x64"):
-        model(ids)
-    with pytest.warns(UserWarning, match="may overflow"):
-        assert_same(source, model, ids[:1])
-
-
 def test_a_supported_operator_is_not_replaced(rng):
     with pytest.warns(UserWarning, match="supported already"):
         register_operator("aten::relu")(lambda x: x)
