@@ -55,9 +55,9 @@ def check_constant(label: str, given: Any, expected: Any) -> None:
         raise _refuse(f"`{label}` fixed at {expected!r}, but got {given}", advice)
 
 
-def check_guard(holds: bool, condition: str) -> None:
+def check_guard(holds: bool, condition: str, advice: str = _ADVICE) -> None:
     if not holds:
-        raise _refuse(f"inputs that satisfy `{condition}`, and these do not")
+        raise _refuse(f"inputs that satisfy `{condition}`, and these do not", advice)
 
 
 def check_rank(label: str, tensor: Any, rank: int) -> None:
