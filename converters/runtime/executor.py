@@ -24,6 +24,7 @@ from converters.runtime.handles import Handle, wrap
 from converters.runtime.magnitudes import mark_int32
 from converters.runtime.masking import structured_argument
 from converters.runtime.meshes import call_on_auto_axes
+from converters.runtime.padding import call_and_check_padding
 from converters.runtime.remat import REMAT, run_remat, with_remat_nodes
 from converters.runtime.run import Run, to_arrays, to_inputs, write_weight
 from converters.runtime.signature import as_the_source_binds, by_source_names, without_idle_options
@@ -56,7 +57,8 @@ def run_method(module: GraphModule, method: str, args: tuple, kwargs: dict[str, 
         kwargs = without_idle_options(source.pretrained, graphs_of(module)[method].inputs, kwargs)
     if kwargs and method == "forward" and (signature := signature_of(module)):
         args, kwargs = by_source_names(signature, graphs_of(module)[method], args, kwargs)
-    return call_on_auto_axes(functools.partial(_run, method), module, (args, kwargs))
+    run = functools.partial(call_and_check_padding, functools.partial(_run, method))
+    return call_on_auto_axes(run, module, (args, kwargs))
 
 
 def _run(method: str, module: GraphModule, inputs: tuple[tuple, dict[str, Any]]) -> Any:

@@ -2,7 +2,7 @@
 
 A packed tensor has one row for each real step, so its shape depends on the lengths and is not known under `jit`. The
 usual chain of packing, a recurrent layer and padding never needs those rows. They are gathered only if other code reads
-them, which works outside `jit`.
+them, which works outside `jit`. `padding/` checks that the steps which `jit` cannot trim do no harm.
 """
 
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Int, Shaped
 
 from converters.ops.arguments import concrete
 from converters.runtime.handles import Handle
+from converters.runtime.padding import trials
 from fusedops.checks import check_lengths
 
 
@@ -62,10 +63,13 @@ def _pack(x: Handle, lengths: Handle, batch_first: bool) -> tuple[PackedRows, Ba
     padded, counts = jnp.asarray(x.read()), lengths.read()
     padded = padded.swapaxes(0, 1) if batch_first else padded
     check_lengths(counts, len(padded))
-    if not isinstance(counts, jax.core.Tracer):
+    if isinstance(counts, jax.core.Tracer):
+        padded, longest = trials.pack(padded, counts)
+    else:
         counts = np.asarray(counts)
-        padded = padded[: counts.max()]
-    return PackedRows(padded, counts), BatchSizes(counts, len(padded))
+        longest = int(counts.max())
+        padded = padded[:longest]
+    return PackedRows(padded, counts), BatchSizes(counts, longest)
 
 
 def _unpack(data: Handle, batch_sizes: Handle) -> tuple[Handle, Handle]:
@@ -83,8 +87,10 @@ def _pad(
 ) -> tuple[Handle, Handle]:
     padded, lengths = (handle.read() for handle in _unpack(data, batch_sizes))
     steps = max(total_length, len(padded))
-    if total_length and isinstance(lengths, jax.core.Tracer):
-        steps = total_length  # it may be less than the padded length, as long as it covers the real steps
+    if isinstance(lengths, jax.core.Tracer):
+        steps = total_length or batch_sizes.shape[0]  # less than the padded length is fine if it covers the real steps
+        if (stand_in := trials.pad(padded, steps, padding_value)) is not None:
+            return Handle(stand_in.swapaxes(0, 1) if batch_first else stand_in), Handle(lengths)
     padded = jnp.pad(padded[:steps], [(0, max(steps - len(padded), 0))] + [(0, 0)] * (padded.ndim - 1))
     is_real = jnp.expand_dims(_is_real(lengths, steps), range(2, padded.ndim))
     padded = jnp.where(is_real, padded, jnp.asarray(padding_value, padded.dtype))

@@ -15,6 +15,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Integer, PRNGKeyArray, Shaped, UInt32
 
+from fusedops.kernels.boundaries import boundary
+
 
 def _scramble(bits: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
     """A bijection in which each bit of the input flips each bit of the result half of the time (MurmurHash3's last)."""
@@ -57,6 +59,7 @@ class Dropout:
     draw: Integer[ArrayLike, ""] = 0
     """Each number gives another mask for the same key. `jax.random.fold_in` would compile a loop for every dropout."""
 
+    @boundary
     @functools.partial(jax.jit, static_argnums=1)
     def mask(self, shape: tuple[int, ...]) -> DropoutMask:
         *leading, columns = shape
