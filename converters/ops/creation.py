@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from converters.ops.arguments import concrete, is_symbolic
 from converters.ops.dtypes import DtypeCode, to_dtype
+from converters.ops.indexing import in_range, spoiled_unless
 from converters.ops.promotion import FLOAT, cast, integer, result_type
 from converters.ops.registry import operator
 
@@ -141,7 +142,13 @@ def hann_window(window_length: int, periodic: bool = True, *, dtype: DtypeCode |
 def one_hot(x: Array, num_classes: int = -1) -> Array:
     if num_classes == -1:
         num_classes = int(concrete(x, "one_hot without num_classes").max()) + 1
-    return jax.nn.one_hot(x, num_classes, dtype=integer())
+    marks = jax.nn.one_hot(x, num_classes, dtype=integer())
+    if not isinstance(x, jax.core.Tracer):
+        return spoiled_unless(in_range(np.asarray(x), num_classes), marks)
+    # One element for each wrong label is spoiled. A whole row could add up to zero, by overflow.
+    is_wrong = ((x < 0) | (cast(x, integer()) >= num_classes))[..., None]
+    is_first = jax.lax.broadcasted_iota(int, marks.shape, marks.ndim - 1) == 0
+    return jnp.where(is_wrong & is_first, jnp.iinfo(marks.dtype).min, marks)
 
 
 @operator()

@@ -1,8 +1,10 @@
 """Reading and writing at indices.
 
-Compiled code cannot raise as PyTorch does, so reading out of range gives NaN, and writing there does nothing.
+Compiled code cannot raise as PyTorch does, so reading out of range gives NaN, and writing there turns the whole result
+into NaN. Integers have no NaN, and get their lowest value instead.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +15,8 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from converters.ops.arguments import along, choose, concrete, fitted_slice, scalar_as_vector
+from converters.errors import InputError
+from converters.ops.arguments import along, choose, concrete, fitted_slice, is_symbolic, scalar_as_vector
 from converters.ops.promotion import align, cast, integer, is_inexact, result_type
 from converters.ops.registry import operator
 from converters.ops.tangents import with_gradient_of
@@ -24,6 +27,35 @@ Key = tuple[Any, ...]
 def read(x: Array, key: Key) -> Array:
     """Only subscripts count negative indices from the end. To other operators they are out of range."""
     return cast(x).at[key].get(mode="fill", wrap_negative_indices=False)
+
+
+def in_range(index: Array | np.ndarray, size: int, *, wraps: bool = False) -> ArrayLike:
+    """Whether all of `index` lies on an axis of that size. If it `wraps`, negative indices count from the end."""
+    is_known = isinstance(index, np.ndarray) and not is_symbolic(size)
+    index = index.astype(np.int64) if is_known else cast(index, integer())
+    return ((index >= (-size if wraps else 0)) & (index < size)).all()
+
+
+def spoiled_unless(is_valid: ArrayLike, y: Array) -> Array:
+    """`y`, or what stands for the source's error if an index was out of range."""
+    if not isinstance(is_valid, jax.core.Tracer):
+        if is_valid:
+            return y
+        if not is_inexact(y.dtype):
+            raise InputError("An index is out of range.")
+    if y.dtype == bool:
+        return y
+    return jnp.where(is_valid, y, np.array(np.nan if is_inexact(y.dtype) else jnp.iinfo(y.dtype).min, y.dtype))
+
+
+def _writes_along_an_axis(function: Callable[..., Array]) -> Callable[..., Array]:
+    """For an operator that takes `x`, `dim` and `index`, and drops what it would write out of range."""
+
+    @functools.wraps(function)
+    def checked(x: Array, dim: int, index: Array, *args: Any, **kwargs: Any) -> Array:
+        return spoiled_unless(in_range(index, x.shape[dim]), function(x, dim, index, *args, **kwargs))
+
+    return scalar_as_vector(checked)
 
 
 def _overwrite(x: Array, key: Key, values: ArrayLike, *, wrap_negative_indices: bool = False) -> Array:
@@ -73,7 +105,7 @@ def gather(x: Array, dim: int, index: Array, *, sparse_grad: bool = False) -> Ar
     if not x.ndim or not index.ndim:
         return gather(x.reshape(-1), 0, index.reshape(-1)).reshape(index.shape)
     corner = [slice(None) if axis == dim % x.ndim else slice(length) for axis, length in enumerate(index.shape)]
-    return jnp.take_along_axis(x[tuple(corner)], jnp.where(index < 0, x.shape[dim], cast(index)), dim, mode="fill")
+    return jnp.take_along_axis(x[tuple(corner)], cast(index), dim, mode="fill", wrap_negative_indices=False)
 
 
 @operator()
@@ -141,17 +173,24 @@ def index_put(x: Array, indices: Sequence[Array | None], values: ArrayLike, accu
         chosen = lax.broadcast_in_dim(cast(mask, bool), x.shape, range(axis, axis + mask.ndim))
         return jnp.where(chosen, x + values.reshape(()) if accumulate else values.reshape(()), x)
     key = _subscript(indices)
-    return x.at[key].add(values) if accumulate else _overwrite(x, key, values, wrap_negative_indices=True)
+    y = x.at[key].add(values) if accumulate else _overwrite(x, key, values, wrap_negative_indices=True)
+
+    axis = 0
+    for index in indices:
+        if index is not None and not _is_mask(index):
+            y = spoiled_unless(in_range(index, x.shape[axis], wraps=True), y)
+        axis += index.ndim if index is not None and _is_mask(index) else 1
+    return y
 
 
 @operator()
-@scalar_as_vector
+@_writes_along_an_axis
 def index_add(x: Array, dim: int, index: Array, source: Array, *, alpha: float = 1) -> Array:
     return cast(x).at[_on_axis(x, dim, cast(index).ravel())].add(alpha * source, wrap_negative_indices=False)
 
 
 @operator()
-@scalar_as_vector
+@_writes_along_an_axis
 def index_copy(x: Array, dim: int, index: Array, source: Array) -> Array:
     return _overwrite(x, _on_axis(x, dim, cast(index).ravel()), source)
 
@@ -160,11 +199,12 @@ def index_copy(x: Array, dim: int, index: Array, source: Array) -> Array:
 @scalar_as_vector
 def index_fill(x: Array, dim: int, index: Array, value: ArrayLike) -> Array:
     x = cast(x)
-    return jnp.where(along(jnp.zeros(x.shape[dim], bool).at[cast(index)].set(True), dim, x), cast(value, x.dtype), x)
+    is_filled = along(jnp.zeros(x.shape[dim], bool).at[cast(index)].set(True), dim, x)
+    return spoiled_unless(in_range(index, x.shape[dim], wraps=True), jnp.where(is_filled, cast(value, x.dtype), x))
 
 
 @operator()
-@scalar_as_vector
+@_writes_along_an_axis
 def scatter(
     x: Array, dim: int, index: Array, src: ArrayLike | None = None, *, value: ArrayLike = 0, reduce: str | None = None
 ) -> Array:
@@ -187,7 +227,7 @@ def scatter_add(x: Array, dim: int, index: Array, src: Array) -> Array:
 
 
 @operator()
-@scalar_as_vector
+@_writes_along_an_axis
 def scatter_reduce(x: Array, dim: int, index: Array, src: Array, reduce: str, *, include_self: bool = True) -> Array:
     if not index.size:
         return cast(x)
@@ -259,3 +299,11 @@ def diagonal_scatter(x: Array, src: Array, offset: int = 0, dim1: int = 0, dim2:
 @operator()
 def put(x: Array, index: Array, source: Array, accumulate: bool = False) -> Array:
     return index_put(jnp.ravel(x), [index.ravel()], source.ravel(), accumulate).reshape(x.shape)
+
+
+@operator("fusedops.check_classes", passes_through=True)
+def check_classes(y: Array, labels: Array, count: int) -> Array:
+    """`y` is computed from `one_hot(labels, count)`. If it has floats, it becomes NaN for a label that is no class."""
+    if count == -1 or not is_inexact(y.dtype):
+        return y
+    return spoiled_unless(in_range(labels, count), y)

@@ -1,4 +1,4 @@
-"""Resizing, one axis at a time. Positions are found in single precision, so that they round as PyTorch's do."""
+"""Resizing, one axis at a time. Positions are found in the precision of the image, so that they round as PyTorch's do."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -17,31 +17,38 @@ from converters.ops.registry import operator
 Resize = Callable[[Array, int, int, float | None], Array]
 """Takes a tensor, an axis, its new length, and the scale factor if one was given."""
 
-
-def _step(length: int, size: int, scale: float | None) -> np.float32:
-    return np.float32(1 / scale) if scale else np.float32(length) / np.float32(size)
-
-
-def _corner_step(length: int, size: int) -> np.float32:
-    return np.float32(length - 1) / np.float32(size - 1) if size > 1 else np.float32(0)
+_SMALL_IMAGE = 128
+"""The sum of an output's sides."""
 
 
-def _nearest(offset: float, x: Array, axis: int, size: int, scale: float | None) -> Array:
+def _precision(x: Array) -> type[np.floating]:
+    return np.float64 if x.dtype == np.float64 else np.float32
+
+
+def _step(real: type[np.floating], length: int, size: int, scale: float | None) -> np.floating:
+    return real(1 / scale) if scale else real(length) / real(size)
+
+
+def _corner_step(real: type[np.floating], length: int, size: int) -> np.floating:
+    return real(length - 1) / real(size - 1) if size > 1 else real(0)
+
+
+def _nearest(offset: float, real: type[np.floating], x: Array, axis: int, size: int, scale: float | None) -> Array:
     length = x.shape[axis]
-    positions = np.minimum(
-        ((np.arange(size, dtype=np.float32) + offset) * _step(length, size, scale)).astype(int), length - 1
-    )
+    centers = (np.arange(size, dtype=real) + offset) * _step(real, length, size, scale)
+    positions = np.minimum(centers.astype(np.float32).astype(int), length - 1)
     if size % length == 0 and np.array_equal(positions, np.arange(size) * length // size):
         return jnp.repeat(x, size // length, axis)  # its gradient is a sum, which is faster than a scatter
     return jnp.take(x, positions, axis, mode="clip")
 
 
-def _centers(length: int, size: int, scale: float | None, align_corners: bool) -> np.ndarray:
+def _centers(x: Array, axis: int, size: int, scale: float | None, align_corners: bool) -> np.ndarray:
     """Where each output lies among the inputs."""
-    outputs = np.arange(size, dtype=np.float32)
+    length, real = x.shape[axis], _precision(x)
+    outputs = np.arange(size, dtype=real)
     if align_corners:
-        return outputs * _corner_step(length, size)
-    return (outputs + 0.5) * _step(length, size, scale) - 0.5
+        return outputs * _corner_step(real, length, size)
+    return (outputs + 0.5) * _step(real, length, size, scale) - 0.5
 
 
 def blend(x: Array, axis: int, first: np.ndarray, weights: Sequence[np.ndarray]) -> Array:
@@ -69,12 +76,12 @@ def cubic_weight(distance: Any, a: float = -0.75) -> Any:
 def _linear(align_corners: bool, x: Array, axis: int, size: int, scale: float | None) -> Array:
     if size == x.shape[axis]:
         return x
-    first, fraction = np.divmod(_centers(x.shape[axis], size, scale, align_corners), 1)
+    first, fraction = np.divmod(_centers(x, axis, size, scale, align_corners), 1)
     return blend(x, axis, first, [1 - fraction, fraction])
 
 
 def _cubic(align_corners: bool, x: Array, axis: int, size: int, scale: float | None) -> Array:
-    below, fraction = np.divmod(_centers(x.shape[axis], size, scale, align_corners), 1)
+    below, fraction = np.divmod(_centers(x, axis, size, scale, align_corners), 1)
     return blend(x, axis, below - 1, [cubic_weight(fraction - tap) for tap in (-1, 0, 1, 2)])
 
 
@@ -85,7 +92,8 @@ def _antialiased(
     length = x.shape[axis]
     if size == length:
         return x
-    step = _corner_step(length, size) if align_corners else _step(length, size, scale)
+    real = _precision(x)
+    step = _corner_step(real, length, size) if align_corners else _step(real, length, size, scale)
     weights = kernel((np.arange(length)[:, None] + 0.5 - step * (np.arange(size) + 0.5)) / np.maximum(step, 1))
     return jnp.moveaxis(
         jnp.tensordot(x, cast(weights / weights.sum(0), x.dtype), (axis, 0), precision="highest"), -1, axis
@@ -149,7 +157,13 @@ def _resize(
 def upsample_nearest(
     offset: float, x: Array, output_size: Sequence[int] | None, *scales: Any, channels_last: bool = False, **named: Any
 ) -> Array:
-    return _resize(functools.partial(_nearest, offset), cast(x), output_size, scales, named, channels_last)
+    x, real = cast(x), _precision(x)
+    if real is np.float64 and x.ndim > 3:  # PyTorch's kernel for small images and volumes always has single precision
+        lengths = [x.shape[axis] for axis in spatial_axes(x, x.ndim - 2, channels_last)]
+        factors: Any = scale_factors(x.ndim - 2, scales, named)
+        sizes = per_axis(output_size, x.ndim - 2) if output_size else np.multiply(lengths, factors).astype(int)
+        real = np.float32 if sum(sizes) <= _SMALL_IMAGE else real
+    return _resize(functools.partial(_nearest, offset, real), x, output_size, scales, named, channels_last)
 
 
 def upsample_smoothly(

@@ -16,6 +16,7 @@ from converters.passes.fluid import recover_fluid
 from converters.passes.layers import recover_layers
 from converters.passes.mmdnn import recover_mmdnn
 from converters.passes.modes import set_norm_modes
+from converters.passes.one_hot import check_one_hot
 from converters.passes.outputs import Taps
 from converters.passes.recurrent import recover_recurrent
 from converters.passes.rounding import round_loose_weights
@@ -50,7 +51,7 @@ def run_passes(root: Unit, *, outputs: str | Sequence[str] | None, fuse: bool, s
     if taps:
         taps.finish()
     for unit in root.units():
-        unit.methods = {name: round_loose_weights(graph) for name, graph in unit.methods.items()}
+        unit.methods = {name: check_one_hot(round_loose_weights(graph)) for name, graph in unit.methods.items()}
     check_support(root)
     if fuse:
         _fuse_other_attention(root)
