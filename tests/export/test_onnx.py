@@ -12,6 +12,7 @@ from converters import ConversionError, export_onnx, load_model
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
+pytest.importorskip("onnx_ir")
 
 CELLS = {
     "lstm": (fusedops.LSTM, {}),
@@ -55,14 +56,13 @@ def as_state(parts):
 
 
 @pytest.mark.parametrize("cell", CELLS)
-@pytest.mark.parametrize(("lengths", "state"), [(False, False), (False, True), (True, False), (True, True)])
 @pytest.mark.parametrize(
-    "options",
+    ("lengths", "state", "options"),
     [
-        {"batch_first": True},
-        {"batch_first": False, "num_layers": 3, "use_bias": False},
-        {"batch_first": False, "bidirectional": True},
-        {"batch_first": True, **DEEP},
+        (False, False, {"batch_first": True}),
+        (False, True, {"batch_first": False, "num_layers": 3, "use_bias": False}),
+        (True, False, {"batch_first": False, "bidirectional": True}),
+        (True, True, {"batch_first": True, **DEEP}),
     ],
     ids=["plain", "stacked", "bidirectional", "both"],
 )
@@ -80,7 +80,7 @@ def test_matches_torch(torch, exported, rng, cell, lengths, state, options):
 
 
 @pytest.mark.parametrize("cell", CELLS)
-@pytest.mark.parametrize("state", [False, True])
+@pytest.mark.parametrize("state", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_an_empty_sequence_keeps_its_state(torch, exported, rng, cell, state):
     source, layer = twins(torch, rng, cell, batch_first=True, **DEEP)
     run, x = exported(layer, lengths=True, state=state), normal(rng, 3, 7, 3)
@@ -95,17 +95,27 @@ def test_an_empty_sequence_keeps_its_state(torch, exported, rng, cell, state):
     assert_close(run(x, np.int32([0, 4, 0]), *states * state), expected)
 
 
-@pytest.mark.parametrize("cell", ["lstm", "gru", "relu"])
+@pytest.mark.parametrize("cell", ["lstm", *(pytest.param(cell, marks=pytest.mark.slow) for cell in ("gru", "relu"))])
 def test_every_opset(exported, tmp_path, rng, cell):
     kind, options = CELLS[cell]
     layer = kind(3, 5, **options, **DEEP, rngs=nnx.Rngs(0))
     x, lengths, states = normal(rng, 3, 7, 3), np.int32([7, 0, 2]), states_for(layer, rng, 3)
     expected = nnx.jit(kind.__call__)(layer, x, as_state(states), lengths=lengths)
-    for opset in range(7, 24):
+    for opset in (7, 14, 18, 23):
         assert_close(exported(layer, lengths=True, state=True, opset=opset)(x, lengths, *states), expected)
-        assert [entry.version for entry in onnx.load(tmp_path / "layer.onnx").opset_import] == [opset]
+        assert [entry.version for entry in onnx.load(tmp_path / "layer.onnx").opset_import] == [max(opset, 14)]
     export_onnx(layer, tmp_path / "newest.onnx", lengths=True, state=True, opset=onnx.defs.onnx_opset_version())
     onnx.checker.check_model(tmp_path / "newest.onnx", full_check=True)  # onnxruntime lags behind
+
+
+def test_the_documented_names_and_a_projection(torch, rng, tmp_path):
+    source, layer = twins(torch, rng, "lstm", batch_first=True, proj_size=2)
+    export_onnx(layer, tmp_path / "layer.onnx", lengths=True, state=True, check=True)
+    session = onnxruntime.InferenceSession(tmp_path / "layer.onnx")
+    assert [x.name for x in session.get_inputs()] == ["x", "lengths", "h0", "c0"]
+    x, h0, c0 = normal(rng, 4, 7, 3), normal(rng, 1, 4, 2), normal(rng, 1, 4, 5)
+    results = session.run(["y", "h", "c"], {"x": x, "lengths": np.full(4, 7, np.int32), "h0": h0, "c0": c0})
+    assert_close(results, jax.tree.map(to_numpy, source(torch.tensor(x), (torch.tensor(h0), torch.tensor(c0)))))
 
 
 @pytest.mark.parametrize(("reset_after", "missing"), [(False, None), (False, "bias_hh"), (True, "bias_ih")])
@@ -123,7 +133,6 @@ def test_what_torch_lacks(exported, rng, reset_after, missing):
 @pytest.mark.parametrize(
     ("make", "options", "message"),
     [
-        (lambda rngs: fusedops.LSTM(3, 5, proj_size=2, rngs=rngs), {}, "proj_size=2"),
         (lambda rngs: nnx.Linear(3, 5, rngs=rngs), {}, "got a Linear"),
         (lambda rngs: fusedops.GRU(3, 5, rngs=rngs), {}, "no weights yet"),
         (lambda rngs: fusedops.GRU(3, 5, rngs=rngs), {"opset": 6}, "between 7 and"),

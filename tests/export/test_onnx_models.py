@@ -13,6 +13,7 @@ import converters
 import fusedops
 from converters import ConversionError, ConversionWarning, export_onnx, load_model
 from converters.trees import follow
+from fusedops.kernels.boundaries import is_exporting
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -207,7 +208,7 @@ def test_sizes_that_a_model_has_written_in_stay_fixed(rng):
 
 
 def test_a_branch_on_a_size_is_warned_of(rng):
-    with pytest.warns(ConversionWarning, match="correct only for sizes with `x_dim1 >= 5`"):
+    with pytest.warns(ConversionWarning, match="takes only sizes with `x_dim1 >= 5`"):
         Exported(Function(lambda x: x.sum(1) if x.shape[1] > 4 else x.max(1)), normal(rng, 2, 6), strict=False)
     with pytest.warns(ConversionWarning, match="Axis 0 of `x` is fixed at 2"):
         file = Exported(Function(lambda x: jnp.stack(list(x))), normal(rng, 2, 6), strict=False)
@@ -293,7 +294,7 @@ def factorize(x):
         (Function(jnp.fft.fft), {}, "cannot be complex"),
         (Function(lambda x: None), {}, "returns no array"),
         (Counter(), {}, r"keeps state.*\['total'\]"),
-        (Function(lambda x: x if x.shape[0] == 2 else -x), {"check": True}, "`output` is off by"),
+        (Function(lambda x: -x if is_exporting() else x), {"check": True}, "`output` is off by"),
         (Function(jnp.tanh), {"max_opset": 13}, "at least 14"),
         (Function(jnp.tanh), {"lengths": True}, "without example inputs"),
         (jnp.tanh, {}, "takes a Flax NNX module"),

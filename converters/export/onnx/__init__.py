@@ -1,4 +1,4 @@
-"""`export_onnx`. The other files need the `onnx` extra, and are imported only when it is called."""
+"""`export_onnx`. Most other files need the `onnx` extra, and are imported only when it is called."""
 
 import importlib.util
 import os
@@ -11,6 +11,7 @@ from flax import nnx
 
 from converters.adapters.merging import with_merged_adapters
 from converters.errors import ConversionError, ConversionWarning
+from converters.export.onnx import recurrent_call
 from converters.layouts import is_abstract
 from converters.processes import write_from_one_device
 from fusedops.recurrent import GRU, LSTM, SimpleRNN
@@ -50,7 +51,7 @@ def export_onnx(
         larger sizes.
       dynamic: whether the file accepts other sizes on each axis that the model lets vary. If False, all sizes are fixed
         at those of the example.
-      opset: the version of ONNX's operator set. A whole model gets at least 14, and a higher version if it needs one.
+      opset: the version of ONNX's operator set. The file gets at least 14, and a higher version if it needs one.
       max_opset: the highest version that your runtime supports. Newer operators, such as `Attention` from version 23,
         are then expressed with older ones.
       signed_weights: whether to store a quantised model's weights as int8 instead of uint8. That is faster on Arm and
@@ -61,7 +62,7 @@ def export_onnx(
         state starts at zero.
 
     Warns:
-      ConversionWarning: if the file supports fewer input sizes than the model does.
+      ConversionWarning: if the file supports fewer input sizes than the model does. It raises an error on the others.
 
     Raises:
       ConversionError: if the model uses something that ONNX cannot express, or the check fails.
@@ -74,24 +75,22 @@ def export_onnx(
       [('inputs', ['inputs_dim0', 3])]
     """
     has_examples = bool(example_inputs or example_kwargs)
-    _require("onnx", *(["onnx_ir"] if has_examples else []), *(["onnxruntime"] if check else []))
-    max_opset = _check_opsets(opset, max_opset, has_examples)
+    _require("onnx", "onnx_ir", *(["onnxruntime"] if check else []))
+    max_opset = _check_opsets(opset, max_opset)
     _check_model(layer, has_examples)
     if has_examples and (lengths or state):
         raise ConversionError("`lengths` and `state` apply without example inputs. Pass examples of them instead.")
 
+    from converters.export.onnx.whole_model import Options, export_model
+
+    if not has_examples:
+        example_kwargs = recurrent_call.example_inputs(layer, lengths=lengths, state=state)  # type: ignore[arg-type]
+        layer = recurrent_call.RecurrentCall(layer)  # type: ignore[arg-type]
+    options = Options(opset=opset, max_opset=max_opset, signed_weights=signed_weights)
     caveats: list[str] = []
 
     def write(layer: Any, examples: tuple[tuple, Mapping[str, Any]]) -> None:
-        if has_examples:
-            from converters.export.onnx.whole_model import Options, export_model
-
-            options = Options(opset=opset, max_opset=max_opset, signed_weights=signed_weights)
-            caveats.extend(export_model(layer, Path(path).resolve(), *examples, options, dynamic=dynamic, check=check))
-        else:
-            from converters.export.onnx.single_layer import export_layer
-
-            export_layer(layer, Path(path).resolve(), lengths=lengths, state=state, opset=opset, check=check)
+        caveats.extend(export_model(layer, Path(path).resolve(), *examples, options, dynamic=dynamic, check=check))
 
     layer = with_merged_adapters(layer)
     write_from_one_device(layer, (example_inputs, example_kwargs or {}), write)
@@ -105,12 +104,12 @@ def _require(*packages: str) -> None:
             raise ModuleNotFoundError(f'`export_onnx` needs {package}: pip install "fusedops[onnx]"', name=package)
 
 
-def _check_opsets(opset: int, max_opset: int | None, is_whole_model: bool) -> int:
+def _check_opsets(opset: int, max_opset: int | None) -> int:
     """Returns the highest opset that the file may have."""
     newest = onnx.defs.onnx_opset_version()
     if opset not in range(OLDEST_OPSET, newest + 1):
         raise ConversionError(f"`opset` must be between {OLDEST_OPSET} and {newest}, but is {opset!r}.")
-    lowest = max(opset, 14) if is_whole_model else opset
+    lowest = max(opset, 14)
     if max_opset is not None and not (isinstance(max_opset, int) and max_opset >= lowest):
         raise ConversionError(f"`max_opset` must be at least {lowest}, but is {max_opset!r}.")
     return min(max_opset or newest, newest)
@@ -126,11 +125,6 @@ def _check_model(layer: Any, has_examples: bool) -> None:
         raise ConversionError(
             f"Only a fusedops.LSTM, GRU or SimpleRNN exports without example inputs, but `export_onnx` got a "
             f"{type(layer).__name__}. Pass what you would call it with, as in `export_onnx(model, path, x)`."
-        )
-    if not has_examples and layer.proj_size:  # type: ignore[attr-defined]
-        raise ConversionError(
-            f"ONNX's LSTM has no projection, and this layer has proj_size={layer.proj_size}. "  # type: ignore[attr-defined]
-            "Pass an example input to export it as a loop."
         )
     if any(isinstance(node, nnx.Param) and is_abstract(node) for _, node in nnx.iter_graph(layer)):
         raise ConversionError("This layer has shapes but no weights yet. Call `load_weights` first.")

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -10,15 +10,14 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from converters.errors import ConversionError, printable
-from converters.export.onnx import fusion, int8
-from converters.export.onnx.builder import Builder, Operand, integers, working_dtype
+from converters.export.onnx import fusion, guards, int8
+from converters.export.onnx.builder import Builder, onnx_type, port_dtype, working_dtype
 from converters.export.onnx.lowering import UNSUPPORTED, lower
 from converters.export.onnx.signature import Port
 from converters.export.onnx.tensors import Tensor, dense
 from converters.export.onnx.tracing import Trace
 
 OLDEST_OPSET = 14
-"""Of a whole model."""
 
 _SINCE = {"LayerNormalization": 17, "Gelu": 20, "Attention": 23, "RMSNormalization": 23}
 _SINCE |= dict.fromkeys(("BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot"), 18)
@@ -37,12 +36,15 @@ class Options(NamedTuple):
 
 def assemble(name: str, trace: Trace, inputs: Sequence[Port], outputs: Sequence[Port], options: Options) -> ir.Model:
     b = Builder(name)
-    results = lower(b, trace.jaxpr, _read_inputs(b, trace, inputs))
+    avals = trace.jaxpr.in_avals
+    values = [b.input(port_dtype(port.dtype), aval.shape, port.name) for port, aval in zip(inputs, avals, strict=True)]
+    guard = guards.read_sizes(b, trace, values)
+    results = lower(b, trace.jaxpr, [_read_input(b, *pair) for pair in zip(values, avals, strict=True)])
     for port, result in zip(outputs, results, strict=True):
-        value = dense(b, result)
-        if port.dtype != working_dtype(result.dtype):
-            value = b.cast(value, port.dtype)
-        b.output(value, port.dtype, result.shape, port.name)
+        value, dtype = dense(b, result), port_dtype(port.dtype)
+        if dtype != working_dtype(result.dtype):
+            value = b.cast(value, dtype)
+        b.output(guards.guarded(b, value, guard), dtype, result.shape, port.name)
 
     model = ir.Model(b.graph, ir_version=onnx.IR_VERSION, producer_name="fusedops")
     model.opset_imports[""] = options.max_opset
@@ -53,20 +55,9 @@ def assemble(name: str, trace: Trace, inputs: Sequence[Port], outputs: Sequence[
     return model
 
 
-def _read_inputs(b: Builder, trace: Trace, ports: Sequence[Port]) -> list[Tensor]:
-    avals = trace.jaxpr.in_avals
-    values = [b.input(port.dtype, aval.shape, port.name) for port, aval in zip(ports, avals, strict=True)]
-    for (index, axis), (name, multiple) in trace.symbols.items():
-        if name not in b.symbols:
-            size = b.op("Gather", b.op("Shape", values[index]), integers(axis))
-            b.symbols[name] = size if multiple == 1 else b.op("Div", size, integers(multiple))
-
-    tensors = []
-    for port, aval, value in zip(ports, avals, values, strict=True):
-        dtype = working_dtype(aval.dtype)
-        working: Operand = value if port.dtype == dtype else b.cast(value, dtype)
-        tensors.append(Tensor.of(working, aval))
-    return tensors
+def _read_input(b: Builder, value: ir.Value, aval: Any) -> Tensor:
+    dtype = working_dtype(aval.dtype)
+    return Tensor.of(value if value.dtype == onnx_type(dtype) else b.cast(value, dtype), aval)
 
 
 def _refuse_unsupported(model: ir.Model) -> None:

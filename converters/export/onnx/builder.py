@@ -28,6 +28,12 @@ def working_dtype(dtype: Any) -> np.dtype:
     return np.dtype(dtype)
 
 
+def port_dtype(dtype: Any) -> np.dtype:
+    """What an input or an output has. NumPy lacks bfloat16 and narrower floats, so runtimes cannot pass those."""
+    is_foreign = jnp.issubdtype(dtype, jnp.floating) and not np.issubdtype(dtype, np.floating)
+    return np.dtype(np.float32 if is_foreign else dtype)
+
+
 def onnx_type(dtype: Any) -> ir.DataType:
     return ir.DataType.from_numpy(np.dtype(dtype))
 
@@ -101,6 +107,11 @@ class Builder:
 
     def scalar_size(self, size: Size) -> Operand:
         return self.op("Squeeze", self._size(size), integers(0)) if is_symbolic(size) else np.array(size, np.int64)
+
+    def formula(self, text: str) -> Operand:
+        """The value of a size that is given as text, as a vector of one."""
+        value = evaluate(text, self.root.symbols, self.root._size_step)
+        return integers(value) if isinstance(value, int) else value
 
     def _size(self, size: Size) -> Operand:
         return evaluate(size, self.root.symbols, self.root._size_step) if is_symbolic(size) else integers(size)

@@ -10,6 +10,7 @@ import jax
 from flax import nnx
 from jax.extend.core import subjaxprs
 
+from converters.export.onnx.comparisons import watching_comparisons
 from converters.export.onnx.replacements import Replacer
 from converters.export.onnx.signature import Call, output_arrays
 from converters.export.onnx.sizes import Shape, evaluate
@@ -56,6 +57,8 @@ class Trace(NamedTuple):
     output_keys: list[str]
     symbols: dict[Axis, Symbol]
     assumptions: tuple[Assumption, ...]
+    compares_sizes: bool = False
+    """Whether the model has compared symbolic sizes, with the answers for sizes above zero."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,14 +105,15 @@ class Tracer:
             axis: multiple * jax.export.symbolic_shape(name, scope=scope)[0]
             for axis, (name, multiple) in symbols.items()
         }
-        with warnings.catch_warnings(action="ignore"):  # the trace of the example has given them
+        # The trace of the example has given the warnings.
+        with warnings.catch_warnings(action="ignore"), watching_comparisons() as comparisons:
             jaxpr, keys = self.trace_shapes(self.shapes(sizes))
         # JAX leaves it to the compiler to check that a reshape keeps a symbolic number of elements.
         for equation in equations(jaxpr.jaxpr):
             before, after = equation.invars[:1], equation.outvars[:1]
             if equation.primitive.name == "reshape" and before[0].aval.size != after[0].aval.size:
                 raise TypeError(f"cannot reshape an array of shape {before[0].aval.shape} to {after[0].aval.shape}.")
-        return Trace(jaxpr, keys, dict(symbols), tuple(assumptions))
+        return Trace(jaxpr, keys, dict(symbols), tuple(assumptions), comparisons.were_made)
 
     def trace(self, symbols: Mapping[Axis, Symbol], assumptions: Sequence[Assumption] = ()) -> Trace:
         """Where the model compares sizes, it takes the way that it takes for the example."""

@@ -1,4 +1,4 @@
-"""The steps of exporting a whole model."""
+"""The steps of exporting a model."""
 
 import functools
 import re
@@ -15,6 +15,7 @@ from flax import nnx
 from converters.errors import ConversionError, InputError, printable
 from converters.export.onnx import checking
 from converters.export.onnx.assembling import Options, assemble
+from converters.export.onnx.builder import port_dtype
 from converters.export.onnx.dynamic import with_dynamic_sizes
 from converters.export.onnx.node import WRITE
 from converters.export.onnx.replacements import Replacer
@@ -65,7 +66,7 @@ def export_model(
         _save(graph, partial)
         is_rounded = check and _rounds(trace, graph.graph)
         for arrays in _trials(tracer, trace) if check else ():
-            inputs = {port.name: x for port, x in zip(call.inputs, arrays, strict=True)}
+            inputs = {port.name: x.astype(port_dtype(x.dtype)) for port, x in zip(call.inputs, arrays, strict=True)}
             checking.compare(partial, inputs, _run(nnx.clone(model), call, arrays), is_rounded)
     return caveats
 

@@ -87,14 +87,9 @@ def _divide(a: Any, b: Any, rounding_mode: str | None = None, truncates_integers
     return _multiply(a, _Ratio(b.denominator, b.numerator))
 
 
-def _are_equal(a: Any, b: Any) -> bool:
-    """JAX answers False where it does not know. An export must find out, as it does for `<`."""
-    try:
-        return bool(a == b or (a >= b and a <= b))
-    except jax.errors.InconclusiveDimensionOperation:
-        raise jax.errors.InconclusiveDimensionOperation(
-            f"Symbolic dimension comparison '{a}' == '{b}' is inconclusive."
-        ) from None
+def are_equal(a: Any, b: Any) -> bool:
+    """An export watches the comparisons that this file makes, and notes what it assumes where JAX cannot decide."""
+    return bool(a == b)
 
 
 def _on_whole_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -127,8 +122,14 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     **_ARITHMETIC,
     "int": _truncate,
     "float": _as_ratio,
-    "eq": _on_whole_numbers(_are_equal),
-    "ne": _on_whole_numbers(lambda a, b: not _are_equal(a, b)),
+    "eq": _on_whole_numbers(are_equal),
+    "ne": _on_whole_numbers(lambda a, b: not are_equal(a, b)),
+    "bool": _on_whole_numbers(lambda a: not are_equal(a, 0)),
+    "__not__": _on_whole_numbers(lambda a: are_equal(a, 0)),
+    "lt": _on_whole_numbers(lambda a, b: a < b),
+    "le": _on_whole_numbers(lambda a, b: a <= b),
+    "gt": _on_whole_numbers(lambda a, b: a > b),
+    "ge": _on_whole_numbers(lambda a, b: a >= b),
     "min": _ARITHMETIC["minimum"],
     "max": _ARITHMETIC["maximum"],
     "__range_length": lambda start, stop, step: jax.core.max_dim(-((start - stop) // step), 0),
@@ -190,6 +191,10 @@ def _on_numbers(op: str, args: tuple, kwargs: dict[str, Any]) -> Any:
         return NotImplemented if dtype.kind == "b" else _tensor(args[0], dtype)
     if op in ("min", "max") and len(args) == 1:
         return functools.reduce(_ON_NUMBERS[op], args[0])
+    if op in ("eq", "ne") and all(isinstance(arg, list | tuple) for arg in args):  # whole shapes
+        return are_equal(*map(list, args)) == (op == "eq")
+    if op == "__contains__" and isinstance(args[0], list | tuple):
+        return any(are_equal(item, args[1]) for item in args[0])
     if any(isinstance(arg, list | tuple | str | dict) or arg is None for arg in args):
         return NotImplemented
     if op in ("sqrt", "log", "pow"):

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -18,8 +19,12 @@ _OPERATORS = {
     **{name: name.title() for name in "abs neg sign floor ceil exp log sqrt erf pow min".split()},  # noqa: SIM905
     **{name: name.title() for name in "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh".split()},  # noqa: SIM905
     **{"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"},
-    "logistic": "Sigmoid",
 }
+
+_ERFC_COEFFICIENTS = (
+    -0.183301955, 0.482511496, -0.266810331, -0.169496214, -0.044306453, 0.069528574, 0.377122774, 0.999846595, -1.265508022
+)  # fmt: skip
+"""From the highest power down. They are a least-squares fit for `x` from 0.5 to 30."""
 
 
 def elementwise(b: Builder, result: Any, write: Callable[..., Operand], operands: Sequence[Tensor]) -> Tensor:
@@ -101,7 +106,7 @@ def remainder(b: Builder, result: Any, x: Tensor, y: Tensor) -> Tensor:
 def round_to_nearest(b: Builder, result: Any, x: Tensor, *, rounding_method: Any) -> Any:
     if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN:
         return _operator("Round", b, result, x)
-    return lower_function(b, lambda x: jnp.sign(x) * jnp.floor(jnp.abs(x) + 0.5), x)
+    return lower_function(b, _round_away_from_zero, x)
 
 
 @rule("integer_pow")
@@ -148,19 +153,46 @@ def all_unchanged(b: Builder, results: Any, *operands: Tensor, **ignored: Any) -
     return operands
 
 
+# onnxruntime's `Where` turns -0.0 into 0.0 in its first choice. So what can be -0.0 is the second choice below.
+
+
+def _sign_bit(x: Any) -> Any:
+    return (x < 0) | (1 / x < 0)
+
+
+def _with_sign_of(x: Any, magnitude: Any) -> Any:
+    return magnitude * jnp.where(_sign_bit(x), -1, 1).astype(x.dtype)
+
+
 def _atan2(y: Any, x: Any) -> Any:
-    angle = jnp.arctan(jnp.where(y == 0, 0, y / x))
-    return jnp.where(x < 0, angle + jnp.where(y < 0, -math.pi, math.pi), angle)
+    height, width = jnp.abs(y), jnp.abs(x)
+    slope = jnp.where(height == width, jnp.sign(height), height / width)  # also for two zeros or two infinities
+    angle = jnp.arctan(slope)
+    return _with_sign_of(y, jnp.where(_sign_bit(x), math.pi - angle, angle))
+
+
+def _round_away_from_zero(x: Any) -> Any:
+    """Adding a half would round too."""
+    whole = jnp.floor(jnp.abs(x))
+    return _with_sign_of(x, jnp.where(jnp.abs(x) - whole >= 0.5, whole + 1, whole))
 
 
 def _log1p(x: Any) -> Any:
     """Dividing by the rounded increment makes up for what `1 + x` loses."""
     y = 1 + x
-    return jnp.where((y == 1) | (y == jnp.inf), x, jnp.log(y) * (x / (y - 1)))
+    return jnp.where((jnp.abs(y - 1) > 0) & (y < jnp.inf), jnp.log(y) * (x / (y - 1)), x)
 
 
 def _expm1(x: Any) -> Any:
-    return jnp.where(jnp.abs(x) < 1e-2, x * (1 + x * (1 / 2 + x / 6)), jnp.exp(x) - 1)
+    return jnp.where(jnp.abs(x) > 1, jnp.exp(x) - 1, jnp.tanh(x / 2) * (jnp.exp(x) + 1))
+
+
+def _erfc(x: Any) -> Any:
+    """`1 - erf(x)` has no digits left in the tail. There it is `t * exp(polynomial(t) - x**2)`."""
+    t = 1 / (1 + jnp.abs(x) / 2)
+    polynomial = functools.reduce(lambda total, coefficient: total * t + coefficient, _ERFC_COEFFICIENTS)
+    tail_start = 4.5 if x.dtype == np.float64 else 0.5
+    return jnp.where(x > tail_start, t * jnp.exp(polynomial - x * x), 1 - lax.erf(x))
 
 
 def _shift_in_zeros(x: Any, bits: Any) -> Any:
@@ -176,11 +208,12 @@ _IN_SIMPLER_TERMS: dict[str, Callable[..., Any]] = {
     "le_to": lambda x, y: (x <= y) | (y != y),
     "square": lambda x: x**2,
     "rsqrt": lambda x: lax.reciprocal(jnp.sqrt(x)),
-    "cbrt": lambda x: jnp.sign(x) * jnp.abs(x) ** (1 / 3),
+    "cbrt": lambda x: _with_sign_of(x, jnp.abs(x) ** (1 / 3)),
     "exp2": lambda x: 2.0**x,
     "expm1": _expm1,
     "log1p": _log1p,
-    "erfc": lambda x: 1 - lax.erf(x),
+    "erfc": _erfc,
+    "logistic": lambda x: lax.reciprocal(1 + jnp.exp(-x)),  # onnxruntime's `Sigmoid` is 0 from -18 down
     "atan2": _atan2,
     "is_finite": lambda x: jnp.abs(x) < jnp.inf,
     "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
@@ -195,7 +228,13 @@ def _two_to_the(bits: Any) -> Any:
 
 
 def _spelled_out(function: Callable[..., Any], b: Builder, result: Any, *operands: Tensor, **ignored: Any) -> Any:
-    return lower_function(b, function, *operands)
+    """In the dtype that the file computes in, so that the function's constants are not rounded to half precision."""
+    wide = [convert(b, _in_working_dtype(x), x) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in operands]
+    return convert(b, result, lower_function(b, function, *wide)[0])
+
+
+def _in_working_dtype(x: Tensor) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, working_dtype(x.dtype))
 
 
 for _primitive, _function in _IN_SIMPLER_TERMS.items():

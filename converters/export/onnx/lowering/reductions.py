@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from converters.export.onnx.builder import Builder, Operand, integers
+from converters.export.onnx.builder import Builder, Operand, integers, working_dtype
 from converters.export.onnx.lowering.interpreter import lower_function, rule
 from converters.export.onnx.sizes import Size
 from converters.export.onnx.tensors import Tensor, dense
@@ -34,6 +34,10 @@ def reduce(op: str, b: Builder, result: Any, x: Tensor, *, axes: Sequence[int], 
     y: Operand = b.op(op, _ordered(b, x, x.layout), integers(*map(x.layout.index, axes)))
     if x.dtype == bool:
         y = b.op("Greater", y, np.array(0, np.int64))
+    elif op in ("ReduceMax", "ReduceMin") and jnp.issubdtype(x.dtype, jnp.floating):
+        # onnxruntime skips a NaN. A sum of magnitudes is NaN only if one of them is.
+        total = b.op("ReduceL1", dense(b, x, x.layout), integers(*map(x.layout.index, axes)))
+        y = b.op("Where", b.op("IsNaN", total), total, y)
     return _reduced(y, result, x, axes)
 
 
@@ -48,7 +52,11 @@ for _name, _op in _REDUCTIONS.items():
 
 
 def _position(op: str, b: Builder, result: Any, x: Tensor, *, axes: Sequence[int], **ignored: Any) -> Tensor:
-    return _reduced(b.op(op, _ordered(b, x, x.layout), axis=x.layout.index(axes[0])), result, x, axes)
+    values = _ordered(b, x, x.layout)
+    if jnp.issubdtype(x.dtype, jnp.floating):  # a NaN wins, where onnxruntime skips it
+        extreme = np.array(np.inf if op == "ArgMax" else -np.inf, working_dtype(x.dtype))
+        values = b.op("Where", b.op("IsNaN", values), extreme, values)
+    return _reduced(b.op(op, values, axis=x.layout.index(axes[0])), result, x, axes)
 
 
 rule("argmax")(functools.partial(_position, "ArgMax"))

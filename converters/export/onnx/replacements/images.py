@@ -45,7 +45,8 @@ def _fixed(window: Shape) -> Shape:
 
     def largest(size: Size) -> Size:
         bounds = (bound for bound in range(1, _LARGEST_WINDOW) if jax.core.min_dim(size, bound) == size)
-        return next(bounds, size) if is_symbolic(size) else size
+        bound = next(bounds, size) if is_symbolic(size) else size
+        return bound if size >= bound else size  # the export notes this comparison, and the file checks it
 
     return tuple(map(largest, window))
 

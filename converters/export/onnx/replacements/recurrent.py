@@ -11,11 +11,13 @@ from jaxtyping import Array, Float
 from converters.export.onnx.builder import Builder, Operand
 from converters.export.onnx.node import write_nodes
 from converters.export.onnx.replacements.registry import check_equal, replaces
-from converters.layouts.onnx import GATES
 from converters.ops.arguments import is_symbolic
 from fusedops.kernels import cells, fluid
 from fusedops.kernels.scan import Live, Sequences, Weights, scan
 from fusedops.kernels.topk import topk_sums
+
+GATES = {"LSTM": (0, 3, 1, 2), "GRU": (1, 0, 2), "RNN": (0,)}
+"""Which of our gates ONNX has in each place: i, o, f, g of our i, f, g, o; and z, r, n of our r, z, n."""
 
 
 class Operator(NamedTuple):
