@@ -1,4 +1,4 @@
-"""Resizing, one axis at a time. Positions are found in the precision of the image, so that they round as PyTorch's do."""
+"""Resizing, one axis at a time. Positions are found in the precision of the image, to round as PyTorch's do."""
 
 import functools
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Under `jit`, `pad_packed_sequence` keeps steps that PyTorch trims. They must change nothing, or the call is refused."""
+"""Under `jit`, `pad_packed_sequence` keeps steps that PyTorch trims. A call that they would change is refused."""
 
 import jax
 import numpy as np

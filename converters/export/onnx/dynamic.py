@@ -129,7 +129,8 @@ class _Search:
             if self._runs_without(count):
                 messages.append(
                     f"The ONNX file takes only sizes with `{assumption}`, as in the example. For others the model "
-                    "takes another branch, and the file raises an error. To use those, export it again with an example of such a size."
+                    "takes another branch, and the file raises an error. "
+                    "To use those, export it again with an example of such a size."
                 )
         return [printable(message.strip()) for message in messages]
 

@@ -1,7 +1,7 @@
 """Makes a file fail on the sizes that its trace does not hold for.
 
-ONNX has no assertion, and runtimes check only the sizes that are fixed. So each condition reads from a table at an index
-that is out of range unless it holds. The node is named after the condition, which the runtime's error then quotes.
+ONNX has no assertion, and runtimes check only the sizes that are fixed. So each condition reads from a table at an
+index that is out of range unless it holds. The node is named after the condition, which the runtime's error quotes.
 """
 
 import functools

@@ -27,7 +27,7 @@ ORDINARY = Interval(-1e3, 1e3)
 
 
 def unknown(dtype: Any) -> Interval:
-    if dtype == bool:
+    if dtype == np.bool_:
         return EITHER
     return ORDINARY if jnp.issubdtype(dtype, jnp.floating) else ANYTHING
 
@@ -121,7 +121,7 @@ def apply(name: str, operands: list[Interval], dtype: Any, params: dict[str, Any
     found = None
     if name in _ON_NUMBERS:
         found = _ON_NUMBERS[name](*operands)
-    elif name in _ON_BOOLEANS and dtype == bool:
+    elif name in _ON_BOOLEANS and dtype == np.bool_:
         found = _ON_BOOLEANS[name](*operands)
     elif name == "div" and jnp.issubdtype(dtype, jnp.floating):
         found = _divide(*operands)
@@ -133,7 +133,7 @@ def apply(name: str, operands: list[Interval], dtype: Any, params: dict[str, Any
 
 
 def _convert(x: Interval, dtype: Any) -> Interval | None:
-    if dtype == bool:
+    if dtype == np.bool_:
         return _not(_equal(x, ZERO))
     if jnp.issubdtype(dtype, jnp.integer):
         fits = jnp.iinfo(dtype).min <= x.low and x.high <= jnp.iinfo(dtype).max

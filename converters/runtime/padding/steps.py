@@ -77,7 +77,7 @@ def constant(long: Any, short: Any) -> Value:
 
 
 def pair_up(long: Any, short: Any, inputs: Sequence[Value], steps: list[Step], layer: str = "") -> list[Value]:
-    """Appends the equations of two jaxprs to `steps`, with those of the functions that they call. Returns the results."""
+    """Appends the equations of two jaxprs to `steps`, with those of the functions they call. Returns the results."""
     constants = list(zip(getattr(long, "consts", ()), getattr(short, "consts", ()), strict=False))
     long, short = getattr(long, "jaxpr", long), getattr(short, "jaxpr", short)
     if _outline(long) != _outline(short):
