@@ -141,7 +141,7 @@ class Pretrained(NamedTuple):
     tied: tuple[tuple[str, str], ...] = ()
     """Each weight that transformers ties to another when it loads them, with that other."""
     shapes: str = "{}"
-    """The shape that the config gives each weight, as JSON. `jit` hashes a string once, and a tuple at each call."""
+    """The shape of each weight at conversion, as JSON. `jit` hashes a string once, and a tuple at each call."""
     name: str = ""
     """The repository that it came from, or the absolute path of the folder. `save_model` leaves a path out."""
     new: tuple[str, ...] = ()
@@ -150,6 +150,8 @@ class Pretrained(NamedTuple):
     """Of its weights when it was converted, as JSON."""
     decoding_step: DecodingStep | None = None
     """If it generates."""
+    config_shapes: str = ""
+    """The shapes that the config gives, if layers of a live module had been replaced so that these differ."""
     fingerprint: str = ""
     """Of the weights in the folder that it came from."""
     layout: str = ""

@@ -9,10 +9,8 @@ from flax import nnx
 from jax.sharding import NamedSharding
 from jaxtyping import Array
 
-from converters.adapters.baseline import remember_baseline
 from converters.adapters.layers import Site, attach
 from converters.adapters.targets import find_targets
-from converters.interface import source_of
 from converters.runtime.variables import origin_of
 from fusedops.checks import check_positive
 
@@ -56,8 +54,6 @@ def add_lora(
     if not 0 < alpha < math.inf:
         raise ValueError(f"`alpha` must be a positive number, but is {alpha}.")
     sites = find_targets(model, targets)
-    if (source := source_of(model)) and source.pretrained and not source.pretrained.checksums:
-        remember_baseline(model)
 
     # One source tensor may have become several of attention's projections. They share `lora_a`, so that together they
     # are one adapter of that tensor, as in PEFT.

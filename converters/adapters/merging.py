@@ -123,7 +123,7 @@ def merge_lora(model: nnx.Module, *, dtype: Dtype | None = None) -> None:
     _merge(model, dtype)
 
 
-def with_merged_adapters(model: Module, *, keep_dtype: bool = False) -> Module:
+def with_merged_adapters(model: Module) -> Module:
     """`model` itself if it has no adapters, and otherwise a merged copy."""
     if not adapters_in(model):
         return model

@@ -23,14 +23,16 @@ _WAY_OUT = "Keep this model with `save_model`, or load `export_weights` into a P
 
 def config_for(model: nnx.Module, shapes: Mapping[str, tuple[int, ...]], pretrained: Pretrained) -> Config:
     """Follows a new number of labels or of tokens. It refuses any other change to the model's structure."""
-    config, expected = json.loads(pretrained.config), json.loads(pretrained.shapes)
-    if any(".base_layer." in name for name in expected):
+    config = json.loads(pretrained.config)
+    expected = json.loads(pretrained.config_shapes or pretrained.shapes)
+    if any(".base_layer." in name for name in shapes):
         raise ConversionError(
             "This model was converted with PEFT's own layers in it, which transformers cannot load. Call PEFT's "
             f"`merge_and_unload` before you convert it. {_WAY_OUT}"
         )
 
-    for setting, axes in json.loads(pretrained.resizable).items():
+    for setting, all_axes in json.loads(pretrained.resizable).items():
+        axes = [(name, axis) for name, axis in all_axes if name in expected]
         sizes = {shapes[name][axis] for name, axis in axes if len(shapes.get(name, ())) > axis}
         if len(sizes) != 1 or sizes == {expected[name][axis] for name, axis in axes}:
             continue

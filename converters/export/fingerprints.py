@@ -1,13 +1,15 @@
 """Tells cheaply whether a folder of transformers still holds the weights that it held before."""
 
+import contextlib
 import hashlib
 import re
 from pathlib import Path
 
 import numpy as np
+import safetensors
 
+from converters.errors import ConversionError
 from converters.formats import safetensors_file
-from converters.formats.blame import blaming
 from converters.formats.mapping import mapping_files
 
 _WEIGHTS = re.compile(r"(pytorch_)?model(-\d{5}-of-\d{5})?\.(safetensors|bin)")
@@ -18,13 +20,15 @@ _SAMPLES = 61
 def fingerprint(folder: Path) -> str:
     """It is empty for a folder without a model. A copy of the folder has the same one."""
     files = sorted(path for path in folder.glob("*") if _WEIGHTS.fullmatch(path.name))
-    samples: dict[str, bytes] = {}
-    for path in files:
-        if path.suffix == ".bin":  # we never write these, so their size will do
-            samples[path.name] = str(path.stat().st_size).encode()
-            continue
-        with blaming(path), mapping_files():
-            for name, tensor in safetensors_file.read(path).items():
-                places = np.linspace(0, tensor.size - 1, min(_SAMPLES, tensor.size), dtype=np.int64)
-                samples[name] = tensor.reshape(-1)[places].tobytes()
-    return hashlib.sha256(repr(sorted(samples.items())).encode()).hexdigest() if files else ""
+    samples = [(path.name, _samples(path)) for path in files]
+    return hashlib.sha256(repr(samples).encode()).hexdigest() if files else ""
+
+
+def _samples(path: Path) -> list[tuple[str, bytes]]:
+    """Empty for a pickle, which we never write, and for a damaged file, which transformers never reads."""
+    samples = []
+    with contextlib.suppress(ConversionError, OSError, safetensors.SafetensorError), mapping_files():
+        for name, tensor in sorted(safetensors_file.read(path).items()):
+            places = np.linspace(0, tensor.size - 1, min(_SAMPLES, tensor.size), dtype=np.int64)
+            samples.append((name, tensor.reshape(-1)[places].tobytes()))
+    return samples

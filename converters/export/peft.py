@@ -50,7 +50,8 @@ def peft_adapter(model: nnx.Module, pretrained: Pretrained, dtype: Dtype | None)
     unused = dict(unused_tensors(model, "torch"))
     shapes = {name: tensor.spec.shape for name, tensor in unused.items()}
     shapes |= {name: entry.shape for name, entry in merged.items()}
-    config_for(merged_model, shapes, pretrained)  # PEFT cannot change the model's structure either
+    # PEFT cannot change the model's structure either. It gets its base from the user, who can build that as before.
+    config_for(merged_model, shapes, pretrained._replace(config_shapes=""))
     whole = _modules_to_save(model, merged, shapes, pretrained)
 
     def is_stored_whole(name: str) -> bool:

@@ -144,7 +144,7 @@ def _write_model(folder: Path, tensors: Tensors, documents: dict[str, Config], m
 
 
 def _write_shards(shards: list[Tensors], index: Path) -> None:
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
         write_safetensors(shard, index.with_name(file), "torch")

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 from pathlib import Path
 
 from converters.adapters.merging import with_merged_adapters
@@ -119,7 +120,7 @@ def _write_files(writer: Writer, data: bytes, prefix: Path) -> None:
                 )
 
     make_folder(path.parent)
-    with replacing(path, check=refuse_other_dialect) as partial:
+    with replacing(path, stale=re.escape(info.name), check=refuse_other_dialect) as partial:
         partial.write_bytes(data)
         paddle_tensors.write_records(map(writer.tensors.__getitem__, program.stored), partial.with_name(weights.name))
         if writer.structured_names or info.exists():

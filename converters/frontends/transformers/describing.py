@@ -1,7 +1,7 @@
 """Notes what `save_pretrained` will need to know about a model, so that it can work without transformers."""
 
-import contextlib
 import copy
+import inspect
 import json
 import os
 from pathlib import Path
@@ -14,6 +14,8 @@ from converters.frontends.transformers.checkpoint_layout import record_layout
 from converters.frontends.transformers.reading import weights_not_in_checkpoint
 from converters.provenance import Pretrained
 
+Shapes = dict[str, tuple[int, ...]]
+
 
 def describe(module: Any) -> Pretrained:
     config = copy.deepcopy(module.config)
@@ -21,17 +23,20 @@ def describe(module: Any) -> Pretrained:
     generation_config = getattr(module, "generation_config", None) if module.can_generate() else None
     name = str(module.name_or_path)
     is_local = os.path.isdir(name)
+    shapes, config_shapes = _shapes(module), _shapes_from_config(module)
+    resizable = {setting: _axes_set_by(setting, module, config_shapes) for setting in ("num_labels", "vocab_size")}
     return Pretrained(
         config=json.dumps(json.loads(config.to_json_string(), object_hook=_without_path)),
         generation_config=generation_config.to_json_string() if generation_config else "",
         tied=tuple(getattr(module, "all_tied_weights_keys", {}).items()),
-        shapes=json.dumps(_shapes(module)),
+        shapes=json.dumps(shapes),
+        config_shapes=json.dumps(config_shapes) if config_shapes != shapes else "",
         name=os.path.abspath(name) if is_local else name,
         new=weights_not_in_checkpoint(module),
         fingerprint=fingerprint(Path(name)) if is_local else "",
         layout=record_layout(module),
         left_out=tuple(sorted(module._keys_to_ignore_on_save or ())),
-        resizable=json.dumps({setting: _axes_set_by(setting, module) for setting in ("num_labels", "vocab_size")}),
+        resizable=json.dumps(resizable),
     )
 
 
@@ -40,21 +45,35 @@ def _without_path(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key != "_name_or_path"}
 
 
-def _shapes(module: Any) -> dict[str, tuple[int, ...]]:
+def _shapes(module: Any) -> Shapes:
     return {name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
 
 
-def _axes_set_by(setting: str, module: Any) -> list[tuple[str, int]]:
-    """The weights and their axes whose size is that setting. It builds the model with another value, without memory."""
-    with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]), torch.device("meta"):
-        config = copy.deepcopy(module.config)
-        size = getattr(config, setting)
-        setattr(config, setting, size + 1)
-        before, after = _shapes(module), _shapes(type(module)(config))
-        return [
-            (name, axis)
-            for name in before
-            for axis, sizes in enumerate(zip(before[name], after[name], strict=True))
-            if sizes == (size, size + 1)
-        ]
-    return []  # the config has no such setting, or the model does not let it change
+def _shapes_from_config(module: Any, **changes: int) -> Shapes:
+    """Builds the model anew, without memory for its weights. If it cannot be built, the module's own shapes stand."""
+    own = _shapes(module)
+    config = copy.deepcopy(module.config)
+    try:
+        config.update(changes)
+        with torch.random.fork_rng(devices=[]), torch.device("meta"):
+            built = _shapes(type(module)(config))
+    except Exception:
+        return own
+    # Further arguments of the constructor, such as `add_pooling_layer`, add or remove weights without the config.
+    parameters = inspect.signature(type(module)).parameters.values()
+    if any(parameter.default is not parameter.empty for parameter in parameters):
+        return {name: built.get(name, shape) for name, shape in own.items()}
+    return built
+
+
+def _axes_set_by(setting: str, module: Any, shapes: Shapes) -> list[tuple[str, int]]:
+    """The weights and their axes that grow by one when that setting of the config does."""
+    if not isinstance(size := getattr(module.config, setting, None), int):
+        return []
+    grown = _shapes_from_config(module, **{setting: size + 1})
+    return [
+        (name, axis)
+        for name, shape in shapes.items()
+        for axis, sizes in enumerate(zip(shape, grown.get(name, ()), strict=False))
+        if sizes == (size, size + 1)
+    ]

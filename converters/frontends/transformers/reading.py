@@ -16,7 +16,7 @@ import transformers
 
 from converters.errors import ConversionError, InputError, closest_names, printable
 
-NEW_WEIGHTS = "_weights_not_in_checkpoint"
+_NEW_WEIGHTS = "_weights_not_in_checkpoint"
 """The attribute in which a module that was read here has their names, unless adapters were loaded on top."""
 _READ_WITH = "_hub_options"
 """The attribute in which it has the options that find its checkpoint."""
@@ -48,8 +48,8 @@ def read_module(name: str, auto_class: str | type | None, options: Mapping[str, 
 
 def _read_checkpoint(name: str, auto_class: str | type | None, options: Mapping[str, Any]) -> Any:
     cls = _class_from_config(name, options) if auto_class is None else _named_class(auto_class)
-    module, report = cls.from_pretrained(name, **options | {"output_loading_info": True})
-    setattr(module, NEW_WEIGHTS, _not_loaded(report))
+    module, report = cls.from_pretrained(name, **{**options, "output_loading_info": True})
+    setattr(module, _NEW_WEIGHTS, _not_loaded(report))
     setattr(module, _READ_WITH, {key: options[key] for key in ("cache_dir", "revision", "subfolder") if key in options})
     if module.can_generate() and options.get("generation_config") is None:
         _reread_generation_config(module, name, options)
@@ -99,7 +99,7 @@ def _read_adapted(name: str, settings: Any, auto_class: str | type | None, optio
     else:
         module = _read_base(name, settings, auto_class, options)
         adapted = _load_adapters(module, name, options)
-    delattr(module, NEW_WEIGHTS)
+    delattr(module, _NEW_WEIGHTS)
     if obstacle := peft_layers.obstacle(adapted):
         raise ConversionError(
             printable(
@@ -150,8 +150,8 @@ def weights_not_in_checkpoint(module: Any) -> tuple[str, ...]:
 
     A live module may have been trained or resized since it was loaded, so its checkpoint is read again and compared.
     """
-    if hasattr(module, NEW_WEIGHTS):
-        return getattr(module, NEW_WEIGHTS)
+    if hasattr(module, _NEW_WEIGHTS):
+        return getattr(module, _NEW_WEIGHTS)
     if not module.name_or_path:  # it was built from a config, so the user must keep it as it is now
         return ()
     weights = module.state_dict()
