@@ -134,7 +134,7 @@ def _changes_when_rounded(model: GraphModule, example: Example) -> bool:
 
     with _as_a_trial(), jax.enable_x64():
         exact, coarse = (nnx.clone(model)(*x.args, **x.kwargs) for x in (example, example.map(rounded)))
-        pairs = zip(*(map(np.asarray, jax.tree.leaves(outputs)) for outputs in (exact, coarse)), strict=True)
+        pairs = zip(jax.tree.leaves(exact), jax.tree.leaves(coarse), strict=True)
         return not all(np.allclose(a, b, 0, _NOTICEABLE * np.abs(a).max(initial=0), equal_nan=True) for a, b in pairs)
     return False
 

@@ -146,7 +146,9 @@ class Frame:
                 handle.on_write = functools.partial(write_weight, list(variables), layout, axis)
                 return handle
             case Literal():
-                return Handle(argument.array)
+                handle = Handle(argument.array)
+                handle.is_int32 = argument.dtype == "int32"
+                return handle
             case Training(flag):
                 return not getattr(self.module, flag)
         return argument

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from converters.ops.arguments import is_symbolic
-from converters.ops.dtypes import CODES
+from converters.ops.dtypes import CODES, has_64_bits
 from converters.ops.registry import Operator
 from converters.provenance import TensorSpec
 from converters.runtime.bands import Bands, Diagonals
@@ -24,7 +24,7 @@ Rule = Callable[..., float]
 """From the size of the first tensor, and then the magnitude of each argument, to the magnitude of the result."""
 
 
-def _table(rules: dict[str, Rule]) -> dict[str, Rule]:
+def _table(rules: dict[str, Any]) -> dict[str, Rule]:
     return {name: rule for names, rule in rules.items() for name in names.split()}
 
 
@@ -74,7 +74,7 @@ def magnitude(value: Any) -> float:
         return 1
     if (known := value.magnitude) is not None:
         return known
-    if hasattr(value.structure, "magnitude"):
+    if hasattr(value.structure, "magnitude"):  # it is wide
         return value.structure.magnitude
     array = value.structure.values if isinstance(value.structure, Diagonals) else value.stored()
     if not isinstance(array, jax.core.Tracer):
@@ -147,6 +147,8 @@ def mark_int32(declared: Sequence[TensorSpec], inputs: Mapping[str, Any]) -> Non
 
 def noted(result: Any, name: str, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
     """The operator's result, with what is known of it if it holds integers."""
+    if has_64_bits():
+        return result
     if isinstance(result, list) and operator.view:
         return [noted(view, name, operator, args, kwargs) for view in result]
     if not isinstance(result, Handle) or dtype_of(result) != np.int32:

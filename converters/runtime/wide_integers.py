@@ -45,10 +45,13 @@ _PROMOTING = frozenset({*_CASTS, "where", "cat", "concat", "stack"})
 """Like the elementwise operators, these turn integers into floats. Any other takes them for indices or lengths."""
 
 
+Integers = Int[Array | np.ndarray, "..."]
+
+
 class Wide(NamedTuple):
     """The `structure` of a tensor that may not fit in int32."""
 
-    exact: Int[Array, "..."]
+    exact: Integers
     magnitude: float
     is_product: bool
     """If not, it comes from sums alone, as lengths and positions do. Those are checked only as a model's outputs."""
@@ -189,15 +192,15 @@ def _is_large_constant(handle: Handle) -> bool:
     )
 
 
-def _clipped(wide: Wide) -> Int[Array, "..."]:
+def _clipped(wide: Wide) -> Integers:
     with jax.enable_x64():
         return wide.exact.clip(-LARGEST_INT32 - 1, LARGEST_INT32).astype(np.int32)
 
 
-def _checked(wide: Wide) -> Int[Array, "..."]:
+def _checked(wide: Wide) -> Integers:
     if _are_known(wide.exact):
         with jax.enable_x64(False):
-            return narrow(wide.exact, wide.made_by)
+            return narrow(np.asarray(wide.exact), wide.made_by)
     with jax.enable_x64():
         narrowed = wide.exact.astype(np.int32)
         fits = (narrowed.astype(np.int64) == wide.exact).all()

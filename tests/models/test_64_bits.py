@@ -64,6 +64,19 @@ def test_large_intermediate_integers_are_exact_without_a_check(rng, form):
     assert not has_callback(model, ids)
 
 
+class RollingHash(nn.Module):
+    def forward(self, x):
+        h = torch.zeros_like(x[0])
+        for row in range(x.size(0)):
+            h = (h * 1000003 + x[row]) % 999983
+        return h + (int(x[0, 0]) * 50257 + 3) // 7 % 99991
+
+
+def test_a_scripts_loops_and_python_integers_are_exact(rng):
+    ids = large_ids(rng).repeat(3, 0)
+    assert_close(jitted(convert(RollingHash(), [ids], "scripted"), ids), expected(RollingHash(), ids), 0)
+
+
 def test_int32_wraps_around_as_in_the_source(rng):
     source = zoo.Function(lambda self, x, y: (x * 1664525 % 7, (y.int()[1:] * 69069 + 1) % 11, x.long() * 69069 % 13))
     inputs = large_ids(rng).astype(np.int32), large_ids(rng)

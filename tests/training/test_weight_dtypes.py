@@ -162,11 +162,14 @@ def test_only_a_file_that_is_frozen_throughout_is_trainable(rng):
         assert list(nnx.state(convert(source, [x], "traced"), trainable)) == ["0", "1"]
 
 
-def test_float64_weights_need_64_bits_or_a_dtype(rng):
+def test_float64_weights_need_64_bits_or_a_dtype(rng, tmp_path):
     source, x = randomize(nn.Sequential(nn.Linear(4, 6)).double(), rng), rng.normal(size=(2, 4))
     expected = source(torch.tensor(x)).detach().numpy()
     with pytest.raises(ConversionError, match=r"weight `0.*jax_enable_x64.*dtype="):
         convert(source, [x], "traced")
     assert_close(convert(source, [x], "traced", dtype=jnp.float32)(x), expected)
     with jax.enable_x64():
-        assert_close(convert(source, [x], "traced")(x), expected, 1e-14)
+        save_model(model := convert(source, [x], "traced"), tmp_path)
+        assert_close(model(x), expected, 1e-14)
+    with pytest.raises(ConversionError, match="jax_enable_x64"):
+        load_model(tmp_path)

@@ -30,6 +30,7 @@ from converters.runtime.control.numbers import (
 )
 from converters.runtime.handles import Handle, unwrap
 from converters.runtime.meshes import at_trace_time
+from converters.runtime.wide_integers import is_wide
 from converters.trees import nested_map
 from fusedops.kernels.boundaries import is_exporting
 
@@ -78,6 +79,13 @@ _ON_NUMBERS: dict[str, Callable[..., Array]] = {
     "__not__": jnp.logical_not,
     "__range_length": lambda start, stop, step: jnp.maximum(-((start - stop) // step), 0),
 }
+
+_ON_LARGE_NUMBERS = {name: name for name in ("add", "sub", "mul", "remainder", "__and__", "__or__", "__xor__")}
+_ON_LARGE_NUMBERS |= {"floordiv": "floor_divide"}
+"""The operators on tensors that stand in for these, since they compute in 64 bits where that is needed."""
+
+_LARGE_FACTOR = 2**10
+"""A product with a smaller one is taken for a position, as in a loop."""
 
 _STRUCTURAL = frozenset(
     "identity list copy dict keys values items field fields named_tuple len format __is__ __isnot__".split()  # noqa: SIM905
@@ -181,6 +189,11 @@ def _scheduled(op: str, args: tuple, kwargs: dict[str, Any], usual: Apply) -> An
     return list(result) if isinstance(result.at(0), list | tuple) else result
 
 
+def _may_need_64_bits(op: str, args: tuple) -> bool:
+    has_large_factor = op == "mul" and any(isinstance(arg, int) and abs(arg) >= _LARGE_FACTOR for arg in args)
+    return has_large_factor or any(map(is_wide, args))
+
+
 def _with_traced_numbers(op: str, args: tuple, kwargs: dict[str, Any], usual: Apply, place: Callable[[], str]) -> Any:
     if op in ("_assert", "check_guard"):
         warnings.warn(f"{place()}: {SKIPPED_CHECK}", ConversionWarning, stacklevel=1)
@@ -195,6 +208,9 @@ def _with_traced_numbers(op: str, args: tuple, kwargs: dict[str, Any], usual: Ap
         return usual("to", (Handle(array),), {"dtype": dtype})
     is_plain = kwargs.keys() <= {"truncates_integers"}  # which holds only for tensors
     if op in _ON_NUMBERS and is_plain and all(is_number(arg) or isinstance(arg, TracedNumber) for arg in args):
+        if op in _ON_LARGE_NUMBERS and _may_need_64_bits(op, args):
+            result = usual(_ON_LARGE_NUMBERS[op], args, {})
+            return TracedNumber(result.deferred or result.stored())
         return TracedNumber(jnp.asarray(_ON_NUMBERS[op](*unwrap(args))))
     takes_tensor = any(type(arg) is Handle for arg in args)
     if op in GUARDS or (op in PYTHON and not takes_tensor):
