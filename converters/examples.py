@@ -147,7 +147,8 @@ def _casts_to_int64(model: GraphModule) -> bool:
 
 def _check_integers(model: GraphModule, example: Example) -> None:
     """Only what follows from the inputs alone is computed. The weights stay abstract, so the layers cost nothing."""
-    graphdef, weights, rest = nnx.split(model, nnx.Param, ...)
+    graphdef, state = nnx.split(model)
+    weights, rest = nnx.split_state(state, nnx.Param, ...)
 
     def run(weights: nnx.State) -> None:
         twin = nnx.merge(graphdef, weights, rest, copy=True)
