@@ -208,7 +208,7 @@ def test_sizes_that_a_model_has_written_in_stay_fixed(rng):
 
 
 def test_a_branch_on_a_size_is_warned_of(rng):
-    with pytest.warns(ConversionWarning, match="takes only sizes with `x_dim1 >= 5`"):
+    with pytest.warns(ConversionWarning, match="correct only for sizes with `x_dim1 >= 5`"):
         Exported(Function(lambda x: x.sum(1) if x.shape[1] > 4 else x.max(1)), normal(rng, 2, 6), strict=False)
     with pytest.warns(ConversionWarning, match="Axis 0 of `x` is fixed at 2"):
         file = Exported(Function(lambda x: jnp.stack(list(x))), normal(rng, 2, 6), strict=False)

@@ -128,9 +128,9 @@ class _Search:
         for count, assumption in enumerate(self.best.assumptions):
             if self._runs_without(count):
                 messages.append(
-                    f"The ONNX file takes only sizes with `{assumption}`, as in the example. For others the model "
-                    "takes another branch, and the file raises an error. "
-                    "To use those, export it again with an example of such a size."
+                    f"The ONNX file is correct only for sizes with `{assumption}`, as in the example, and raises an "
+                    "error for others. There the model takes another branch. To use those, export it again with an "
+                    "example of such a size."
                 )
         return [printable(message.strip()) for message in messages]
 

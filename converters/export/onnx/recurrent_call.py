@@ -18,7 +18,7 @@ class RecurrentCall(nnx.Module):
     def __call__(
         self, x: Array, lengths: Array | None = None, h0: Array | None = None, c0: Array | None = None
     ) -> dict[str, Any]:
-        y, final = self.layer(x, h0 if c0 is None else (h0, c0), lengths=lengths)  # type: ignore[arg-type]
+        y, final = self.layer(x, h0 if c0 is None else (h0, c0), lengths=lengths)
         return {"y": y, "h": final[0], "c": final[1]} if isinstance(self.layer, LSTM) else {"y": y, "h": final}
 
 

@@ -205,7 +205,7 @@ def _reshape(step: Step) -> None:
     is_real = is_real.reshape(y.shape)
 
     for axis, size in enumerate(y.short_shape):
-        along = is_real.any(tuple(_other_axes(y, [axis])))
+        along = np.asarray(is_real.any(tuple(_other_axes(y, [axis]))))
         _require(along.sum() == size)
         if not along[:size].all():
             y.scattered[axis] = along

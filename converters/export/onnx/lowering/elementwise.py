@@ -191,7 +191,9 @@ def _expm1(x: Any) -> Any:
 def _erfc(x: Any) -> Any:
     """`1 - erf(x)` has no digits left in the tail. There it is `t * exp(polynomial(t) - x**2)`."""
     t = 1 / (1 + jnp.abs(x) / 2)
-    polynomial = functools.reduce(lambda total, coefficient: total * t + coefficient, _ERFC_COEFFICIENTS)
+    polynomial: Any = 0
+    for coefficient in _ERFC_COEFFICIENTS:
+        polynomial = polynomial * t + coefficient
     tail_start = 4.5 if x.dtype == np.float64 else 0.5
     return jnp.where(x > tail_start, t * jnp.exp(polynomial - x * x), 1 - lax.erf(x))
 

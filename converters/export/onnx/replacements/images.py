@@ -46,7 +46,9 @@ def _fixed(window: Shape) -> Shape:
     def largest(size: Size) -> Size:
         bounds = (bound for bound in range(1, _LARGEST_WINDOW) if jax.core.min_dim(size, bound) == size)
         bound = next(bounds, size) if is_symbolic(size) else size
-        return bound if size >= bound else size  # the export notes this comparison, and the file checks it
+        if size < bound:  # the export notes this comparison, and the file checks it
+            raise ValueError("the image is smaller than a pooling window")
+        return bound
 
     return tuple(map(largest, window))
 
