@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from converters.ops.indexing import in_range, spoiled_unless
 from converters.ops.logic import clamp_min, minimum
 from converters.ops.losses import MEAN, reduce_losses
 from converters.ops.promotion import align, cast, widened
@@ -63,6 +64,7 @@ def multi_margin_loss(
     losses = jnp.where(jax.nn.one_hot(labels, scores.shape[1], dtype=bool), 0, shortfalls).mean(1)
     if weight is not None:
         losses = losses * widened(weight)[labels]
+    losses = spoiled_unless(in_range(labels, scores.shape[1]), losses)
     return reduce_losses(losses.reshape(target.shape), reduction, x)
 
 
@@ -75,4 +77,5 @@ def multilabel_margin_loss(x: Array, target: Array, reduction: int = MEAN) -> Ar
     # Each listed class, on axis 1, should beat each class that is not listed, on axis 2.
     shortfalls = jax.nn.relu(1 - scores[:, :, None] + scores[:, None]) * counts[:, :, None]
     losses = jnp.where(counts[:, None] == 0, shortfalls, 0).sum((1, 2)) / scores.shape[1]
+    losses = spoiled_unless(in_range(labels + 1, scores.shape[1] + 1), losses)
     return reduce_losses(losses.reshape(x.shape[:-1]), reduction, x)

@@ -13,6 +13,7 @@ from jaxtyping import Array, Int
 
 from converters.ops.arguments import Ints, along, as_tuple, per_axis, spatial_axes
 from converters.ops.facts import keeps_range
+from converters.ops.indexing import in_range, spoiled_unless
 from converters.ops.promotion import cast, integer, is_inexact, result_type, widened
 from converters.ops.registry import operator
 from converters.ops.tangents import with_gradient_of
@@ -200,4 +201,5 @@ def max_unpool(x: Array, indices: Array, output_size: Ints, stride: Ints = (), p
     values = cast(x).reshape(flat)
     places = jnp.zeros((flat[0], math.prod(size)), x.dtype).at[jnp.arange(flat[0])[:, None], indices.reshape(flat)]
     # Overlapping windows may name one place twice. It is written once, but each of them gets its gradient.
-    return with_gradient_of(places.set(lax.stop_gradient(values)), places.add(values)).reshape(*leading, *size)
+    y = with_gradient_of(places.set(lax.stop_gradient(values)), places.add(values)).reshape(*leading, *size)
+    return spoiled_unless(in_range(indices, math.prod(size)), y)

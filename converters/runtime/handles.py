@@ -11,6 +11,7 @@ import numpy as np
 
 from converters.errors import ConversionError
 from converters.trees import nested_map
+from fusedops.kernels.boundaries import boundary
 
 # These share memory with their input only if its strides allow it.
 _MAY_COPY = frozenset({"reshape", "reshape_as", "flatten", "ravel", "contiguous"})
@@ -261,9 +262,14 @@ class Handle:
             base = base.copy()
             base.flat[places] = self._array
             return base
-        # Computed again by XLA, so that they are no constant in the program.
-        places = self._take(jnp.arange(base.size).reshape(base.shape))
-        return jnp.ravel(base).at[places].set(self._array).reshape(base.shape)
+        return put_view(base, self._take, self._array)
+
+
+@boundary
+def put_view(base: Any, take: Callable[[Any], Any], view: Any) -> Any:
+    """`base` with `view` in the places that `take` reads. XLA computes those, so that they are no large constant."""
+    places = take(jnp.arange(base.size).reshape(base.shape))
+    return jnp.ravel(base).at[places].set(view).reshape(base.shape)
 
 
 def handles(value: Any) -> Iterator[Handle]:

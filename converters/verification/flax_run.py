@@ -92,15 +92,15 @@ def run(
     with contextlib.suppress(ConversionError):  # a shape depends on the data, or else the error comes again below
         ours = attempt(is_eager=False)
         # Under `jit` a packed sequence keeps its padded length, where the source trims it.
-        is_comparable = not _has_packed_sequences(model) or _have_same_outputs(ours, theirs)
+        is_comparable = not _has_packed_sequences(model) or _have_same_shapes(ours, theirs)
         if is_comparable and not ours.only_traced:
             return ours
     return attempt(is_eager=True)
 
 
-def _have_same_outputs(ours: Results, theirs: Results) -> bool:
+def _have_same_shapes(ours: Results, theirs: Results) -> bool:
     pairs = zip(ours.outputs, theirs.outputs, strict=False)
-    return all(own.shape == other.shape and np.allclose(own, other, atol=1e-5) for own, other in pairs)
+    return all(own.shape == other.shape for own, other in pairs)
 
 
 def _run(

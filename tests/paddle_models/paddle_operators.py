@@ -159,6 +159,7 @@ BOTH = {
         lambda x, i: [
             [paddle.put_along_axis(x, i, x[:, :1] * 2, 1, how) for how in ("assign", "add", "amax", "amin")],
             paddle.put_along_axis(x, i, x[:, :1] * 2, 1, "add", include_self=False),
+            paddle.put_along_axis(x, -1 - i, x[:, :1] * 2, 1),
             paddle.scatter(x, i[:3, 0], x[:3] * 2), paddle.scatter(x, i[:, 0], x * 2, overwrite=False),
             paddle.index_put(x, (i[:3, 0],), x[2:]), paddle.index_put(x, (i[:, 0],), x, accumulate=True),
             paddle.index_put(x, (x > 0,), paddle.full([], 2.0)),

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from converters.ops.indexing import in_range, spoiled_unless
 from converters.runtime.control import lists
 from converters.runtime.control.numbers import NeedsValue, Scheduled, Turns, at_turn
 from converters.runtime.handles import Handle, unwrap
@@ -16,7 +17,7 @@ Position = int | Scheduled | Handle
 
 
 def _checked(index: Position, length: int) -> Array:
-    """A position that depends on a tensor cannot be checked. As elsewhere in JAX, it is clamped."""
+    """A position that depends on a tensor cannot raise an error. Out of range, `select` gives NaN."""
     if not isinstance(index, Scheduled):
         return jnp.asarray(unwrap(index))
     if not all(-length <= value < length for value in index.values()):
@@ -27,8 +28,14 @@ def _checked(index: Position, length: int) -> Array:
 def select(x: Handle, dim: int, index: Position) -> Handle:
     axis = dim % len(x.shape)
     position = _checked(index, x.shape[axis])
-    take = functools.partial(jax.lax.dynamic_index_in_dim, index=position, axis=axis, keepdims=False)
-    put = functools.partial(jax.lax.dynamic_update_index_in_dim, index=position, axis=axis)
+    is_valid = in_range(position, x.shape[axis], wraps=True) if isinstance(index, Handle) else True
+
+    def take(base: Array) -> Array:
+        return spoiled_unless(is_valid, jax.lax.dynamic_index_in_dim(base, position, axis, keepdims=False))
+
+    def put(base: Array, view: Array) -> Array:
+        return spoiled_unless(is_valid, jax.lax.dynamic_update_index_in_dim(base, view, position, axis))
+
     return x.view("select", take, take(x.read()), put)
 
 

@@ -91,14 +91,15 @@ def eye(b: Emitter, num_rows: int, num_columns: int = -1, *, dtype: int | str = 
 
 @rule("one_hot_v2", "one_hot", rows="x")
 def one_hot(b: Emitter, x: Value, depth: int, *, dtype: int = 5, allow_out_of_range: bool = False) -> Argument:
-    return b.to(b.one_hot(x, int(depth)), dtype=to_dtype(dtype))
+    marks = b.eq(b.unsqueeze(x, -1), b.arange(int(depth))) if allow_out_of_range else b.one_hot(x, int(depth))
+    return b.to(marks, dtype=to_dtype(dtype))
 
 
 @rule("one_hot", "", rows="x")
 def one_hot_of_column(
     b: Emitter, x: Value, depth: int, *, dtype: int = 5, allow_out_of_range: bool = False
 ) -> Argument:
-    return one_hot(b, Value(b.squeeze(x, -1)), depth, dtype=dtype)
+    return one_hot(b, Value(b.squeeze(x, -1)), depth, dtype=dtype, allow_out_of_range=allow_out_of_range)
 
 
 @rule("sequence_mask")

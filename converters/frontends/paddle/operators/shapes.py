@@ -259,14 +259,20 @@ def take_along_axis(b: Emitter, x: Value, index: Value, *, axis: int = 1) -> Arg
     return b.take_along_dim(x, index, axis)
 
 
+def _from_the_start(b: Emitter, x: Value, index: Value, axis: int) -> Argument:
+    """Paddle counts a negative index from the end, where ATen's scatters refuse it."""
+    return b.where(b.lt(index, 0), b.add(index, b.size(x, axis)), index)
+
+
 @rule("put_along_axis", outputs="Result")
 def put_along_axis(
     b: Emitter, x: Value, index: Value, value: Value, *, axis: int, reduce: str = "assign", include_self: bool = True
 ) -> Argument:
     reductions = {"assign": None, "add": "sum", "amax": "amax", "amin": "amin"}
+    places = _from_the_start(b, x, index, axis)
     if reduction := choose("reduce", reduce, reductions):
-        return b.scatter_reduce(x, axis, index, value, reduction, include_self=include_self)
-    return b.scatter(x, axis, index, value)
+        return b.scatter_reduce(x, axis, places, value, reduction, include_self=include_self)
+    return b.scatter(x, axis, places, value)
 
 
 @rule("scatter")
@@ -284,7 +290,7 @@ def scatter_nd_add(b: Emitter, x: Value, index: Value, updates: Value) -> Argume
 
 @rule("index_add")
 def index_add(b: Emitter, x: Value, index: Value, add_value: Value, *, axis: int = 0) -> Argument:
-    return b.index_add(x, axis, index, add_value)
+    return b.index_add(x, axis, _from_the_start(b, x, index, axis), add_value)
 
 
 @rule("index_put", outputs="out")
