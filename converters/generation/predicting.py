@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from converters.generation.choosing import Logits, Tokens
-from converters.interface import graphs_of
+from converters.interface import graphs_of, source_of
 from converters.model import Model
 from converters.provenance import DecodingStep
 from converters.runtime.executor import run_graph
@@ -38,12 +38,20 @@ class Predictor:
 
     def __call__(self, ids: Tokens, start: Int[Array, ""], count: int, cache: Cache) -> tuple[Logits, Cache]:
         """Reads `count` more tokens of `ids`, from `start` on, and gives the logits for the one after them."""
-        # `forward` counts positions from the left, so the padding goes to the right. No token attends to later ones.
-        padding = jnp.sum(~self.is_token, axis=1)
+        taken, source = graphs_of(self.model)["forward"].inputs, source_of(self.model)
+        assert source is not None
+        inputs, is_decoder_only = dict(self.inputs), self.tokens_name == "input_ids"
+        takes_no_positions = bool(source.parameters) and "position_ids" not in source.parameters
+        if is_decoder_only and takes_no_positions and "attention_mask" in taken:
+            # transformers has no way to tell such a model where a row starts, so its padding may take up positions.
+            inputs["attention_mask"] = self.is_token[:, :-1].astype(int)
+            padding = jnp.zeros(len(ids), int)
+        else:
+            # `forward` counts positions from the left, so the padding goes to the right, where no token attends to it.
+            padding = jnp.sum(~self.is_token, axis=1)
         columns = jnp.arange(ids.shape[1] - 1)[None] + padding[:, None]
-        tokens = jnp.take_along_axis(ids, columns, axis=1, mode="clip")
-        inputs = {**self.inputs, self.tokens_name: tokens}
-        if self.tokens_name == "input_ids" and "position_ids" in graphs_of(self.model)["forward"].inputs:
+        tokens = inputs[self.tokens_name] = jnp.take_along_axis(ids, columns, axis=1, mode="clip")
+        if is_decoder_only and "position_ids" in taken:
             inputs["position_ids"] = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         # A model that puts an image before the text may have logits for that too.
         logits = _field(self.model(**inputs), "logits", 0)[:, -tokens.shape[1] :]

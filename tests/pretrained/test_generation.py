@@ -186,6 +186,16 @@ def test_other_replaced_modules_run_without_the_cache(name):
 
 
 @slow
+def test_padding_takes_up_positions_without_the_cache_if_it_does_in_the_source():
+    torch.manual_seed(0)
+    source = transformers.BartForCausalLM(tiny_model("bart", init_std=0.4, forced_eos_token_id=None).config).eval()
+    model = load_model(source)
+    model.model.decoder.layers[0].activation_fn = Negated(Negated(model.model.decoder.layers[0].activation_fn))
+    with pytest.warns(ConversionWarning, match="without a cache"):
+        assert_same_tokens(source, model, PROMPTS)
+
+
+@slow
 def test_adapters_are_used_with_the_cache():
     _, model = converted("gpt2")
     adapted = nnx.clone(model)
@@ -337,6 +347,7 @@ def reader_of_images(encoder):
 
 
 @slow
+@pytest.mark.filterwarnings("ignore:.*mask should be of size")  # early versions of TrOCR take no cache of fixed size
 def test_a_decoder_that_counts_from_the_length_of_its_cache(rng):
     source = reader_of_images(transformers.ViTConfig(**SMALL, image_size=8, patch_size=4))
     model, inputs = load_model(source), {"pixel_values": rng.standard_normal((3, 3, 8, 8), np.float32)}
@@ -419,7 +430,8 @@ def test_settings_change_the_logits_as_in_transformers(options, rng):
         so_far = jnp.broadcast_to(jnp.arange(length) < index, ids.shape)
         return apply_settings(jnp.asarray(logits), settings, ids, so_far, index, prompt_length=1)
 
-    for index in range(1, length):
+    # Early versions of transformers overlook a bad word that begins with the text's first token.
+    for index in range(3 if "bad_words_ids" in options else 1, length):
         expected = processors(torch.tensor(ids[:, :index]), torch.tensor(logits))
         np.testing.assert_allclose(ours(ids, index), expected, rtol=1e-6)
 

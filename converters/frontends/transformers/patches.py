@@ -79,13 +79,15 @@ def _with_and_without_mask(build: Callable[..., Any]) -> Callable[..., Any]:
     return build_either
 
 
-def _choose(condition: torch.Tensor, if_true: Any, if_false: Any) -> Any:
-    if isinstance(if_true, dict):  # a mask for each kind of layer
-        return {kind: _choose(condition, if_true[kind], if_false[kind]) for kind in if_true}
-    if isinstance(if_true, torch.Tensor) and isinstance(if_false, torch.Tensor):
-        return torch.where(condition, if_true, if_false)
-    # Outside an export, transformers skips a mask that hides nothing.
-    return if_true if if_true is if_false or condition else if_false
+def _choose(is_omitted: torch.Tensor, without_mask: Any, with_mask: Any) -> Any:
+    """A builder returns None where there is nothing to hide."""
+    if isinstance(without_mask, dict):  # a mask for each kind of layer
+        return {kind: _choose(is_omitted, without_mask[kind], with_mask[kind]) for kind in without_mask}
+    if without_mask is None:
+        return with_mask
+    if with_mask is None:  # never in an export, which cannot look at the mask's values
+        return without_mask if is_omitted else None
+    return torch.where(is_omitted, without_mask, with_mask)
 
 
 class _Frequencies(NamedTuple):

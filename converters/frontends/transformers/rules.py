@@ -104,6 +104,8 @@ def _departure_from_forward(module: Any, inputs: Inputs, first_logits: torch.Ten
 
 def _drops_cache_at(module: Any, inputs: Inputs, length: int) -> bool:
     """Whether the model's `generate` starts afresh when its text reaches this length."""
+    if module.generation_config.use_cache is False:
+        return True
     name = tokens_name(module)
     first_token = inputs[name][:, :1]
     outputs = try_to_run(module, inputs | {name: first_token, "use_cache": True, "return_dict": True})
