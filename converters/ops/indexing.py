@@ -74,7 +74,7 @@ def _on_axis(x: Array, dim: int, index: Any) -> Key:
 
 def _per_element(index: Array, dim: int) -> Key:
     """Each element of `index` replaces its own coordinate along `dim`."""
-    key = list(jnp.indices(index.shape, sparse=True))
+    key = [along(jnp.arange(size), axis, index) for axis, size in enumerate(index.shape)]
     key[dim] = cast(index)
     return tuple(key)
 

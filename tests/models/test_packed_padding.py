@@ -45,7 +45,22 @@ def attend(self, y, hide):
     return torch.bmm(hide(self.score(y).squeeze(2)).softmax(1)[:, None], y)
 
 
+def overwrite(self, y, step):
+    y = self.linear(y)
+    y[:, step] = 0
+    y[..., :2] *= 2
+    return y
+
+
+def ctc(self, y, lengths, x):
+    ones = torch.ones_like(lengths)
+    return functional.ctc_loss(self.linear(y).log_softmax(2).transpose(0, 1), ones[:, None], lengths, ones)
+
+
 HARMLESS = {
+    "writes": lambda self, y, n, x: overwrite(self, y, 0),
+    "scatter": lambda self, y, n, x: y.scatter(2, y.argmax(2, True), 1.0),
+    "ctc": ctc,
     "each step": lambda self, y, n, x: self.linear(self.drop(self.norm(y))).log_softmax(-1),
     "flattened": lambda self, y, n, x: self.linear(y.reshape(-1, 7)).tanh().view(y.size(0), y.size(1), -1),
     "mean by the lengths": lambda self, y, n, x: y.sum(1) / n[:, None],
@@ -56,6 +71,7 @@ HARMLESS = {
     "max after relu": lambda self, y, n, x: y.relu().amax(1),
     "last real step": lambda self, y, n, x: y[torch.arange(y.size(0)), n - 1],
     "gathered step": lambda self, y, n, x: y.gather(1, (n - 1).view(-1, 1, 1).expand(-1, 1, 7)),
+    "step of one row": lambda self, y, n, x: y[1, n[1] - 1],
     "first step": lambda self, y, n, x: y[:, 0],
     "packed again": lambda self, y, n, x: torch.cat([self.unpacked(self.both_ways, self.drop(y), n), y], -1),
     "later forward rnn": lambda self, y, n, x: self.forward_rnn(y)[0],
@@ -65,6 +81,8 @@ HARMLESS = {
     "masked attention": lambda self, y, n, x: self.attention(y, y, y, ~is_real(y, n), need_weights=False)[0],
 }
 HARMFUL = {
+    "write to the last step": lambda self, y, n, x: overwrite(self, y, -1),
+    "scatter over the steps": lambda self, y, n, x: y.scatter_add(1, torch.zeros_like(y).long(), y.cos()),
     "mean": lambda self, y, n, x: y.mean(1),
     "last step": lambda self, y, n, x: y[:, -1],
     "size": lambda self, y, n, x: y / y.size(1),

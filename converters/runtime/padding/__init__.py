@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.extend.core import ClosedJaxpr
 
@@ -22,15 +23,19 @@ from converters.ops.arguments import is_symbolic
 from converters.ops.draws import Rehearsal
 from converters.runtime.padding import trials
 from converters.runtime.padding.comparing import OTHER_CODE, find_difference
+from converters.runtime.padding.stand_ins import stand_in
+from converters.trees import nested_map
 from converters.watching import change_class, own_class
 from fusedops.kernels.boundaries import exporting, is_exporting
-from fusedops.kernels.dropout import Dropout, DropoutMask
 
 Call = Callable[[Any, Any], Any]
 """Runs a module on its inputs."""
 
 _FEW_STEPS = 2
 """With no more, an axis may have size 1, for which JAX traces other code."""
+
+_ANY_SIZE = 12
+"""Takes the place of a symbolic one."""
 
 
 def call_and_check_padding(call: Call, module: nnx.Module, inputs: Any) -> Any:
@@ -39,8 +44,10 @@ def call_and_check_padding(call: Call, module: nnx.Module, inputs: Any) -> Any:
         return call(module, inputs)
     with trials.running(trials.Trial()) as first:
         outputs = call(module, inputs)
-    # An export has traced its example before it makes the sizes symbolic.
-    if first.keeps_padding and not (is_exporting() and is_symbolic(*first.padded_steps)):
+    if not first.keeps_padding:
+        return outputs
+    sizes = [size for x in jax.tree.leaves(inputs) for size in getattr(x, "shape", ())]
+    if not (is_exporting() and is_symbolic(*sizes)):  # an export has traced its example before
         _Check(call, module, inputs).run()
     return outputs
 
@@ -95,22 +102,19 @@ class _Check:
         def results() -> list[jax.Array]:
             twin = nnx.merge(graphdef, state, copy=True)
             _silence(twin)
-            outputs = self.call(twin, self.inputs)
+            outputs = self.call(twin, nested_map(_with_fixed_sizes, self.inputs))
             leaves = jax.tree.leaves((outputs, nnx.state(twin)))
             return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
 
         # As in an export, kernels take their plainest form, which is the same for all sizes.
-        with trials.running(trial), exporting(_replace_masks), warnings.catch_warnings(action="ignore"):
+        with trials.running(trial), exporting(stand_in), warnings.catch_warnings(action="ignore"):
             return jax.make_jaxpr(results)()
 
 
-def _replace_masks(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Dropout numbers its rows, padding included. That changes only which mask it draws."""
-    if kernel is not Dropout.mask:
-        return NotImplemented
-    dropout, shape = args
-    seeds = jax.random.bits(dropout.key, shape)
-    return DropoutMask(seeds[..., :1], seeds, dropout.rate)
+def _with_fixed_sizes(x: Any) -> Any:
+    if not isinstance(x, jax.Array) or not is_symbolic(*x.shape):
+        return x
+    return jnp.zeros([_ANY_SIZE if is_symbolic(size) else size for size in x.shape], x.dtype)
 
 
 def _silence(model: nnx.Module) -> None:

@@ -53,7 +53,9 @@ def _follow(long: Any, short: Any, inputs: list[Value], layer: str = "") -> list
             place = f"`{step.layer}`" if step.layer else "the model's own code"
             cause = cause or str(mixing) or f"`{step.name}` works across the steps, in {place}"
         for result in step.results:
-            result.cause = result.cause or cause
+            # A comparison with the size may be true for both sizes, as when an index is checked.
+            is_decided = step.name in ("lt", "le", "gt", "ge") and result.bounds in (ZERO, ONE)
+            result.cause = None if is_decided else result.cause or cause
             result.bounds = lengths.get(result, result.bounds)
     return outputs
 
@@ -307,6 +309,7 @@ def _concatenate(step: Step) -> None:
     *firsts, last = step.operands
     _require(joined not in last.scattered and not any(joined in x.time_axes for x in firsts))
     y.bounds = Interval.around(*(x.bounds for x in step.operands))
+    y.columns = step.operands if joined == len(y.shape) - 1 else ()
     for axis in y.time_axes:
         parts = [last] if axis == joined else step.operands
         y.padding[axis] = Interval.around(*(x.bounds_along(axis) for x in parts))
@@ -376,10 +379,15 @@ def _gather(step: Step) -> None:
 
 @_rule("scatter", "scatter-add", "scatter_add")
 def _scatter(step: Step) -> None:
-    (x, _, updates), numbers = step.operands, step.params["dimension_numbers"]
+    (x, indices, updates), numbers = step.operands, step.params["dimension_numbers"]
     _require(not any(operand.scattered for operand in step.operands))
     # Updates in the padding must land in the padding, or else add nothing.
     windows = dict(zip(numbers.update_window_dims, _other_axes(x, numbers.inserted_window_dims), strict=False))
+    index_axes = _other_axes(updates, numbers.update_window_dims)
+    columns = list(zip(indices.columns, numbers.scatter_dims_to_operand_dims, strict=False))
     for axis in updates.time_axes:
-        stays_apart = axis in windows and updates.short_shape[axis] == x.short_shape[windows[axis]]
+        if axis in windows:
+            stays_apart = updates.short_shape[axis] == x.short_shape[windows[axis]]
+        else:
+            stays_apart = any(index.bounds_along(index_axes[axis]).low >= x.short_shape[to] for index, to in columns)
         _require(stays_apart or (step.name != "scatter" and updates.bounds_along(axis) == ZERO))

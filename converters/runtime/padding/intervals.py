@@ -88,6 +88,7 @@ def _keeping_zero(x: Interval) -> Interval | None:
 
 _ON_NUMBERS: dict[str, Callable[..., Interval | None]] = {
     "add": _add,
+    "add_any": _add,
     "sub": lambda x, y: _add(x, _negate(y)),
     "neg": _negate,
     "mul": _multiply,

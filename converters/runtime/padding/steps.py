@@ -31,6 +31,8 @@ class Value:
     """For a time axis, tighter bounds on the elements that lie in the padding along it."""
     scattered: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
     """For a time axis whose padding is not at its end, as after merging it with the batch: which places are real."""
+    columns: "Sequence[Value]" = ()
+    """If it was joined along its last axis, as the indices of a scatter are: the parts."""
     cause: str | None = None
     """Why its other elements may differ from those of the shorter trace."""
 
