@@ -49,7 +49,7 @@ def torch():
 @pytest.fixture
 def paddle():
     paddle = pytest.importorskip("paddle")
-    from converters.frontends.paddle.exporter import safe_export
+    from converters.frontends.paddle.patches import safe_export
 
     paddle.set_device("cpu")
     paddle.seed(0)

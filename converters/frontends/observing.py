@@ -98,8 +98,8 @@ def noting_python_state(
         ]
         if changed:
             text = (
-                f"`forward` changes the Python attribute {listed(changed)}, but the converted model always uses its "
-                "original value. If the results depend on it, make it a buffer or an input."
+                f"`forward` changes the Python attribute {listed(changed)}, but each call of the converted model "
+                "starts from its original value. If the results depend on it, make it a buffer or an input."
             )
             caveats.append(Caveat((path,), text))
 

@@ -3,10 +3,10 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import paddle
 
+from converters.frontends.paddle.patches import replacing_operators
 from converters.ops.draws import FIXED_DRAW, Kind
 
 
@@ -52,5 +52,5 @@ def rehearsing(note: Callable[[Kind, float | None], None]) -> Iterator[None]:
         ),
         "randint": lambda low, high, shape, dtype, *_, **__: fixed("integers", shape, low, dtype),
     }
-    with mock.patch.multiple(paddle._C_ops, **stand_ins):
+    with replacing_operators(stand_ins):
         yield

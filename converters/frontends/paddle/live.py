@@ -12,7 +12,6 @@ import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 import paddle
@@ -33,7 +32,7 @@ from converters.frontends.observing import (
     preserved,
 )
 from converters.frontends.paddle import convert
-from converters.frontends.paddle.exporter import safe_export
+from converters.frontends.paddle.patches import keeping_modes, safe_export
 from converters.frontends.paddle.quantization import moving_ranges
 from converters.frontends.paddle.training import add_training
 from converters.frontends.pairing import OTHER_OUTPUTS, TrainingFailure
@@ -148,13 +147,12 @@ def _export(layer: Any, inputs: tuple[tuple, dict], specs: list, train: bool) ->
 
     flat = Flat()
     flat.layer = layer
-    # Exporting changes the mode of each layer, leaves it with converted code, and would set `is_test` throughout.
-    as_it_ran = mock.patch.object(paddle.static.pir_io, "_inference_optimize")
-    with tempfile.TemporaryDirectory() as folder, preserved(layers), observing, as_it_ran, paddle.enable_grad():
+    # Exporting changes the mode of each layer, and leaves it with converted code.
+    with tempfile.TemporaryDirectory() as folder, preserved(layers), observing, paddle.enable_grad():
         # `Layer.train` does not call its children's, so the layer's own must be called.
         for each in (flat, layer):
             each.train() if train else each.eval()
-        with safe_export():
+        with safe_export(), keeping_modes():
             paddle.jit.save(flat, f"{folder}/model", input_spec=[specs])
         (path,) = paddle_model.programs_in(Path(folder))
         program = paddle_model.read_program(paddle_model.Files(path))

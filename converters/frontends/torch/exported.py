@@ -48,7 +48,7 @@ _WITH_SAVED_RESULTS = {
 """These become the plain layers, unless the graph reads what they save for the backward pass."""
 
 _LOST_BACKWARD = (
-    "the backward pass of its `autograd.Function` cannot be converted, so its forward pass is differentiated instead. "
+    "the backward pass of its `autograd.Function` cannot be converted, so a gradient through it raises an error. "
     "Replace the layer with one that uses `jax.custom_vjp`."
 )
 
@@ -354,10 +354,9 @@ class _Scope:
 
     def _end_backward(self, node: Json, end: Node) -> None:
         b = self.reader.b
-        if custom := cut_out_backward(b.nodes, end, self.reader.sizes):
-            b.nodes.append(custom)
-        else:
-            b.identity(end.args[1], into=end.target)
+        custom, can_run = cut_out_backward(b.nodes, end, self.reader.sizes)
+        b.nodes.append(custom)
+        if not can_run:
             self.reader.add_caveat(node, _LOST_BACKWARD)
 
     def _subgraph(self, union: Json, operands: Sequence[Argument]) -> list[Argument]:

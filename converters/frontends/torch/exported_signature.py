@@ -15,7 +15,19 @@ from converters.graph.units import Shape
 
 Json = dict[str, Any]
 
+CONDITIONS = "fusedops_conditions"
+"""The key under which the capture of a live module adds guards to a program: the code of each, and maybe advice.
+
+In that code, `T['name']` is the input tensor that has this name in the graph.
+"""
+
+OWN_CODE_FOR_SIZE = (
+    "The source's code treats that size apart, which `torch.export` does not record. Convert the module again for it, "
+    "with an example of that size and `dynamic_shapes={}`, or convert the result of `torch.jit.script`."
+)
+
 _SYMBOL = re.compile(r"Symbol\('(\w+)'[^()]*\)")
+_LABEL = re.compile(r"\b[LT]\['(\w+)'\]")
 _OPERATORS = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.FloorDiv: "floordiv", ast.Mod: "remainder",
     ast.Pow: "pow", ast.USub: "neg", ast.Not: "__not__", ast.And: "all", ast.Or: "any",
@@ -107,8 +119,12 @@ def admit_inputs(call: Json, given: Sequence[Argument], shapes: Mapping[str, Sha
     limits = ((name, r["min_val"] or 0, r["max_val"]) for name, r in program["range_constraints"].items())
     ranges = tuple((name, least if least > 2 else 0, most) for name, least, most in limits)
     b.check_sizes(tuple(tensors), tuple(tensors.values()), expected, ranges)
-    for guard in program.get("guards_code", ()):
-        _guard(b, guard, dict(zip(parameters, inputs, strict=True)))
+    renamed = dict(zip(parameters, inputs, strict=True))
+    for code in program.get("guards_code", ()):
+        _guard(b, code, renamed, _LABEL.sub(r"\1", code))
+    labels = {leaf.name: label for label, leaf in tensors.items()}
+    for code, *advice in program.get(CONDITIONS, ()):
+        _guard(b, code, renamed, _LABEL.sub(lambda found: labels[found[1]], code), *advice)
     return Graph(tuple(inputs), tuple(b.nodes), None, defaults)
 
 
@@ -117,7 +133,7 @@ def _expected(size: int | str | None) -> int | str | None:
     return size if not isinstance(size, str) else found[1] if (found := _SYMBOL.fullmatch(size)) else None
 
 
-def _guard(outer: Builder, code: str, inputs: Mapping[str, str]) -> None:
+def _guard(outer: Builder, code: str, inputs: Mapping[str, str], text: str, *advice: str) -> None:
     """Checks a condition on the inputs' sizes. Those on anything else, such as strides, mean nothing here."""
     b = Builder()
 
@@ -125,6 +141,8 @@ def _guard(outer: Builder, code: str, inputs: Mapping[str, str]) -> None:
         match node:
             case ast.Constant(int() | float() | str() as value):
                 return value
+            case ast.Subscript(ast.Name("T"), ast.Constant(str(name))):
+                return Ref(name)
             case ast.Subscript(ast.Name("L"), ast.Constant(str(name))):
                 return Ref(inputs[name])
             case ast.Subscript(ast.Subscript(ast.Name("L"), ast.Constant(name)), ast.Constant(key)) if (
@@ -148,4 +166,4 @@ def _guard(outer: Builder, code: str, inputs: Mapping[str, str]) -> None:
     with contextlib.suppress(KeyError):
         holds = visit(python_source.parse_expression(code))
         outer.nodes += b.nodes
-        outer.check_guard(holds, re.sub(r"L\['(\w+)'\]", r"\1", code).replace(".size()", ".shape"))
+        outer.check_guard(holds, text.replace(".size()", ".shape"), *advice)

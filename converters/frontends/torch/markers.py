@@ -36,7 +36,7 @@ def recorded_signature(takes: Node) -> Signature:
     return Signature(tuple(description["positional"]), (*named, *sizes), constants)
 
 
-def cut_out_backward(nodes: list[Node], end: Node, numbers: Collection[str]) -> Node | None:
+def cut_out_backward(nodes: list[Node], end: Node, numbers: Collection[str]) -> tuple[Node, bool]:
     """Takes a backward pass off the end of `nodes`, and returns the `custom_gradient` node that holds it.
 
     Args:
@@ -45,7 +45,7 @@ def cut_out_backward(nodes: list[Node], end: Node, numbers: Collection[str]) -> 
       numbers: the names of Python numbers.
 
     Returns:
-      None if the backward pass cannot run here.
+      The node, and whether its backward pass can run here. If not, it raises an error.
     """
     _, outputs, inputs, gradients, is_complete = end.args
     start = next(index for index in reversed(range(len(nodes))) if nodes[index].op == BACKWARD_START)
@@ -60,8 +60,11 @@ def cut_out_backward(nodes: list[Node], end: Node, numbers: Collection[str]) -> 
         elif node.op not in (TAKES, RETURNS):
             block.append(node)
             inner.update(names(node.target))
-    if not is_complete or any(missing_operator(node) or is_random(node) for node in block):
-        return None
+    can_run = is_complete and not any(missing_operator(node) or is_random(node) for node in block)
+    if not can_run:
+        lost = fresh()
+        block = [Node("fusedops.lost_backward", (Items(map(Ref, cotangents)),), {}, lost)]
+        gradients = [Ref(lost)] * len(inputs)
 
     # It runs long after the forward pass, so all that it reads from there must be passed to it.
     body = Graph((), tuple(block), tuple(gradients))
@@ -70,4 +73,4 @@ def cut_out_backward(nodes: list[Node], end: Node, numbers: Collection[str]) -> 
     saved: dict[Argument, str] = {leaf: fresh() for leaf in outer if isinstance(leaf, Tensor) or leaf.name not in inner}
     body = substitute(body, lambda leaf: Ref(saved[leaf]) if isinstance(leaf, Tensor | Ref) and leaf in saved else leaf)
     backward = body.replace(inputs=(*cotangents, *saved.values()))
-    return Node("custom_gradient", (outputs, inputs, Items(saved), backward), {}, end.target)
+    return Node("custom_gradient", (outputs, inputs, Items(saved), backward), {}, end.target), can_run

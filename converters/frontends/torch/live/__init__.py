@@ -6,10 +6,14 @@
 | `sizes.py` | Exports in eval mode, with as many sizes left free as the module allows |
 | `training.py` | Exports in training mode, and works around the modules that cannot be |
 | `exporting.py` | One export |
+| `assumptions.py` | Checks what an export takes for granted, with `small_sizes.py` and `caches.py` |
+| `trials.py` | Runs the module for those checks, and leaves it as it was |
+| `patches.py` | All our patches of PyTorch |
+| `ties.py` | Follows this version of PyTorch where a gradient has no single right value |
 | `observer.py` | Follows the module's code during an export |
 | `arguments.py` | Records what each submodule is called with |
 | `quantized.py` | Works around quantised layers |
-| `checks.py` | Tells the branches that only reject bad inputs |
+| `checks.py`, `frames.py` | Tells the branches that only reject bad inputs |
 | `operators.py`, `functions.py` | Record what the exporter cannot: packed sequences, and custom backward passes |
 """
 
@@ -23,15 +27,18 @@ import torch
 
 from converters.caveats import Caveat
 from converters.errors import ConversionError
+from converters.formats.pt2 import Exported
 from converters.frontends.observing import CAPTURE_LOCK, FIXED_DRAW, GRADIENT_HOOKS, Modules
 from converters.frontends.signatures import positional_parameters
 from converters.frontends.torch import archives
 from converters.frontends.torch.exported import ExportedModel
+from converters.frontends.torch.live.assumptions import add_conditions
 from converters.frontends.torch.live.exporting import copy_of, modules_of, quietly, serialize
 from converters.frontends.torch.live.inputs import example_for
 from converters.frontends.torch.live.observer import Progress
 from converters.frontends.torch.live.quantized import fixed_ranges, has_packed_weights, traced
 from converters.frontends.torch.live.sizes import export_for_eval, fixed_sizes
+from converters.frontends.torch.live.ties import follow_ties
 from converters.frontends.torch.live.training import capture_training, modes_change_weights, without_training
 from converters.graph.units import Unit
 
@@ -54,15 +61,17 @@ def capture(source: Any, args: tuple, kwargs: dict[str, Any], dynamic_shapes: An
         progress = Progress(type(source).__name__)
         with quietly():
             if isinstance(source, torch.jit.ScriptModule):
-                return _from_script(source)
-            if is_recorded:
-                return archives.translate(serialize(source))
-            if has_packed_weights(source):
-                return _from_script(traced(source, example_for(source, args, kwargs, None)))
-            with fixed_ranges(source) as caveats:
-                root = _from_module(source, args, kwargs, dynamic_shapes, progress)
-            root.caveats += caveats
-            return root
+                root = _from_script(source)
+            elif is_recorded:
+                root = archives.translate(serialize(source))
+            elif has_packed_weights(source):
+                root = _from_script(traced(source, example_for(source, args, kwargs, None)))
+            else:
+                with fixed_ranges(source) as caveats:
+                    root = _from_module(source, args, kwargs, dynamic_shapes, progress)
+                root.caveats += caveats
+    follow_ties(root)
+    return root
 
 
 def _from_script(source: Any) -> Unit:
@@ -86,7 +95,9 @@ def _from_module(module: Any, args: tuple, kwargs: dict[str, Any], dynamic_shape
         module.eval()
     evaluated = export_for_eval(module, example, progress)
     archive = serialize(evaluated.program)
-    model = ExportedModel(archive.contents)  # type: ignore[arg-type]
+    assert isinstance(archive.contents, Exported)
+    add_conditions(archive.contents, evaluated)
+    model = ExportedModel(archive.contents)
     training = (
         without_training(module) if has_two_sets_of_weights else capture_training(module, evaluated, model, progress)
     )

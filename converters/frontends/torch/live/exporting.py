@@ -2,20 +2,19 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import io
+import linecache
 import logging
 import traceback
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 import torch
-import torch.utils.checkpoint
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
@@ -25,9 +24,22 @@ from converters.errors import ConversionError
 from converters.formats.pt2 import Exported
 from converters.frontends.observing import Modules, noting_host_draws, preserved
 from converters.frontends.torch import archives
-from converters.frontends.torch.live.inputs import Example
+from converters.frontends.torch.live import patches
+from converters.frontends.torch.live.frames import is_models_code
+from converters.frontends.torch.live.functions import record_function
+from converters.frontends.torch.live.inputs import Example, tensors_of
 from converters.frontends.torch.live.observer import Observer
-from converters.ops.recurrent import CELLS
+
+Around = Callable[[], contextlib.AbstractContextManager]
+
+
+class Comparison(NamedTuple):
+    """Of two numbers, or formulas of sizes."""
+
+    method: str
+    """Such as `__eq__`."""
+    first: Any
+    second: Any
 
 
 class Export(NamedTuple):
@@ -38,6 +50,10 @@ class Export(NamedTuple):
     drew: list[str]
     """The modules that drew from NumPy or `random`."""
     is_observed: bool
+    comparisons: set[Comparison]
+    """Those that the module's code made."""
+    wrong_sizes: Sequence[dict[Any, int]] = ()
+    """As `small_sizes.wrong_sizes` gives them."""
 
 
 def modules_of(module: Any) -> Modules:
@@ -78,31 +94,55 @@ def copy_of(module: Any) -> Any:
     return twin
 
 
-def export(module: Any, example: Example, observer: Observer | None) -> Export:
-    """In the modes that the modules are in. Use it inside `left_as_it_was`."""
-    if observer:
-        observer.attach()
-    module.forward = _with_named_inputs(module.forward, example, observer)
-    # A distribution checks its arguments by branching on their values.
-    unchecked = mock.patch.object(torch.distributions.Distribution, "_validate_args", False)
-    with _masks_as_given(), _any_length(), _without_checkpoints(), unchecked, torch.enable_grad():
-        program = torch.export.export(module, example.args, example.kwargs, dynamic_shapes=example.dynamic_shapes)
-    if observer is None:
-        return Export(program, example, caveats=[], drew=[], is_observed=False)
-    return Export(program, example, observer.caveats, list(observer.drew), is_observed=True)
-
-
-def _with_named_inputs(forward: Any, example: Example, observer: Observer | None) -> Any:
-    """The exporter cannot match `dynamic_shapes` with inputs that land in `**kwargs`, so each gets a parameter."""
+def export(module: Any, example: Example, observer: Observer | None, around: Around = contextlib.nullcontext) -> Export:
+    """In the modes that the modules are in. Use it inside `left_as_it_was`. Its code runs inside `around()`."""
+    forward, compared = module.forward, list[tuple[str, Any, Any]]()
 
     def observed(*args: Any, **kwargs: Any) -> Any:
-        with observer.observing() if observer else contextlib.nullcontext():
+        with (
+            patches.diverting_functions(record_function),
+            patches.noting_comparisons(lambda *comparison: compared.append(comparison), tensors_of((args, kwargs))),
+            observer.observing() if observer else contextlib.nullcontext(),
+            around(),
+        ):
             return forward(*args, **kwargs)
 
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    parameters = [inspect.Parameter(name, kind) for name in example.by_name]
+    # The exporter cannot match `dynamic_shapes` with inputs that land in `**kwargs`, so each gets a parameter.
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in example.by_name]
     observed.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return observed
+    module.forward = observed
+    if observer:
+        observer.attach()
+    with patches.without_looking_at_values(), patches.any_length() as check, _forgetting(module), torch.enable_grad():
+        program = torch.export.export(module, example.args, example.kwargs, dynamic_shapes=example.dynamic_shapes)
+        check(program)
+
+    numbers = (c for c in compared if isinstance(c[2], int | float | torch.SymInt | torch.SymFloat))
+    return Export(
+        program,
+        example,
+        caveats=observer.caveats if observer else [],
+        drew=list(observer.drew) if observer else [],
+        is_observed=observer is not None,
+        comparisons={Comparison(method, _formula(first), _formula(second)) for method, first, second in numbers},
+    )
+
+
+def _formula(number: Any) -> Any:
+    return number.node.expr if isinstance(number, torch.SymInt | torch.SymFloat) else number
+
+
+@contextlib.contextmanager
+def _forgetting(module: Any) -> Iterator[None]:
+    """Empties the methods with a `functools.cache`, whose results may come from weights, or from an earlier export."""
+    owners = {owner for inner in module.modules() for owner in (inner, *type(inner).__mro__)}
+    members = (member.fget if isinstance(member, property) else member for x in owners for member in vars(x).values())
+    with contextlib.ExitStack() as afterwards:
+        for member in members:
+            if isinstance(member, functools._lru_cache_wrapper):
+                member.cache_clear()
+                afterwards.callback(member.cache_clear)
+        yield
 
 
 def cause_of(error: Exception) -> str:
@@ -111,27 +151,28 @@ def cause_of(error: Exception) -> str:
         cause = "it branches on a tensor's value, or takes a size from one"
     else:
         cause = f"it raises {type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}"
-    libraries = Path(torch.__file__).parent, Path(__file__).parents[3], Path(contextlib.__file__)
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if frame.line and not any(map(Path(frame.filename).is_relative_to, libraries))]
-    return f"{cause}, at `{own[-1].line}`" if own else cause
+    lines = [
+        linecache.getline(frame.f_code.co_filename, number).strip()
+        for frame, number in traceback.walk_tb(error.__traceback__)
+        if is_models_code(frame)
+    ]
+    own = list(filter(None, lines))
+    return f"{cause}, at `{own[-1]}`" if own else cause
 
 
 def serialize(program: Any) -> archives.Program:
-    """PyTorch writes only the named tuples that were registered with it, so they are for a moment."""
     file = io.BytesIO()
     specs = [program.call_spec.in_spec, program.call_spec.out_spec]
     weights = _views_of_weights(program.state_dict)
     with contextlib.ExitStack() as cleanup:
         # Writing the weights and reading them back would make two more copies of them.
         stand_ins = {name: torch.nn.Parameter(torch.empty(0)) for name in weights}
-        cleanup.enter_context(mock.patch.dict(program.state_dict, stand_ins))
+        cleanup.callback(program.state_dict.update, dict(program.state_dict))
+        program.state_dict.update(stand_ins)
         for spec in specs:
             specs += spec.children() if hasattr(spec, "children") else spec.children_specs  # before 2.10
             if pytree.is_namedtuple_class(spec.context) and spec.context not in pytree.SUPPORTED_SERIALIZED_TYPES:
-                name = f"{spec.context.__module__}.{spec.context.__qualname__}"
-                pytree._register_namedtuple(spec.context, serialized_type_name=name)
-                cleanup.callback(pytree._deregister_pytree_node, spec.context)
+                cleanup.enter_context(patches.registered_for_saving(spec.context))
         try:
             torch.export.save(program, file)
         except Exception as error:
@@ -159,42 +200,6 @@ def _views_of_weights(state: dict[str, Any]) -> dict[str, np.ndarray]:
     addresses = {x.data_ptr() for x in ordinary.values() if isinstance(x, torch.nn.Parameter) and x.numel()}
     # Through DLPack, because a tensor that has given NumPy its memory can never be resized again.
     return {name: to_numpy(torch.from_dlpack(x.detach())) for name, x in ordinary.items() if x.data_ptr() in addresses}
-
-
-def _without_checkpoints() -> contextlib.AbstractContextManager:
-    """Recomputing in the backward pass changes no number, and the exporter cannot follow it."""
-
-    def nothing_to_do(*args: Any, **kwargs: Any) -> Iterator[None]:
-        yield
-
-    return mock.patch.object(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", nothing_to_do)
-
-
-def _masks_as_given() -> contextlib.AbstractContextManager:
-    """A transformer looks whether its mask is the causal one, only to save time. The exporter cannot follow that."""
-    return mock.patch.object(
-        torch.nn.modules.transformer, "_detect_is_causal_mask", lambda mask, is_causal=None, size=None: bool(is_causal)
-    )
-
-
-def _recurrent_shapes(x: Any, state: Any, *options: Any) -> tuple[Any, ...]:
-    states, is_bidirectional = state if isinstance(state, list | tuple) else [state], options[-2]
-    return x.new_empty(*x.shape[:2], states[0].shape[2] * (1 + is_bidirectional)), *map(torch.empty_like, states)
-
-
-@contextlib.contextmanager
-def _any_length() -> Iterator[None]:
-    """To learn the shapes of a recurrent layer's results, the exporter would unroll it and so fix its length."""
-    ops = [getattr(torch.ops.aten, name).input for name in CELLS]
-    with contextlib.ExitStack() as patches:
-        patches.enter_context(mock.patch.dict(torch._decomp.decomposition_table, dict.fromkeys(ops, _recurrent_shapes)))
-        for op in ops:
-            kernel = {torch._C.DispatchKey.CompositeImplicitAutograd: _recurrent_shapes}
-            patches.enter_context(mock.patch.dict(op.py_kernels, kernel))
-            patches.callback(op._dispatch_cache.clear)
-            op._dispatch_cache.clear()
-        patches.callback(torch._subclasses.FakeTensorMode.cache_clear)
-        yield
 
 
 @contextlib.contextmanager

@@ -1,13 +1,9 @@
 """Records an `autograd.Function` with its backward pass, where the exporter would keep only the forward one."""
 
-import contextlib
-import threading
-from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
-from torch.autograd.function import FunctionCtx, _SingleLevelFunction
+from torch.autograd.function import Function, FunctionCtx
 from torch.utils.checkpoint import CheckpointFunction
 
 from converters.frontends.torch.live import operators
@@ -19,6 +15,7 @@ class _Context(FunctionCtx):
     to_save: tuple = ()
     non_differentiable: tuple = ()
     dirty_tensors: tuple = ()
+    output_grad_dtypes = None
 
     def __init__(self, args: tuple) -> None:
         self.needs_input_grad = tuple(map(_is_float, args))
@@ -31,35 +28,33 @@ class _Context(FunctionCtx):
 
 
 def _is_float(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point()
+    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
 
 
-@contextlib.contextmanager
-def recording_backward_passes() -> Iterator[None]:
-    """This patches the base class, since a model may have bound `apply` to a name of its own long ago."""
-    thread = threading.get_ident()
-
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() != thread or torch.compiler.is_dynamo_compiling():
-            return super(_SingleLevelFunction, cls).apply(*args, **kwargs)
-        if cls is CheckpointFunction:  # it only saves memory
-            function, _preserves_random_state, *inputs = args
-            return function(*inputs)
-        return _record(cls, args, kwargs)
-
-    with mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply), create=True):
-        yield
+def _conjugated(gradient: torch.Tensor) -> torch.Tensor:
+    """JAX's gradients are the complex conjugates of PyTorch's."""
+    return gradient.conj() if gradient.is_complex() else gradient
 
 
-def _record(cls: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    context = _Context(args)
+def record_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    """Takes the place of `cls.forward`, and gets the same arguments."""
+    if cls is CheckpointFunction:  # it only saves memory
+        _, function, _preserves_random_state, *operands = args
+        return function(*operands)
+    if cls.__module__ == CheckpointFunction.__module__:  # it only keeps the inputs of the other kind of checkpoint
+        return cls.forward(*args, **kwargs)
+
+    takes_context = cls.setup_context is Function.setup_context
+    given = args[1:] if takes_context else args
+    context = _Context(given)
     # The gradients go to copies, because the forward pass may write to its inputs.
-    inputs = [operators.function_input(x) if _is_float(x) else None for x in args]
-    if cls.setup_context is _SingleLevelFunction.setup_context:
-        returned = cls.forward(context, *args, **kwargs)
+    inputs = [operators.function_input(x) if _is_float(x) else None for x in given]
+    if takes_context:
+        returned = cls.forward(context, *given, **kwargs)
+        args[0].mark_dirty(*context.dirty_tensors)
     else:
-        returned = cls.forward(*args, **kwargs)
-        cls.setup_context(context, (*args, *kwargs.values()), returned)
+        returned = cls.forward(*given, **kwargs)
+        cls.setup_context(context, (*given, *kwargs.values()), returned)
 
     results = list(returned) if isinstance(returned, tuple) else [returned]
     constant = [index for index, y in enumerate(results) if any(y is other for other in context.non_differentiable)]
@@ -80,12 +75,13 @@ def _record_backward(cls: Any, context: _Context, inputs: list, results: list, v
     cotangents = operators.backward_start([y.detach() for y in outputs])
     given = [torch.zeros_like(y) if isinstance(y, torch.Tensor) else None for y in results]
     for index, cotangent in zip(varying, cotangents, strict=True):
-        given[index] = cotangent
+        given[index] = _conjugated(cotangent)
     try:
-        backward = cls.vjp if cls.backward is _SingleLevelFunction.backward else cls.backward
+        backward = cls.vjp if cls.backward is Function.backward else cls.backward
         returned = backward(context, *given)
         pairs = zip(inputs, returned if isinstance(returned, tuple) else [returned], strict=False)
         reached = [(x, gradient.sum_to_size(x.shape)) for x, gradient in pairs if not (x is None or gradient is None)]
     except Exception:  # it may use NumPy, or branch on values
-        return operators.backward_end(cotangents, outputs, [], [], False)
-    return operators.backward_end(cotangents, outputs, [x for x, _ in reached], [g for _, g in reached], True)
+        return operators.backward_end(cotangents, outputs, [x for x in inputs if x is not None], [], False)
+    gradients = [_conjugated(gradient) for x, gradient in reached]
+    return operators.backward_end(cotangents, outputs, [x for x, _ in reached], gradients, True)

@@ -4,9 +4,13 @@ import collections
 import contextlib
 import functools
 import inspect
+import itertools
+import linecache
 import sys
 import time
+import traceback
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -15,6 +19,7 @@ from torch.nn.utils.rnn import pad_packed_sequence
 from torch.overrides import TorchFunctionMode
 
 from converters.caveats import Caveat
+from converters.errors import ConversionError, printable
 from converters.frontends.observing import (
     GRADIENT_HOOKS,
     Modules,
@@ -22,10 +27,10 @@ from converters.frontends.observing import (
     noting_host_draws,
     noting_python_state,
 )
-from converters.frontends.torch.live import operators
+from converters.frontends.torch.live import operators, patches
 from converters.frontends.torch.live.arguments import record_arguments
-from converters.frontends.torch.live.checks import passing_outcome
-from converters.frontends.torch.live.functions import recording_backward_passes
+from converters.frontends.torch.live.checks import catching_frame, check_at
+from converters.frontends.torch.live.frames import is_models_code
 from converters.frontends.torch.live.inputs import tensors_of
 from converters.frontends.torch.shared import is_standard_class
 from converters.ops.recurrent import CELLS
@@ -38,6 +43,17 @@ MOST_TERMS = 60
 
 _COMPARISONS = {"lt": True, "le": True, "gt": False, "ge": False}
 """Each with whether it holds for a draw below the threshold."""
+
+
+_READING_VALUES = frozenset({"numpy", "__array__", "tolist", "equal", "allclose", "__bool__", "__int__", "__float__"})
+"""These fail in an export, whose tensors have no values."""
+
+_RAISING_FOR_VALUES: dict[str, type[Exception]] = {
+    "_assert": AssertionError,
+    "_assert_async": RuntimeError,
+    **dict.fromkeys(("cholesky", "inverse", "linalg_cholesky", "linalg_inv", "linalg_solve"), torch.linalg.LinAlgError),
+}
+"""These raise for some values in PyTorch, and compiled code cannot."""
 
 
 class TooIntricate(Exception):
@@ -68,10 +84,10 @@ def certain_outcome(comparison: str, threshold: Any) -> bool | None:
 
 def _is_bookkeeping(module: Any, name: str) -> bool:
     """What PyTorch itself changes: its tables of tensors, and weights that a hook computes anew for each call."""
-    return is_computed_weight(module, name) or name in _MODULE_TABLES or name.startswith("_flat_weight")
+    return is_computed_weight(module, name) or name in MODULE_TABLES or name.startswith("_flat_weight")
 
 
-_MODULE_TABLES = frozenset(vars(torch.nn.Module()))
+MODULE_TABLES = frozenset(vars(torch.nn.Module()))
 
 
 class Observer(TorchFunctionMode):
@@ -95,6 +111,11 @@ class Observer(TorchFunctionMode):
         self.drew: dict[str, None] = {}
         """The modules that drew from NumPy or `random`."""
         self.caveats: list[Caveat] = []
+        self._outer_frames: set[FrameType] = set()
+        self._errors: list[Exception] = []
+        """Those that arose because a tensor has no values."""
+        self._fallback: str | None = None
+        """A line of the model's code, around which it catches an exception that depends on values."""
         self._uniform_draws: dict[int, Any] = {}
         self._batches: dict[int, tuple[Any, Any]] = {}
         """For the `batch_sizes` of each packed sequence: itself, and the number of sequences."""
@@ -113,14 +134,34 @@ class Observer(TorchFunctionMode):
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
         """For the time that the model's own code runs."""
+        self._outer_frames = {frame for frame, _ in traceback.walk_stack(sys._getframe())}
         with (
             noting_host_draws(self._modules, lambda: self.drew.setdefault(self.running[-1])),
             noting_python_state(self._modules, _is_bookkeeping, self.caveats),
-            recording_backward_passes(),
+            patches.noting_branches_on_values(self._errors.append),
             self,
         ):
             yield
+        self._refuse_fallbacks()
         self.has_returned = True
+
+    def _note_if_caught(self, raised: type[Exception]) -> None:
+        stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        inner = itertools.takewhile(lambda frame: frame not in self._outer_frames, stack)
+        if frame := catching_frame(filter(is_models_code, inner), raised):
+            self._fallback = _describe(frame, frame.f_lineno)
+
+    def _refuse_fallbacks(self) -> None:
+        """A `try` around a check on values is a branch on them, of which the export has only one side."""
+        # A traceback starts at the frame that caught its error.
+        for caught in filter(None, (error.__traceback__ for error in self._errors)):
+            if is_models_code(caught.tb_frame):
+                self._fallback = _describe(caught.tb_frame, caught.tb_lineno)
+        if self._fallback:
+            raise ConversionError(
+                f"The model branches on a tensor's value, by catching an exception that depends on it: {self._fallback}"
+                ". Write that choice with `torch.where` or `torch.cond`, or take out the `try`."
+            )
 
     def _enter(self, path: str, module: Any, args: tuple, kwargs: dict[str, Any]) -> None:
         if torch.compiler.is_dynamo_compiling():  # which traces the branches of `torch.cond`
@@ -142,11 +183,19 @@ class Observer(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
+        if kwargs.get("out") is not None and torch.is_grad_enabled():
+            # PyTorch allows this only without gradients, and the exporter of 2.8 leaves them on inside `no_grad`.
+            args = tuple(x.detach() if isinstance(x, torch.Tensor) and x.requires_grad else x for x in args)
         result = self._replace(func, name, args, kwargs)
         if result is NotImplemented:
             result = self._replace_packed(name, args)
         if result is NotImplemented:
-            result = func(*args, **kwargs)
+            try:
+                result = func(*args, **kwargs)
+            except Exception as error:
+                if name in _READING_VALUES:
+                    self._errors.append(error)
+                raise
         if name == "rand" or (name == "uniform_" and args[1:] in ((), (0, 1)) and not kwargs):
             self._uniform_draws[id(result)] = result
         elif name.endswith("_") and isinstance(result, torch.Tensor):  # a write may have changed its range
@@ -164,8 +213,12 @@ class Observer(TorchFunctionMode):
             args[0].detach().copy_(args[1].detach())
             return None
         if name == "__bool__" and isinstance(args[0], FakeTensor) and args[0].constant is None:
-            outcome = passing_outcome(sys._getframe(2))
-            return NotImplemented if outcome is None else outcome
+            if (check := check_at(sys._getframe(2))) is None:
+                return NotImplemented
+            self._note_if_caught(check.raises)
+            return check.passing_outcome
+        if name in _RAISING_FOR_VALUES and isinstance(args[0] if args else None, FakeTensor):
+            self._note_if_caught(_RAISING_FOR_VALUES[name])
         if func is torch.Tensor.register_hook:
             self.caveats.append(Caveat((self.running[-1],), GRADIENT_HOOKS))
             return torch.utils.hooks.RemovableHandle(collections.OrderedDict())
@@ -205,6 +258,11 @@ class Observer(TorchFunctionMode):
                 batch_first = getattr(self._modules[self.running[-1]], "batch_first", False)
                 return tuple(operators.recurrence(name, data, batch_sizes, states, *options, batch_first))
         return NotImplemented
+
+
+def _describe(frame: FrameType, line: int) -> str:
+    code = linecache.getline(frame.f_code.co_filename, line).strip()
+    return printable(f"at `{code}` in `{frame.f_code.co_qualname}`")
 
 
 def _check_unless_packed(check: Any, x: Any, state: Any, batch_sizes: Any) -> None:

@@ -13,18 +13,6 @@ from converters.frontends.torch.live.exporting import cause_of, copy_of
 from converters.frontends.torch.live.inputs import Example
 from converters.frontends.torch.quantized import FIXED_RANGE
 
-_LIBRARY = torch.library.Library("aten", "IMPL")
-
-
-def _rounded_and_mask(x: Any, *options: Any) -> tuple[Any, Any]:
-    return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
-
-
-# PyTorch does not say which shapes these return, and without that it exports them only at fixed sizes.
-for _name in ("fake_quantize_per_tensor_affine_cachemask", "fake_quantize_per_channel_affine_cachemask"):
-    if not getattr(torch.ops.aten, _name).default.has_kernel_for_dispatch_key(torch.DispatchKey.Meta):
-        _LIBRARY.impl(_name, _rounded_and_mask, "Meta")
-
 
 def has_packed_weights(module: Any) -> bool:
     """Only TorchScript can record the parameters of dynamically quantised layers."""

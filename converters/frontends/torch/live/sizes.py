@@ -1,9 +1,9 @@
 """Exports a live module in eval mode, with as many of its inputs' sizes left free as its code allows."""
 
+import contextlib
 import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch._subclasses import FakeTensor, FakeTensorMode
@@ -13,17 +13,19 @@ from torch.utils import _pytree as pytree
 
 from converters.caveats import Caveat, listed
 from converters.errors import ConversionError, printable
+from converters.frontends.torch.live.assumptions import checked_export
+from converters.frontends.torch.live.caches import find_caches
 from converters.frontends.torch.live.exporting import (
     Export,
     cause_of,
     copy_of,
-    export,
     left_as_it_was,
     modules_of,
     without_drawing,
 )
 from converters.frontends.torch.live.inputs import Example, tensors_of
 from converters.frontends.torch.live.observer import Observer, Progress, TooIntricate
+from converters.frontends.torch.live.small_sizes import traced_inputs
 
 
 class _Attempt(NamedTuple):
@@ -35,6 +37,9 @@ class _Attempt(NamedTuple):
 def export_for_eval(module: Any, example: Example, progress: Progress) -> Export:
     """Each attempt asks less of the model's code. The last ones do without the observer, in case it is in the way."""
     modules, is_too_intricate = modules_of(module), False
+    with left_as_it_was(module):
+        module.eval()
+        caches = find_caches(module, example)
     for is_observed in (True, False):
         for attempt in _attempts(example):
             if attempt.frees_all and is_too_intricate:
@@ -43,10 +48,12 @@ def export_for_eval(module: Any, example: Example, progress: Progress) -> Export
             try:
                 with left_as_it_was(module):
                     module.eval()
-                    exported = export(module, attempt.example, observer)
+                    exported = checked_export(module, attempt.example, observer, caches)
                 if attempt.is_doubled:
-                    _check_holds_for(example, exported.program, module)
+                    _check_holds_for(example, exported, module)
                 return exported
+            except ConversionError:
+                raise
             except TooIntricate:
                 is_too_intricate = True
             except Exception as error:
@@ -90,12 +97,16 @@ def _as_torch_wants(shapes: Any, value: Any) -> Any:
     return pytree.tree_map(lambda size: Dim.DYNAMIC if isinstance(size, str) else size, shapes)
 
 
-def _check_holds_for(example: Example, program: Any, module: Any) -> None:
+def _check_holds_for(example: Example, exported: Export, module: Any) -> None:
     """The model's code may treat a batch of one apart."""
+    tensors = dict(zip(traced_inputs(exported.program), tensors_of(example.by_name), strict=True))
+    for sizes in exported.wrong_sizes:
+        if all(tensors[axis.name].shape[axis.axis] == size for axis, size in sizes.items()):
+            raise ValueError("it has code of its own for the example's sizes")
     # Copies, as running may write to weights, buffers and inputs.
     results, in_eval = [], copy_of(module)
     in_eval.eval()
-    for twin in (copy.deepcopy(program.module()), in_eval):
+    for twin in (copy.deepcopy(exported.program.module()), in_eval):
         inputs = example.map(torch.clone)
         with without_drawing(twin), torch.no_grad():
             results.append(tensors_of(twin(*inputs.args, **inputs.kwargs)))
@@ -110,11 +121,7 @@ class _Axis(NamedTuple):
 
 
 def _fixed_axes(exported: Export) -> list[_Axis]:
-    program = exported.program
-    placeholders = (node for node in program.graph.nodes if node.op == "placeholder")
-    inputs = tensors_of(
-        [node.meta.get("val") for node in placeholders if node.name in program.graph_signature.user_inputs]
-    )
+    inputs = traced_inputs(exported.program).values()
     sizes = ((index, axis, size) for index, x in enumerate(inputs) for axis, size in enumerate(x.shape))
     axes = (_Axis(index, axis, int(size)) for index, axis, size in sizes if is_concrete_int(size))
     # Apart from the batch, a size of one is meant to broadcast.
@@ -153,15 +160,24 @@ def _is_real(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor)
 
 
+@contextlib.contextmanager
+def _slow_path() -> Iterator[None]:
+    """The fake form of a transformer's fast path checks no shape."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
 def _takes_larger(module: Any, example: Example, axes: tuple[_Axis, ...], train: bool) -> bool:
     """Whether the source runs with these axes twice as long. Fake tensors make that quick, and change no weight."""
     shapes = [list(x.shape) for x in tensors_of(example.by_name)]
     for tensor, axis, _ in axes:
         shapes[tensor][axis] *= 2
     remaining = iter(shapes)
-    # The fake form of a transformer's fast path checks no shape.
-    slow_path = mock.patch.object(torch.backends.mha, "get_fastpath_enabled", return_value=False)
-    with without_drawing(module), slow_path, torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True) as mode:
+    with without_drawing(module), _slow_path(), torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True) as mode:
         for inner in module.modules():  # a write to a real tensor would really happen
             for table in (inner._parameters, inner._buffers, vars(inner)):
                 table.update({name: mode.from_tensor(x) for name, x in table.items() if _is_real(x)})

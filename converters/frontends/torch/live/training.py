@@ -1,11 +1,9 @@
 """Exports a live module in training mode too, and merges that into what eval mode gave."""
 
-import re
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.overrides import TorchFunctionMode
 
 from converters.caveats import Caveat
 from converters.errors import ConversionError
@@ -13,11 +11,13 @@ from converters.frontends.observing import HOST_RANDOMNESS
 from converters.frontends.pairing import TrainingFailure
 from converters.frontends.torch.exported import ExportedModel
 from converters.frontends.torch.exported_training import add_training
-from converters.frontends.torch.live.exporting import Export, cause_of, export, left_as_it_was, modules_of, serialize
+from converters.frontends.torch.live.assumptions import add_conditions, checked_export
+from converters.frontends.torch.live.caches import find_caches
+from converters.frontends.torch.live.exporting import Export, cause_of, left_as_it_was, modules_of, serialize
 from converters.frontends.torch.live.observer import Observer, Progress
+from converters.frontends.torch.live.trials import ForbiddingWrites, WeightWritten
 
 _MOST_ATTEMPTS = 8
-_WRITE = re.compile(r"[a-z]\w*[a-z]_|__i(add|sub|mul|truediv)__|__setitem__")
 
 
 class Training(NamedTuple):
@@ -33,30 +33,13 @@ class Training(NamedTuple):
         return self.export is not None
 
 
-class _WeightWritten(Exception):
-    pass
-
-
-class _ForbiddingWrites(TorchFunctionMode):
-    def __init__(self, module: Any) -> None:
-        super().__init__()
-        self._memory = {x.untyped_storage().data_ptr() for x in (*module.parameters(), *module.buffers())}
-
-    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        name = getattr(func, "__name__", "")
-        is_write = func == torch.Tensor.data.__set__ or (_WRITE.fullmatch(name) and name != "requires_grad_")
-        if is_write and isinstance(args[0], torch.Tensor) and args[0].untyped_storage().data_ptr() in self._memory:
-            raise _WeightWritten
-        return func(*args, **kwargs or {})
-
-
 def modes_change_weights(module: Any) -> bool:
     """Low-rank adapters may merge into their weights in `eval()`. This stops at the first write, before it happens."""
     try:
-        with left_as_it_was(module), _ForbiddingWrites(module):
+        with left_as_it_was(module), ForbiddingWrites([*module.parameters(), *module.buffers()]):
             module.eval()
             module.train()
-    except _WeightWritten:
+    except WeightWritten:
         return True
     return False
 
@@ -85,7 +68,9 @@ def capture_training(module: Any, evaluated: Export, model: ExportedModel, progr
     for _ in range(_MOST_ATTEMPTS if evaluated.is_observed else 0):
         try:
             trained, norms = _export_holding(held, module, evaluated, progress)
-            add_training(model, _without_weights(trained.program), held | norms)
+            contents = _without_weights(trained.program)
+            add_conditions(contents, trained)
+            add_training(model, contents, held | norms)
             return Training(trained, modes, frozen, caveats + trained.caveats)
         except TrainingFailure as error:
             failure = error
@@ -107,7 +92,9 @@ def _export_holding(held: set[str], module: Any, evaluated: Export, progress: Pr
             modules[path].training = False
         norms = _hold_batch_norms(modules)
         try:
-            trained = export(module, evaluated.example, observer)
+            trained = checked_export(module, evaluated.example, observer, find_caches(module, evaluated.example))
+        except ConversionError:
+            raise
         except Exception as error:
             failure = TrainingFailure(cause_of(error), None if observer.has_returned else observer.running[-1])
     # Such a draw may be the very cause of an error. One that eval mode makes too has a warning of its own.

@@ -1,0 +1,111 @@
+"""Runs a live module on real tensors to learn something about it, and leaves it as it was."""
+
+import contextlib
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from converters.frontends.torch.live.exporting import without_drawing
+from converters.frontends.torch.live.inputs import tensors_of
+from converters.frontends.torch.live.observer import MODULE_TABLES
+
+_WRITE = re.compile(r"[a-z]\w*[a-z]_|__i(add|sub|mul|truediv)__|__setitem__")
+
+_LARGEST_COPY = 2**18
+"""Elements. A larger weight is not copied for a trial."""
+
+
+class WeightWritten(Exception):
+    pass
+
+
+def memory_of(tensor: torch.Tensor) -> int:
+    """The same for a tensor and all its views."""
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
+
+
+class ForbiddingWrites(TorchFunctionMode):
+    """Raises `WeightWritten` before one of `tensors` is written to."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        super().__init__()
+        self._memory = set(map(memory_of, tensors))
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        written = kwargs.get("out")
+        if func == torch.Tensor.data.__set__ or (_WRITE.fullmatch(name) and name != "requires_grad_"):
+            written = args[0] if args else kwargs.get("tensor")
+        elif name in ("embedding", "embedding_bag") and kwargs.get("max_norm") is not None:
+            written = args[1]
+        if isinstance(written, torch.Tensor) and memory_of(written) in self._memory:
+            raise WeightWritten
+        return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def trial(module: Any, change: Callable[[torch.Tensor], torch.Tensor] = lambda x: x) -> Iterator[None]:
+    """Meanwhile the module holds copies of its tensors. Its large weights are shared instead, and cannot be written.
+
+    `change` gives other values for a weight or a buffer.
+    """
+    shared = {weight for weight in module.parameters() if weight.numel() > _LARGEST_COPY}
+
+    @functools.cache  # so that tied tensors stay tied
+    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+        values = change(tensor.detach() if tensor in shared else tensor.detach().clone())
+        return torch.nn.Parameter(values, requires_grad=False) if isinstance(tensor, torch.nn.Parameter) else values
+
+    with without_drawing(module), torch.enable_grad(), contextlib.ExitStack() as cleanup:
+        for inner in module.modules():
+            if isinstance(inner, torch.jit.ScriptModule):  # its tensors live in C++, and could not be put back
+                shared.update(inner.parameters(), inner.buffers())
+                continue
+            for table in (inner._parameters, inner._buffers):
+                table.update({name: stand_in(x) for name, x in table.items() if x is not None})
+            for table in plain_tables(inner):
+                cleanup.enter_context(restoring(table))
+                table.update({name: _copied(value) for name, value in table.items() if name not in MODULE_TABLES})
+        with ForbiddingWrites(shared):
+            yield
+
+
+def plain_tables(module: Any) -> list[dict[str, Any]]:
+    """The attributes of a module, and those of each plain object that it holds."""
+    values = (x for x in vars(module).values() if not (callable(x) or inspect.ismodule(x) or torch.is_tensor(x)))
+    return [vars(module), *(vars(value) for value in values if hasattr(value, "__dict__"))]
+
+
+@contextlib.contextmanager
+def restoring(table: dict[str, Any]) -> Iterator[None]:
+    contents = dict(table)
+    try:
+        yield
+    finally:
+        for name in table.keys() - contents.keys():
+            del table[name]
+        table.update(contents)
+
+
+def _copied(value: Any) -> Any:
+    """A tensor or a nest of them, with copies of those that are not weights. Anything else is returned as it is."""
+    if not any(type(x) is torch.Tensor for x in tensors_of(value)):
+        return value
+    return pytree.tree_map(lambda x: x.detach().clone() if type(x) is torch.Tensor else x, value)
+
+
+def is_close(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether they differ by no more than two ways of computing the same thing do."""
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    if not (first.is_floating_point() or first.is_complex()) or not first.numel():
+        return torch.equal(first, second)
+    tolerance = max(1e-4, 8 * torch.finfo(first.dtype).eps)
+    largest = first.abs().nan_to_num(0, 0).max().item()
+    return torch.allclose(first, second, rtol=0, atol=tolerance * largest, equal_nan=True)
