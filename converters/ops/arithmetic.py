@@ -66,7 +66,7 @@ def neg(x: Array) -> Array:
     return jnp.negative(x)
 
 
-@pointwise("mul", "multiply", operands=2, can_overflow=True, int8_range=_multiplied_range)
+@pointwise("mul", "multiply", operands=2, int8_range=_multiplied_range)
 def mul(x: Array, other: Array) -> Array:
     return x * other
 

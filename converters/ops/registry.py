@@ -45,8 +45,6 @@ class Operator:
     """The parameter that is True in training."""
     rate: str | None = None
     """The parameter with its rate of dropout. At zero, the mode makes no difference."""
-    can_overflow: bool = False
-    """It multiplies its arguments, which may need the 64 bits that the source's integers have, and JAX's do not."""
     refuses: Callable[[Lookup], str | None] | None = None
     """Describes the arguments of a call that it cannot run, such as "with a dtype", so that loading can refuse it."""
     matrices: Matrices | None = None

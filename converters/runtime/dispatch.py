@@ -27,11 +27,6 @@ from fusedops.attention import StructuredMask
 from fusedops.kernels.boundaries import offer
 
 _MAX_CONCRETE_ROWS, _MAX_CONCRETE_LENGTH = 64, 2**17
-_LARGE_FACTOR = 2**16
-MAY_OVERFLOW = (
-    "it multiplies integers by a large number. JAX's integers have 32 bits by default, where the source's have 64, so "
-    "the result may overflow. Set `jax_enable_x64` before you load the model."
-)
 
 
 def is_supported(op: str) -> bool:
@@ -215,10 +210,6 @@ def _is_reordered(operator: Operator, movable: list[Handle], inputs: list[Handle
     if operator.passes_through:  # `type_as` takes only the dtype of its other tensor
         return any(handle.reordered for handle in movable)
     return any(handle.reordered for handle in inputs)
-
-
-def is_large_factor(factor: Any) -> bool:
-    return np.abs(factor).max(initial=0) >= _LARGE_FACTOR
 
 
 def _concretely(run: Callable[[], Any], result: Any) -> Any:

@@ -1,11 +1,10 @@
 """Binds a user's inputs as the source's `forward` would."""
 
 import json
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from converters.errors import ConversionWarning, InputError, printable
+from converters.errors import InputError, printable
 from converters.graph.nodes import Graph
 from converters.provenance import Place, Pretrained, Signature
 from converters.trees import nested_items
@@ -31,13 +30,10 @@ def as_the_source_binds(
         return args, kwargs
     if all(given[name] is None for name in left_out) and given.keys().isdisjoint(kwargs):
         return (), {name: value for name, value in given.items() if name in captured} | kwargs
-    if len(args) <= len(captured):  # release 0.1 counted only the captured inputs, so such a call must still work
-        message = (
-            f"In the source, one of these positional inputs would be `{left_out[0]}`, but the example inputs left that "
-            f"argument out. This model reads them as {list(captured[: len(args)])}. Pass them by name."
-        )
-        warnings.warn(printable(message), ConversionWarning, stacklevel=5)
-    return args, kwargs
+    raise TypeError(
+        printable(f"In the source, one of these positional inputs is `{left_out[0]}`, but the example inputs left ")
+        + printable(f"that argument out. The model takes {list(captured)}. Pass them by name, and each only once.")
+    )
 
 
 def without_idle_options(pretrained: Pretrained, captured: Sequence[str], kwargs: dict[str, Any]) -> dict[str, Any]:

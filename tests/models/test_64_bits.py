@@ -15,7 +15,7 @@ nn = torch.nn
 
 import zoo  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*it multiplies integers", "ignore::DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 SMALL = np.arange(12).reshape(3, 4)
 jitted = nnx.jit(lambda model, *inputs: model(*inputs))
 

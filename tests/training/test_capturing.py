@@ -32,8 +32,8 @@ def test_positional_inputs_follow_the_signature(rng):
     model, expected = load_model(source, x, example_kwargs={"types": types}), x + 2 * types
     with strictly():
         assert_close([model(x, None, types), model(x, types=types)], [expected, expected])
-    with pytest.warns(ConversionWarning, match=r"positional inputs would be `mask`.*Pass them by name"):
-        assert_close(model(x, types), expected)
+    with pytest.raises(TypeError, match=r"positional inputs is `mask`.*by name"):
+        model(x, types)
 
 
 def test_a_keyword_for_kwargs_fixes_no_size(rng):
@@ -84,13 +84,6 @@ def test_numpy_inputs_go_to_the_modules_device(rng):
     from converters.frontends.torch.live.inputs import example_for
 
     assert example_for(nn.Linear(3, 4, device="meta"), (normal(rng, 2, 3),), {}, None).args[0].is_meta
-
-
-def test_a_product_that_may_wrap_is_named_at_load():
-    with pytest.warns(ConversionWarning, match=r"`0`: it multiplies integers.*jax_enable_x64"):
-        load_model(nn.Sequential(zoo.Function(lambda self, x: x * 100003 % 1000)), np.arange(3))
-    with strictly():
-        load_model(zoo.Function(lambda self, x: x * 100003), np.ones(3, np.float32))
 
 
 def test_captures_in_threads_keep_their_results_and_their_warnings(rng):

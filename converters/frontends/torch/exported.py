@@ -6,8 +6,6 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from converters.caveats import Caveat
 from converters.errors import ConversionError
 from converters.formats.pt2 import DTYPE_NAMES, Exported
@@ -19,14 +17,11 @@ from converters.frontends.torch.packed import emit_packed
 from converters.frontends.torch.shared import PLACEMENT_OPTIONS, Tensors
 from converters.graph.builder import Builder, fresh
 from converters.graph.calls import Call, outline
-from converters.graph.dataflow import number
-from converters.graph.nodes import Argument, Graph, Items, Literal, Node, Ref, Target, names, reads, stem
+from converters.graph.nodes import Argument, Graph, Items, Node, Ref, Target, names, reads
 from converters.graph.units import Shape, Tensor, Unit, constant
 from converters.ops.dtypes import CODES
-from converters.ops.promotion import integer
-from converters.ops.registry import OPERATORS, canonical_name, pure_form
+from converters.ops.registry import canonical_name
 from converters.provenance import Source, TensorSpec
-from converters.runtime.dispatch import MAY_OVERFLOW, is_large_factor
 
 Json = dict[str, Any]
 
@@ -309,8 +304,6 @@ class _Scope:
         if op == BACKWARD_END:
             self._end_backward(node, Node(op, tuple(args), kwargs, target))
             return
-        if self._may_overflow(op, args, target):
-            self.reader.add_caveat(node, MAY_OVERFLOW)
         if op == "_native_batch_norm_legit_functional" and self._update_in_place(node, args, targets):
             return
         if op == "clone" and self._has_strided_views and _is_made_contiguous(node):
@@ -343,14 +336,6 @@ class _Scope:
         self.reader.b.batch_norm(*args, into=targets[0])
         self.values.update(zip(_tensor_names(updated), statistics, strict=True))
         return True
-
-    def _may_overflow(self, op: str, args: list[Argument], target: Target) -> bool:
-        operator = OPERATORS.get(pure_form(op))
-        result = self.graph["tensor_values"].get(stem(target)) if isinstance(target, str) else None
-        if not (operator and operator.can_overflow and result) or DTYPE_NAMES.get(result["dtype"]) != "int64":
-            return False
-        factors = [arg.array if isinstance(arg, Tensor | Literal) else number(arg) or 0 for arg in args]
-        return integer() != np.int64 and any(map(is_large_factor, factors))
 
     def _end_backward(self, node: Json, end: Node) -> None:
         b = self.reader.b
