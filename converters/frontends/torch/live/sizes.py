@@ -75,10 +75,11 @@ def _attempts(example: Example) -> Iterator[_Attempt]:
     if lone is not None:
         examples.insert(0, example.map(lambda x: torch.cat([x, x], lone) if x.ndim > lone else x))
 
-    def freeing(each: Example, axes: Any) -> Example:
+    def freeing(each: Example, axes: Any, with_matrices: bool = False) -> Example:
         shapes = torch.export.ShapesCollection()
         for tensor in tensors_of(each.by_name):
-            shapes[tensor] = {axis: Dim.AUTO for axis in range(tensor.ndim) if axes is None or axis in axes}
+            frees_all = axes is None or (with_matrices and tensor.ndim == 2)
+            shapes[tensor] = {axis: Dim.AUTO for axis in range(tensor.ndim) if frees_all or axis in axes}
         return each._replace(dynamic_shapes=shapes)
 
     if example.dynamic_shapes is not None:
@@ -86,6 +87,8 @@ def _attempts(example: Example) -> Iterator[_Attempt]:
         yield from (_Attempt(each._replace(dynamic_shapes=shapes), False, each is not example) for each in examples)
         return
     yield from (_Attempt(freeing(each, None), True, each is not example) for each in examples)
+    if {2, 4} <= {x.ndim for x in tensors}:  # an image that must keep its size need not fix that of the text beside it
+        yield _Attempt(freeing(examples[0], [lone or 0], with_matrices=True), False, lone is not None)
     yield _Attempt(freeing(examples[0], [lone or 0]), False, lone is not None)
     yield _Attempt(example, False, False)
 
