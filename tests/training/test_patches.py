@@ -21,8 +21,8 @@ def on_ties(self, x, low, high):
     signs = torch.tensor([1.0, -1, -1, 1, -1])
     return (
         x.clamp(0, 1), x.clip(min=0), x.clamp_min(1), x.clamp_max(0), x.clamp(1, 1), (x * 1).clamp_(max=1),
-        x.clamp(low, high), x.clamp(low.detach(), low), x.clamp(max=high), x.clamp_min(low), x.clamp_max(torch.tensor(1.0)),
-        x.fmax(low), x.fmin(high), x.maximum(low), F.hardtanh(x), F.relu6(x),
+        x.clamp(low, high), x.clamp(low.detach(), low), x.clamp(max=high), x.clamp_min(low),
+        x.clamp_max(torch.tensor(1.0)), x.fmax(low), x.fmin(high), x.maximum(low), F.hardtanh(x), F.relu6(x),
         F.margin_ranking_loss(x, low, signs), F.hinge_embedding_loss(x, signs, reduction="none"),
         F.hinge_embedding_loss(x, -signs, reduction="sum"),
         F.triplet_margin_loss(x[:, None], low[:, None], high[:, None], eps=0),
