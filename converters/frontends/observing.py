@@ -20,6 +20,7 @@ CAPTURE_LOCK = threading.RLock()
 Modules = Mapping[str, Any]
 """A live module and all below it, by their paths."""
 
+CHANGES_ATTRIBUTE = "`forward` changes the Python attribute"
 HOST_RANDOMNESS = "it draws random numbers from NumPy or `random`, which cannot be converted"
 FIXED_DRAW = (
     "it draws random numbers from NumPy or `random` in eval mode, so the converted model may reuse the same numbers "
@@ -98,7 +99,7 @@ def noting_python_state(
         ]
         if changed:
             text = (
-                f"`forward` changes the Python attribute {listed(changed)}, but each call of the converted model "
+                f"{CHANGES_ATTRIBUTE} {listed(changed)}, but each call of the converted model "
                 "starts from its original value. If the results depend on it, make it a buffer or an input."
             )
             caveats.append(Caveat((path,), text))

@@ -9,12 +9,17 @@ import pytest
 from capturing import assert_learns_alike, assert_same, strictly
 from parity import normal, randomize
 
-from converters import ConversionError, ConversionWarning, load_model, save_model
+from converters import ConversionError, ConversionWarning, load_model, save_model, verify
 
 torch = pytest.importorskip("torch")
 zoo = pytest.importorskip("zoo", exc_type=ModuleNotFoundError)
 nn, F = torch.nn, torch.nn.functional
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
+
+def rejecting_one(x):
+    assert x.shape[0] > 1
+    return x.std(0)
 
 
 def restoring_the_batch(x):
@@ -28,6 +33,7 @@ def restoring_the_batch(x):
         (lambda x: x if x.shape[0] == 1 else x - x.mean(0), (1, 5), r"shape\[0\] != 1"),
         (lambda x: x * 2 if x.size(1) > 1 else x, (3, 1), r"shape\[1\] != 1"),
         (restoring_the_batch, (1, 5), r"shape\[0\] != 1"),
+        slow(rejecting_one, (1, 5), r"shape\[0\] != 1"),
         slow(lambda x: x if x.shape == (1, 1) else -x, (1, 1), r"shape\[0\] != 1 or .*shape\[1\] != 1"),
         slow(lambda x: x.mean(0) if x.numel() else x.new_ones(5), (0, 5), r"shape\[0\] != 0"),
         slow(lambda x: x / (x.shape[0] - 1 or 7), (1, 5), r"shape\[0\] != 1"),
@@ -108,6 +114,7 @@ def suppressing(self, x):
         catching(lambda x: x * 2 if x.sum().item() > 0 else x, RuntimeError),
         catching(lambda x: x * x.numpy().max(), Exception),
         catching(torch.linalg.cholesky, RuntimeError),
+        catching(lambda x: x[x[0].long()], IndexError),
         suppressing,
     ],
 )
@@ -197,6 +204,27 @@ class BehindAFlag(Caching):
         return self.cache
 
 
+class BehindALength(Caching):
+    def forget(self):
+        self.length = 0
+
+    def cached(self):
+        if self.length < 4:
+            self.cache, self.length = self.compute().detach(), 4
+        return self.cache
+
+
+SHARED = {}
+
+
+class InAGlobalDict(Caching):
+    def forget(self):
+        SHARED.clear()
+
+    def cached(self):
+        return SHARED.setdefault(4, self.compute().detach())
+
+
 class FilledByEval(Caching):
     def forget(self):
         self.train(self.training)
@@ -219,9 +247,10 @@ class Memoized(Caching):
         return self.compute()
 
 
-@pytest.mark.parametrize(
-    "kind", [InADict, InAnAttribute, FilledByEval, *map(slow, (InAList, InABuffer, InAnObject, BehindAFlag, Memoized))]
-)
+RARER = InAList, InABuffer, InAnObject, BehindAFlag, BehindALength, InAGlobalDict, Memoized
+
+
+@pytest.mark.parametrize("kind", [InADict, InAnAttribute, FilledByEval, *map(slow, RARER)])
 def test_a_value_cached_from_a_weight_follows_that_weight(rng, kind):
     source, x = randomize(nn.Sequential(nn.Tanh(), kind()), rng).eval(), normal(rng, 2, 4)
     with torch.no_grad():
@@ -274,3 +303,33 @@ def test_what_comes_from_the_inputs_is_no_cache_and_no_trial_changes_a_weight(rn
     model = load_model(source, x)
     assert torch.equal(source(torch.tensor(x)), before)
     assert_same(source, model, normal(rng, 3, 600))
+
+
+def test_a_weight_that_a_plain_list_holds_too_is_trained(rng):
+    layer = randomize(nn.Linear(4, 3), rng)
+    source = zoo.Function(lambda self, x: self.layer(x) * (x @ self.weights[0].T), layer=layer, weights=[layer.weight])
+    x = normal(rng, 2, 4)
+    assert_learns_alike(source, load_model(source, x), x)
+
+
+def test_state_in_a_plain_attribute_is_refused_if_the_results_depend_on_it(rng):
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls if self.depends else x.tanh()
+
+    x = normal(rng, 2, 3)
+    with pytest.raises(ConversionError, match=r"Python attribute `calls`.*buffer.*second call"):
+        load_model(zoo.Function(forward, calls=0, depends=True), x)
+    with pytest.warns(ConversionWarning, match="Python attribute `calls`"):
+        load_model(zoo.Function(forward, calls=0, depends=False), x)
+
+
+def test_a_subclass_of_batch_norm_keeps_a_cumulative_average(rng):
+    class Norm(nn.BatchNorm1d):
+        pass
+
+    source = randomize(nn.Sequential(Norm(4, momentum=None)), rng)
+    with strictly():
+        model = load_model(source, normal(rng, 3, 4))
+    report = verify(source, normal(rng, 5, 4), model=model, train=True)
+    assert report.ok, report

@@ -17,10 +17,6 @@ _NO_MOMENTUM = (
     "the file gives this batch norm a momentum of 0, which is also how PyTorch records `momentum=None`. Its "
     "statistics will not move in training. Convert the live module, or call `model.set_attributes(momentum=0.9)`."
 )
-_SUBCLASS_WITHOUT_MOMENTUM = (
-    "a subclass of batch norm cannot be converted with `momentum=None`, so its statistics will not move in training. "
-    "Give it a momentum."
-)
 
 
 def lower(root: Unit, *, fuse: bool, static_batchnorm: bool) -> None:
@@ -41,8 +37,6 @@ def lower(root: Unit, *, fuse: bool, static_batchnorm: bool) -> None:
     for path, unit in root.walk():
         if root.settings.get("is_live"):
             _apply_norm_settings(unit, static_batchnorm)
-            if not (static_batchnorm or unit.is_standard) and unit.settings.get("momentum", 0) is None:
-                root.caveats.append(Caveat((".".join(path),), _SUBCLASS_WITHOUT_MOMENTUM))
         elif not static_batchnorm and "momentum" not in unit.settings and _has_no_momentum(unit):
             root.caveats.append(Caveat((".".join(path),), _NO_MOMENTUM))
 
@@ -74,7 +68,9 @@ def _apply_norm_settings(unit: Unit, static_batchnorm: bool) -> None:
             return KEEP
         if not unit.settings["track_running_stats"]:
             return b.add_node(with_argument(node, "momentum", 0.0))
-        if COUNTER not in unit.members or not unit.is_standard:  # a subclass's own code counts
+        # A subclass keeps its own code, but that of a cumulative average reads the count, so it is never captured.
+        is_cumulative = unit.settings["momentum"] is None and argument(node, "momentum") == 0
+        if COUNTER not in unit.members or not (unit.is_standard or is_cumulative):
             return KEEP
         node = with_argument(node, "batches", unit.members[COUNTER])
         return b.add_node(with_argument(node, "momentum", None) if unit.settings["momentum"] is None else node)

@@ -7,7 +7,7 @@
 | `training.py` | Exports in training mode, and works around the modules that cannot be |
 | `exporting.py` | One export |
 | `assumptions.py` | Checks what an export takes for granted, with `small_sizes.py` and `caches.py` |
-| `trials.py` | Runs the module for those checks, and leaves it as it was |
+| `trials.py`, `comparing.py` | Run the module for those checks, and leave it as it was |
 | `patches.py` | All our patches of PyTorch |
 | `ties.py` | Follows this version of PyTorch where a gradient has no single right value |
 | `observer.py` | Follows the module's code during an export |

@@ -1,4 +1,4 @@
-"""Exports a live module, and checks what the exporter takes for granted about its constants and its sizes."""
+"""Exports a live module, and checks what the exporter takes for granted about its constants, state and sizes."""
 
 import functools
 from collections.abc import Iterator
@@ -6,9 +6,12 @@ from typing import Any
 
 from torch.utils._sympy.printers import PythonPrinter
 
+from converters.errors import ConversionError
 from converters.formats.pt2 import Exported
+from converters.frontends.observing import CHANGES_ATTRIBUTE
 from converters.frontends.torch.exported_signature import CONDITIONS, OWN_CODE_FOR_SIZE
 from converters.frontends.torch.live.caches import Cache, check_constants, emptied
+from converters.frontends.torch.live.comparing import gives_the_same
 from converters.frontends.torch.live.exporting import Export, export, left_as_it_was
 from converters.frontends.torch.live.inputs import Example
 from converters.frontends.torch.live.observer import Observer
@@ -20,7 +23,23 @@ def checked_export(module: Any, example: Example, observer: Observer | None, cac
     with left_as_it_was(module):
         exported = export(module, example, observer, around=functools.partial(emptied, caches))
     check_constants(module, exported.program)
+    if not module.training:
+        _check_second_call(module, exported, caches)
     return exported._replace(wrong_sizes=wrong_sizes(module, exported, caches))
+
+
+def _check_second_call(module: Any, exported: Export, caches: list[Cache]) -> None:
+    """Refuses a module whose results depend on what its last call left in a plain attribute."""
+    changes = [caveat for caveat in exported.caveats if caveat.text.startswith(CHANGES_ATTRIBUTE)]
+    if not changes:
+        return
+    compare = functools.partial(gives_the_same, module, exported.program, exported.example, caches)
+    try:
+        has_state = not compare(calls=2) and compare(calls=1)
+    except Exception:  # the module cannot be called twice, so there is nothing to differ from
+        return
+    if has_state:
+        raise ConversionError(f"{changes[0]} A second call of this module shows that they do.")
 
 
 def add_conditions(contents: Exported, exported: Export) -> None:

@@ -7,6 +7,8 @@ attribute that holds one is emptied for a trial. It is a cache if the module the
 import collections
 import contextlib
 import copy
+import dis
+import functools
 import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +22,7 @@ from converters.errors import ConversionError, printable
 from converters.frontends.observing import is_computed_weight
 from converters.frontends.torch.live.inputs import Example, tensors_of
 from converters.frontends.torch.live.observer import MODULE_TABLES
-from converters.frontends.torch.live.trials import is_close, memory_of, plain_tables, restoring, trial
+from converters.frontends.torch.live.trials import is_close, memory_of, own_classes, plain_tables, restoring, trial
 from converters.frontends.torch.shared import is_standard_class
 
 _ADVICE = "Compute it in `forward` at each call, or register a detached copy as a buffer if it is meant to stay fixed."
@@ -32,7 +34,7 @@ class Cache(NamedTuple):
     path: str
     module: Any
     table: dict[str, Any]
-    """The attributes or the buffers of `module`, or the attributes of a plain object that it holds."""
+    """The buffers of `module`, or one of its `plain_tables`."""
     name: str
     reset: Callable[["Cache"], None]
 
@@ -42,7 +44,7 @@ def _set_to_none(cache: Cache) -> None:
 
 
 def _delete(cache: Cache) -> None:
-    del cache.table[cache.name]
+    cache.table.pop(cache.name, None)  # modules may share a table
 
 
 def _clear(cache: Cache) -> None:
@@ -57,6 +59,10 @@ def _set_items_to_none(cache: Cache) -> None:
 def _negate(cache: Cache) -> None:
     """For a flag that says whether the cache is filled."""
     cache.table[cache.name] = not cache.table[cache.name]
+
+
+def _set_to_zero(cache: Cache) -> None:
+    cache.table[cache.name] = 0
 
 
 def _call_eval_again(cache: Cache) -> None:
@@ -94,11 +100,19 @@ def _held_by(module: Any) -> Iterator[tuple[dict[str, Any], str, list[torch.Tens
     """Each attribute with floating-point tensors that are not weights."""
     for table in _tables_of(module):
         for name, value in table.items():
-            if name in MODULE_TABLES or is_computed_weight(module, name):
+            if name in MODULE_TABLES or is_computed_weight(module, str(name)):
                 continue
             tensors = [x for x in tensors_of(value) if not isinstance(x, torch.nn.Parameter)]
             if floats := [x for x in tensors if x.is_floating_point() or x.is_complex()]:
                 yield table, name, floats
+
+
+@functools.lru_cache(maxsize=256)
+def _assigned_by(kind: type) -> set[str]:
+    """The attributes that the methods of a class assign, apart from its constructor."""
+    methods = (inspect.unwrap(x) for name, x in vars(kind).items() if inspect.isfunction(x) and name != "__init__")
+    steps = (step for method in filter(inspect.isfunction, methods) for step in dis.get_instructions(method))
+    return {step.argval for step in steps if step.opname == "STORE_ATTR"}
 
 
 def _candidates(path: str, module: Any) -> Iterator[Cache]:
@@ -112,6 +126,11 @@ def _candidates(path: str, module: Any) -> Iterator[Cache]:
     for table in {id(table): table for table in (vars(module), *(table for table, _, _ in held))}.values():
         flags = [name for name, value in table.items() if isinstance(value, bool) and name not in MODULE_TABLES]
         yield from (Cache(path, module, table, name, _negate) for name in flags)
+    # Code may also tell a full cache by the length or the device that it was filled for.
+    keys = set().union(*map(_assigned_by, own_classes(module))) - {name for _, name, _ in held}
+    for name in sorted(keys - MODULE_TABLES):
+        if isinstance(vars(module).get(name), int | str | tuple | torch.device | torch.dtype):
+            yield from (Cache(path, module, vars(module), name, reset) for reset in (_set_to_none, _set_to_zero))
     has_own_modes = (type(module).train, type(module).eval) != (torch.nn.Module.train, torch.nn.Module.eval)
     if has_own_modes and not any(inner.training for inner in module.modules()):
         yield Cache(path, module, module._buffers, "eval", _call_eval_again)

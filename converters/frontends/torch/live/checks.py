@@ -70,6 +70,8 @@ def _outcome(condition: ast.expr, wanted: bool) -> bool | None:
 def catching_frame(frames: Iterable[FrameType], raised: type[Exception] | None) -> FrameType | None:
     """The first of `frames`, from the inside out, that would catch such an exception and go on. None is any kind."""
     for frame in frames:
+        if not frame.f_code.co_exceptiontable:  # it has no `try` and no `with`
+            continue
         for kinds, body in _handlers_around(frame):
             if raised is not None and not issubclass(raised, _classes(kinds, frame)):
                 continue

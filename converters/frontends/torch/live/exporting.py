@@ -11,6 +11,7 @@ import traceback
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,6 +41,8 @@ class Comparison(NamedTuple):
     """Such as `__eq__`."""
     first: Any
     second: Any
+    code: CodeType | None = None
+    """The function that made it."""
 
 
 class Export(NamedTuple):
@@ -96,12 +99,16 @@ def copy_of(module: Any) -> Any:
 
 def export(module: Any, example: Example, observer: Observer | None, around: Around = contextlib.nullcontext) -> Export:
     """In the modes that the modules are in. Use it inside `left_as_it_was`. Its code runs inside `around()`."""
-    forward, compared = module.forward, list[tuple[str, Any, Any]]()
+    forward, compared = module.forward, list[Comparison]()
+
+    def note(code: CodeType, method: str, first: Any, second: Any) -> None:
+        if isinstance(second, int | float | torch.SymInt | torch.SymFloat):
+            compared.append(Comparison(method, first, second, code))
 
     def observed(*args: Any, **kwargs: Any) -> Any:
         with (
             patches.diverting_functions(record_function),
-            patches.noting_comparisons(lambda *comparison: compared.append(comparison), tensors_of((args, kwargs))),
+            patches.noting_comparisons(note, tensors_of((args, kwargs))),
             observer.observing() if observer else contextlib.nullcontext(),
             around(),
         ):
@@ -117,14 +124,13 @@ def export(module: Any, example: Example, observer: Observer | None, around: Aro
         program = torch.export.export(module, example.args, example.kwargs, dynamic_shapes=example.dynamic_shapes)
         check(program)
 
-    numbers = (c for c in compared if isinstance(c[2], int | float | torch.SymInt | torch.SymFloat))
     return Export(
         program,
         example,
         caveats=observer.caveats if observer else [],
         drew=list(observer.drew) if observer else [],
         is_observed=observer is not None,
-        comparisons={Comparison(method, _formula(first), _formula(second)) for method, first, second in numbers},
+        comparisons={each._replace(first=_formula(each.first), second=_formula(each.second)) for each in compared},
     )
 
 

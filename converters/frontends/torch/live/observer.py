@@ -17,6 +17,7 @@ import torch
 from torch._subclasses import FakeTensor
 from torch.nn.utils.rnn import pad_packed_sequence
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
 
 from converters.caveats import Caveat
 from converters.errors import ConversionError, printable
@@ -54,6 +55,9 @@ _RAISING_FOR_VALUES: dict[str, type[Exception]] = {
     **dict.fromkeys(("cholesky", "inverse", "linalg_cholesky", "linalg_inv", "linalg_solve"), torch.linalg.LinAlgError),
 }
 """These raise for some values in PyTorch, and compiled code cannot."""
+
+_LOOKUPS = {"embedding": slice(0, 1), "__getitem__": slice(1, 2), "index_select": slice(2, 3)}
+"""These raise an `IndexError` for some values. Each has the place of the indices among its arguments."""
 
 
 class TooIntricate(Exception):
@@ -111,6 +115,9 @@ class Observer(TorchFunctionMode):
         self.drew: dict[str, None] = {}
         """The modules that drew from NumPy or `random`."""
         self.caveats: list[Caveat] = []
+        tables = [module._parameters for module in modules.values() if not isinstance(module, torch.jit.ScriptModule)]
+        self._homes = {x: (table, name) for table in tables for name, x in table.items() if x is not None}
+        """For each weight, where the exporter puts the tensor that stands for it."""
         self._outer_frames: set[FrameType] = set()
         self._errors: list[Exception] = []
         """Those that arose because a tensor has no values."""
@@ -145,10 +152,12 @@ class Observer(TorchFunctionMode):
         self._refuse_fallbacks()
         self.has_returned = True
 
-    def _note_if_caught(self, raised: type[Exception]) -> None:
+    def _note_if_caught(self, raised: type[Exception], unless: type[Exception] | None = None) -> None:
         stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         inner = itertools.takewhile(lambda frame: frame not in self._outer_frames, stack)
-        if frame := catching_frame(filter(is_models_code, inner), raised):
+        frames = list(filter(is_models_code, inner))
+        frame = catching_frame(frames, raised)
+        if frame and not (unless and catching_frame(frames, unless) is frame):
             self._fallback = _describe(frame, frame.f_lineno)
 
     def _refuse_fallbacks(self) -> None:
@@ -183,6 +192,8 @@ class Observer(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
+        if any(x in self._homes for x in tensors_of((args, kwargs))):
+            args, kwargs = pytree.tree_map_only(torch.nn.Parameter, self._as_traced, (args, kwargs))
         if kwargs.get("out") is not None and torch.is_grad_enabled():
             # PyTorch allows this only without gradients, and the exporter of 2.8 leaves them on inside `no_grad`.
             args = tuple(x.detach() if isinstance(x, torch.Tensor) and x.requires_grad else x for x in args)
@@ -204,6 +215,13 @@ class Observer(TorchFunctionMode):
             raise TooIntricate
         return result
 
+    def _as_traced(self, weight: torch.nn.Parameter) -> torch.Tensor:
+        """A weight that the code finds in a plain list or a closure would become a constant."""
+        if weight not in self._homes:
+            return weight
+        table, name = self._homes[weight]
+        return table[name]
+
     def _replace(self, func: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
         if func == torch.Tensor.data.__get__:  # the exporter would take the result for a new constant
             return args[0].detach()
@@ -217,6 +235,9 @@ class Observer(TorchFunctionMode):
                 return NotImplemented
             self._note_if_caught(check.raises)
             return check.passing_outcome
+        if name in _LOOKUPS and any(isinstance(index, FakeTensor) for index in tensors_of(args[_LOOKUPS[name]])):
+            # A handler for all errors is not there for a bad index, which gives NaN as it does elsewhere.
+            self._note_if_caught(IndexError, unless=Exception)
         if name in _RAISING_FOR_VALUES and isinstance(args[0] if args else None, FakeTensor):
             self._note_if_caught(_RAISING_FOR_VALUES[name])
         if func is torch.Tensor.register_hook:

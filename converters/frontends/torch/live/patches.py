@@ -164,8 +164,8 @@ def _as_new_leaves(returned: Any) -> Any:
 
 
 @contextlib.contextmanager
-def noting_comparisons(note: Callable[[str, Any, Any], None], inputs: list[torch.Tensor]) -> Iterator[None]:
-    """Calls `note("__eq__", size, 1)` and the like, when the model's code compares a size that is left free.
+def noting_comparisons(note: Callable[..., None], inputs: list[torch.Tensor]) -> Iterator[None]:
+    """Calls `note(code, "__eq__", size, 1)` and the like, when some `code` of the model compares a free size.
 
     The exporter leaves no trace of a comparison whose outcome is the same for all sizes from 2 up.
     """
@@ -175,8 +175,8 @@ def noting_comparisons(note: Callable[[str, Any, Any], None], inputs: list[torch
         def method(number: Any, *other: Any) -> Any:
             nonlocal was_reached
             was_reached = True
-            if is_models_code(sys._getframe(1)):
-                note(name, number, *other) if other else note("__ne__", number, 0)
+            if is_models_code(frame := sys._getframe(1)):
+                note(frame.f_code, name if other else "__ne__", number, other[0] if other else 0)
             return compare(number, *other)
 
         return method

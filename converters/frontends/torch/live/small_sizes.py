@@ -8,20 +8,19 @@ run at that size, and compared.
 import functools
 import itertools
 import operator
+import traceback
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch.export.graph_signature import InputKind
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from converters.frontends.torch.live.caches import Cache, emptied
+from converters.frontends.torch.live.caches import Cache
+from converters.frontends.torch.live.comparing import gives_the_same, noise
 from converters.frontends.torch.live.exporting import Comparison, Export
-from converters.frontends.torch.live.inputs import Example, device_of, tensors_of
-from converters.frontends.torch.live.trials import is_close, trial
+from converters.frontends.torch.live.inputs import Example, tensors_of
 
-Sizes = Mapping[Any, int]
+Sizes = dict[Any, int]
 """For some of the exporter's symbols."""
 
 
@@ -61,12 +60,19 @@ def wrong_sizes(module: Any, exported: Export, caches: list[Cache]) -> list[dict
 
     @functools.cache
     def agrees(symbols: frozenset, size: int) -> bool | None:
-        example = _resized(exported, usual | dict.fromkeys(symbols, size))
-        return _agrees(module, exported.program, example, caches)
+        sizes = usual | dict.fromkeys(symbols, size)
+        try:
+            return gives_the_same(module, exported.program, _resized(exported, sizes), caches)
+        except Exception as error:
+            # Either the module rejects this size on purpose, or the example has suffered from being cut down.
+            *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+            own = (each for each in comparisons if each.code is frame.f_code)
+            is_on_purpose = size == 1 and any(_outcome(each, sizes) != _outcome(each, usual) for each in own)
+            return False if is_on_purpose else None
 
     def differs(symbols: frozenset, size: int) -> bool:
         # A mask of another batch size than its input's says nothing of the calls that people make.
-        if agrees(symbols | _counterparts(symbols, axes), size):
+        if agrees(symbols | _counterparts(symbols, axes), size) is not False:
             return False
         # If the two differ at the example's sizes as well, this size is not the cause.
         return agrees(symbols, size) is False and agrees(frozenset(), size) is True
@@ -122,7 +128,7 @@ def _evaluate(formula: Any, sizes: Sizes) -> float:
 
 
 def _outcome(comparison: Comparison, sizes: Sizes) -> bool | None:
-    method, first, second = comparison
+    method, first, second, _ = comparison
     try:
         return getattr(operator, method)(_evaluate(first, sizes), _evaluate(second, sizes))
     except (TypeError, ValueError, ZeroDivisionError, AssertionError):  # it depends on values, or has no result there
@@ -140,63 +146,6 @@ def _resized(exported: Export, sizes: Sizes) -> Example:
                 x = x.narrow(axis, 0, min(x.shape[axis], max(0, int(_evaluate(size.node.expr, sizes)))))
         # An example of zeros or ones can hide a difference. Only a mask is meant to be like that.
         is_uniform = x.is_floating_point() and x.numel() and x.min() == x.max()
-        return x + _noise(x, generator) if is_uniform and "mask" not in name else x.contiguous()
+        return x + noise(x, generator) if is_uniform and "mask" not in name else x.contiguous()
 
     return exported.example.map(resize)
-
-
-def _noise(like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    return (0.1 + 0.4 * torch.rand(like.shape, generator=generator, device="cpu")).to(like)
-
-
-def _without_zeros(generator: torch.Generator, tensor: torch.Tensor) -> torch.Tensor:
-    """A weight that starts at zero would hide the branch that it scales, until the model is trained."""
-    return _noise(tensor, generator) if tensor.is_floating_point() and not tensor.any() else tensor
-
-
-class _SameDraws(TorchFunctionMode):
-    """Seeds each operator anew, so that it draws the same numbers in the program as in the module."""
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
-        is_cuda = device.type == "cuda"
-        self._generator = torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator
-
-    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        self._generator.manual_seed(0)
-        return func(*args, **kwargs or {})
-
-
-def _agrees(module: Any, program: Any, example: Example, caches: list[Cache]) -> bool | None:
-    """Whether the program gives the results and the buffers that the module does. None if the module raises."""
-
-    def run_module(inputs: Example) -> Any:
-        with emptied(caches):
-            return module(*inputs.args, **inputs.kwargs)
-
-    def run_program(inputs: Example) -> Any:
-        """Calls the graph itself, because `program.module()` would need the real weights."""
-        given = iter(pytree.tree_leaves((inputs.args, inputs.kwargs)))
-        stored = pytree.tree_map_only(torch.Tensor, torch.clone, program.constants)
-        stored.update(module.named_parameters(remove_duplicate=False))
-        stored.update(module.named_buffers(remove_duplicate=False))
-        specs = program.graph_signature.input_specs
-        operands = [next(given) if spec.kind == InputKind.USER_INPUT else stored[spec.target] for spec in specs]
-        return program.graph_module(*operands)
-
-    def results(run: Any) -> list[torch.Tensor]:
-        change = functools.partial(_without_zeros, torch.Generator().manual_seed(2))
-        with trial(module, change), _SameDraws(device_of(module)):
-            returned = pytree.tree_leaves(run(example.map(torch.clone)))
-            numbers = [y for y in returned if isinstance(y, torch.Tensor | int | float)]
-            return [torch.as_tensor(y).detach() for y in (*numbers, *module.buffers())]
-
-    try:
-        expected = results(run_module)
-    except Exception:
-        return None
-    try:
-        actual = results(run_program)
-    except Exception:
-        return False
-    return len(expected) == len(actual) and all(map(is_close, expected, actual))

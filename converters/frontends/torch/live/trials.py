@@ -76,10 +76,29 @@ def trial(module: Any, change: Callable[[torch.Tensor], torch.Tensor] = lambda x
             yield
 
 
-def plain_tables(module: Any) -> list[dict[str, Any]]:
-    """The attributes of a module, and those of each plain object that it holds."""
+def plain_tables(module: Any) -> list[dict[Any, Any]]:
+    """A module's attributes, those of each plain object that it holds, and dicts of tensors that its code shares."""
     values = (x for x in vars(module).values() if not (callable(x) or inspect.ismodule(x) or torch.is_tensor(x)))
-    return [vars(module), *(vars(value) for value in values if hasattr(value, "__dict__"))]
+    objects = [vars(value) for value in values if hasattr(value, "__dict__")]
+
+    members = [member for kind in own_classes(module) for member in vars(kind).values()]
+    functions = filter(inspect.isfunction, (*members, *vars(module).values()))
+    outer = [value for function in functions for value in _variables_of(function)]
+    shared = {id(x): x for x in (*members, *outer) if isinstance(x, dict) and any(map(torch.is_tensor, x.values()))}
+    return [vars(module), *objects, *shared.values()]
+
+
+def own_classes(module: Any) -> list[type]:
+    """Its class and the bases of that, except PyTorch's."""
+    return [kind for kind in type(module).__mro__[:-1] if not kind.__module__.startswith("torch.")]
+
+
+def _variables_of(function: Any) -> Iterator[Any]:
+    """The values that it reads from its closure and from its file."""
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # it has not been assigned yet
+            yield cell.cell_contents
+    yield from map(function.__globals__.get, function.__code__.co_names)
 
 
 @contextlib.contextmanager
