@@ -21,7 +21,6 @@ from converters import ConversionError, ConversionWarning, add_lora, from_pretra
 from converters.generation.choosing import Sampling, apply_settings, sample
 from converters.generation.hoisting import hoisted
 from converters.generation.loop import decode
-from converters.generation.prompts import _decoder_prompt
 from converters.generation.settings import read_settings
 from converters.interface import set_source, source_of
 from converters.trees import follow
@@ -30,7 +29,6 @@ torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transfo
 
 from converters.frontends.transformers.decoding import capture_step  # noqa: E402
 from converters.frontends.transformers.examples import example_inputs  # noqa: E402
-from converters.frontends.transformers.rules import generation_rules  # noqa: E402
 
 slow = pytest.mark.slow
 pytestmark = pytest.mark.filterwarnings("error:.*without a cache")
@@ -355,16 +353,15 @@ def test_a_decoder_that_counts_from_the_length_of_its_cache(rng):
     assert_same_tokens(source, model, inputs | {"input_ids": np.array([[7, 9], [11, 5], [4, 30]])})
 
 
-def test_a_prompt_gets_the_start_token_only_if_the_source_adds_it():
-    donut = transformers.DonutSwinConfig(
-        image_size=8, patch_size=2, embed_dim=WIDTH, depths=[1], num_heads=[2], window_size=4
-    )
-    for encoder in (donut, transformers.ViTConfig(**SMALL, image_size=8, patch_size=4)):
-        source = reader_of_images(encoder)
-        rules = generation_rules(source, example_inputs(source, (), {}))
-        given = {"pixel_values": np.ones((1, 3, 8, 8), np.float32), "decoder_input_ids": np.array([[7, 9]])}
-        prompt = _decoder_prompt(given["decoder_input_ids"], 1, read_settings(TOKENS, {}), rules)
-        np.testing.assert_array_equal(prompt, their_tokens(source, given, max_new_tokens=1)[:, :-1])
+@slow
+def test_a_prompt_gets_no_start_token_if_the_source_adds_none(rng):
+    stages = {"embed_dim": WIDTH, "depths": [1], "num_heads": [2], "window_size": 4}
+    source = reader_of_images(transformers.DonutSwinConfig(image_size=16, patch_size=2, **stages))
+    with pytest.warns(ConversionWarning, match="had to fix `pixel_values"):
+        model = load_model(source)
+    inputs = {"pixel_values": rng.standard_normal((2, 3, 16, 16), np.float32)}
+    tokens = assert_same_tokens(source, model, inputs | {"decoder_input_ids": np.array([[7, 9], [11, 5]])})
+    assert tokens[:, 0].tolist() == [7, 11]
 
 
 def with_own_generate(kind):

@@ -109,3 +109,10 @@ def test_an_example_whose_labels_make_the_decoders_inputs(kind, rng):
     else:
         with pytest.raises(ConversionError, match="needs `decoder_input_ids`"):
             model(**text_batch(rng))
+
+
+@slow
+def test_as_many_classes_as_the_example_has_tokens(rng):
+    source = tiny_model("distilbert", num_labels=LENGTH, problem_type="multi_label_classification")
+    model = load_model(source, example_kwargs=text_batch(rng) | {"labels": np.zeros((BATCH, LENGTH), np.float32)})
+    assert_same(source, model, text_batch(rng, (2, LENGTH + 4)))

@@ -52,8 +52,9 @@ ARCHITECTURES = {
         *_each("MultipleChoice", "ernie"),
     ],
     "Decoders": [
-        *_each("CausalLM", "gpt2 gpt_neox opt bloom llama qwen2 qwen3 gemma phi phi3 olmo2 starcoder2 granite"),
+        *_each("CausalLM", "gpt2 gpt_neox opt bloom llama qwen2 qwen3 gemma phi3 olmo2 starcoder2 granite"),
         *_each("CausalLM", "falcon"),
+        *_each("CausalLM", "phi", pad_token_id=1),  # which its config lacks in transformers 5.0
         *_each("CausalLM", "gptj", rotary_dim=4),
         *_each("CausalLM", "mistral", sliding_window=4),
         *_each("CausalLM", "gemma2 gemma3_text", num_hidden_layers=2, sliding_window=4),

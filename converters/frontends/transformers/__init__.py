@@ -118,7 +118,7 @@ def _called_as_the_source(graph: Graph, module: Any, inputs: Inputs, stand_ins: 
     graph = graph.replace(nodes=(*checks, *graph.nodes))
 
     graph, without_loss = _with_fields_of(outputs, graph)
-    graph = with_defaults(graph, defaults_of(module, inputs, labels, required, stand_ins))
+    graph = with_defaults(graph, defaults_of(module, graph, inputs, labels, required, stand_ins))
     # The defaults read the other inputs' shapes, before the graph's own checks could refuse a list.
     tensors = [name for name, x in inputs.items() if isinstance(x, torch.Tensor)]
     checks = [Node("check_rank", (name, Ref(name), inputs[name].ndim)) for name in tensors]

@@ -20,9 +20,10 @@ from converters.ops.guards import GUARDS
 
 
 def defaults_of(
-    module: Any, inputs: Inputs, labels: Collection[str], required: Inputs, stand_ins: Mapping[str, StandIn | None]
-) -> dict[str, list[Default]]:
-    """For the inputs that may be left out, in the order in which to fill them in."""
+    module: Any, graph: Graph, inputs: Inputs, labels: Collection[str], required: Inputs,
+    stand_ins: Mapping[str, StandIn | None],
+) -> dict[str, list[Default]]:  # fmt: skip
+    """For the inputs of `graph` that may be left out, in the order in which to fill them in."""
     defaults = _decoder_defaults(module, required, inputs)
     for name in FILL_VALUES:
         if name not in inputs:
@@ -35,7 +36,8 @@ def defaults_of(
     # Any labels will do, as their loss is not returned. The graph may read its sizes from them.
     are_for_loss = _are_only_for_the_loss(module, inputs, labels)
     for name in labels:
-        defaults[name] = [_filled(0, inputs[name], required, "decoder_input_ids") if are_for_loss else _refusal(name)]
+        zeros = _filled(0, inputs[name], required, "decoder_input_ids", fixed=_fixed_axes(graph, name))
+        defaults[name] = [zeros if are_for_loss else _refusal(name)]
     return defaults
 
 
@@ -88,8 +90,15 @@ def _are_only_for_the_loss(module: Any, inputs: Inputs, labels: Collection[str])
     return are_equal(expected, tensors_of(with_labels)[-len(expected) :])  # the loss comes first
 
 
-def _filled(value: int, example: torch.Tensor, others: Inputs, preferred: str) -> Default:
-    """Each size follows an axis of another input that is as long in the examples."""
+def _fixed_axes(graph: Graph, name: str) -> list[int]:
+    """Those of an input that have one size only, such as the classes of a label."""
+    checks = (node.args for node in graph.nodes if node.op == "check_sizes")
+    shapes = {label: shape for labels, _, shapes, *_ in checks for label, shape in zip(labels, shapes, strict=True)}
+    return [axis for axis, size in enumerate(shapes.get(name, ())) if isinstance(size, int)]
+
+
+def _filled(value: int, example: torch.Tensor, others: Inputs, preferred: str, fixed: Collection[int] = ()) -> Default:
+    """Each size, but those of the `fixed` axes, follows an axis of another input that is as long in the examples."""
     names = sorted(others, key=lambda name: name != preferred)
     shapes = {name: others[name].shape for name in names if isinstance(others[name], torch.Tensor)}
     sizes: list[int | tuple[str, int]] = []
@@ -97,7 +106,7 @@ def _filled(value: int, example: torch.Tensor, others: Inputs, preferred: str) -
         axes = [(name, axis) for name, shape in shapes.items() for axis in range(len(shape)) if shape[axis] == size]
         # The batch follows a batch, and two axes of a square image follow one each.
         unused = [axis for axis in axes if axis not in sizes and (axis[1] == 0) == (position == 0)]
-        sizes.append(unused[0] if unused else size)
+        sizes.append(unused[0] if unused and position not in fixed else size)
     return filled_with(value, str(example.dtype).removeprefix("torch."), sizes)
 
 
