@@ -125,6 +125,12 @@ class DecodingStep(NamedTuple):
     """Whether the source makes its decoder's prompt by rules of its own, so that the caller has to pass one."""
     adds_start_token: bool = True
     """Whether the source puts the start token before a decoder's prompt that lacks it."""
+    takes_positions: bool = True
+    """Whether the source's `forward` takes `position_ids`, which its `generate` then counts from each row's start."""
+    masks_encoder_padding: bool = False
+    """Whether the source hides the padding token from its encoder when a call has no mask."""
+    penalises_padding: bool = False
+    """Whether the source's repetition penalty counts the padding of a prompt."""
     short_length: int | None = None
     """The longest text for which the source uses its short-range rotary frequencies, if it has two sets."""
     rereads_long_text: bool = False

@@ -106,8 +106,8 @@ def generate(
         prompt = find_prompt(model, given, settings, recorded)
         check_room(model, prompt, max_new_tokens)
         step = _usable_step(model, recorded)
-        if step is None:
-            check_one_set_of_frequencies(prompt, max_new_tokens, recorded)
+        if step.graph is None:
+            check_one_set_of_frequencies(prompt, max_new_tokens, step)
 
     def run(model: Model, inputs: tuple) -> Progress:
         graphdef, state = nnx.split(model)
@@ -191,7 +191,8 @@ def _key(rngs: Any) -> PRNGKeyArray:
     return rngs() if isinstance(rngs, nnx.Rngs | nnx.RngStream) else rngs
 
 
-def _usable_step(model: Model, step: DecodingStep) -> DecodingStep | None:
+def _usable_step(model: Model, step: DecodingStep) -> DecodingStep:
+    """It loses its graph if that no longer holds for the model."""
     reason = step.failure
     if path := replaced_module(model, step):
         reason = f"`{path}` has been replaced, and only linear layers, embeddings and Flax's norms can be"
@@ -199,4 +200,4 @@ def _usable_step(model: Model, step: DecodingStep) -> DecodingStep | None:
         return step
     message = f"The model generates without a cache, which is slow for long texts: {reason}."
     warnings.warn(printable(message), ConversionWarning, stacklevel=3)
-    return None
+    return step._replace(graph=None)

@@ -21,8 +21,8 @@ class Plan(NamedTuple):
     """All that a compiled loop is specific to, apart from the shapes."""
 
     graphdef: nnx.GraphDef
-    step: DecodingStep | None
-    """None to do without a cache."""
+    step: DecodingStep
+    """Without a graph, the loop does without a cache."""
     tokens_name: str
     settings: Settings
     max_new_tokens: int
@@ -56,15 +56,15 @@ def decode(
     def append(progress: Progress, logits: Logits) -> Progress:
         ids, index, has_ended, saw_nan = progress
         saw_nan |= jnp.any(jnp.isnan(logits).any(axis=1) & ~has_ended)
-        so_far = is_token & (jnp.arange(total_length)[None] < index)
+        so_far = (is_token | plan.step.penalises_padding) & (jnp.arange(total_length)[None] < index)
         logits = apply_settings(logits.astype(jnp.float32), settings, ids, so_far, index, prompt_length)
         tokens = jnp.argmax(logits, axis=-1) if sampling is None else sample(logits, sampling, index)
         tokens = jnp.where(has_ended, pad, tokens).astype(ids.dtype)
         has_ended |= jnp.isin(tokens, jnp.array(settings.eos_token_id, ids.dtype))
         return Progress(lax.dynamic_update_index_in_dim(ids, tokens, index, axis=1), index + 1, has_ended, saw_nan)
 
-    arguments = model, inputs, plan.tokens_name, is_token
-    predict = Predictor(*arguments) if plan.step is None else CachedPredictor(plan.step, *arguments)
+    predictor = Predictor if plan.step.graph is None else CachedPredictor
+    predict = predictor(plan.step, model, inputs, plan.tokens_name, is_token)
 
     def goes_on(progress: Progress, end: int) -> Array:
         return (progress.length < end) & ~progress.has_ended.all()
@@ -92,8 +92,8 @@ def decode(
     return last._replace(ids=lax.dynamic_update_slice_in_dim(ids, prompt, 0, axis=1))
 
 
-def _rereading_length(step: DecodingStep | None) -> int | None:
+def _rereading_length(step: DecodingStep) -> int | None:
     """The length at which the source reads its text again, because other rotary frequencies make its keys stale."""
-    if step is None or step.short_length is None or not step.rereads_long_text:
+    if step.graph is None or step.short_length is None or not step.rereads_long_text:
         return None
     return step.short_length + 1

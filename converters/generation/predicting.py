@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from converters.generation.choosing import Logits, Tokens
-from converters.interface import graphs_of, source_of
+from converters.interface import graphs_of
 from converters.model import Model
 from converters.provenance import DecodingStep
 from converters.runtime.executor import run_graph
@@ -22,6 +22,7 @@ class Predictor:
     """Runs the model's `forward` on all tokens, for each new one. That is slow, but holds for any causal model.
 
     Args:
+      step: what was recorded of how the source generates.
       model: in eval mode.
       inputs: all but the tokens that are continued.
       tokens_name: the input that takes those.
@@ -29,8 +30,14 @@ class Predictor:
     """
 
     def __init__(
-        self, model: Model, inputs: Mapping[str, Array], tokens_name: str, is_token: Bool[Array, "batch length"]
+        self,
+        step: DecodingStep,
+        model: Model,
+        inputs: Mapping[str, Array],
+        tokens_name: str,
+        is_token: Bool[Array, "batch length"],
     ) -> None:
+        self._step = step
         self.model, self.inputs, self.tokens_name, self.is_token = model, inputs, tokens_name, is_token
 
     def empty_cache(self) -> Cache:
@@ -38,11 +45,9 @@ class Predictor:
 
     def __call__(self, ids: Tokens, start: Int[Array, ""], count: int, cache: Cache) -> tuple[Logits, Cache]:
         """Reads `count` more tokens of `ids`, from `start` on, and gives the logits for the one after them."""
-        taken, source = graphs_of(self.model)["forward"].inputs, source_of(self.model)
-        assert source is not None
+        taken = graphs_of(self.model)["forward"].inputs
         inputs, is_decoder_only = dict(self.inputs), self.tokens_name == "input_ids"
-        takes_no_positions = bool(source.parameters) and "position_ids" not in source.parameters
-        if is_decoder_only and takes_no_positions and "attention_mask" in taken:
+        if is_decoder_only and not self._step.takes_positions and "attention_mask" in taken:
             # transformers has no way to tell such a model where a row starts, so its padding may take up positions.
             inputs["attention_mask"] = self.is_token[:, :-1].astype(int)
             padding = jnp.zeros(len(ids), int)
@@ -62,8 +67,7 @@ class CachedPredictor(Predictor):
     """Runs `step` on the new tokens alone."""
 
     def __init__(self, step: DecodingStep, *args: Any) -> None:
-        super().__init__(*args)
-        self._step = step
+        super().__init__(step, *args)
         self._positions = jnp.maximum(jnp.cumsum(self.is_token, axis=1) - 1, 0)
         self._from_encoder = self._encode() if "encoded" in step.context else {}
 

@@ -50,6 +50,8 @@ def find_prompt(model: Model, given: Mapping[str, Any], settings: Settings, step
         _check_mask(inputs["attention_mask"], inputs["input_ids"])
 
     if is_encoder_decoder:
+        if step.masks_encoder_padding and "attention_mask" in taken and "attention_mask" not in inputs:
+            inputs["attention_mask"] = _inferred_mask(inputs["input_ids"], settings).astype(int)
         batch = len(inputs[taken[0]])
         ids = _decoder_prompt(inputs.pop("decoder_input_ids", None), batch, settings, step)
         return Prompt("decoder_input_ids", ids, jnp.ones(ids.shape, bool), inputs)

@@ -31,7 +31,8 @@ from converters.frontends.transformers.decoding import capture_step  # noqa: E40
 from converters.frontends.transformers.examples import example_inputs  # noqa: E402
 
 slow = pytest.mark.slow
-pytestmark = pytest.mark.filterwarnings("error:.*without a cache")
+# The TrOCR of early versions of transformers refuses the mask for a cache of fixed size.
+pytestmark = pytest.mark.filterwarnings("error:.*without a cache(?!.*mask should be of size)")
 
 NEW = 10
 SMALL = {"hidden_size": WIDTH, "num_hidden_layers": 1, "num_attention_heads": HEADS, "intermediate_size": 40}
@@ -102,6 +103,21 @@ def test_padding_on_the_right_gives_the_same_new_tokens():
 
 def test_padding_is_found_without_a_mask():
     assert_same_tokens(*converted("gpt2"), {"input_ids": PROMPTS["input_ids"]})
+
+
+def test_the_repetition_penalty_counts_padding_if_the_source_does():
+    """The padding token is made one that would be chosen."""
+    source, model = converted("gpt2")
+    favourite = int(their_tokens(source, PROMPTS)[-1, -NEW])
+    padded = PROMPTS | {"input_ids": np.where(PROMPTS["attention_mask"], PROMPTS["input_ids"], favourite)}
+    assert_same_tokens(source, model, padded, repetition_penalty=3.0)
+
+
+@slow
+def test_an_encoder_sees_its_padding_without_a_mask_if_it_does_in_the_source():
+    assert_same_tokens(
+        *converted("t5"), {"input_ids": np.pad(PROMPTS["input_ids"], ((0, 0), (9, 0)), constant_values=1)}
+    )
 
 
 def test_rows_stop_at_their_end_tokens():
@@ -345,7 +361,6 @@ def reader_of_images(encoder):
 
 
 @slow
-@pytest.mark.filterwarnings("ignore:.*mask should be of size")  # early versions of TrOCR take no cache of fixed size
 def test_a_decoder_that_counts_from_the_length_of_its_cache(rng):
     source = reader_of_images(transformers.ViTConfig(**SMALL, image_size=8, patch_size=4))
     model, inputs = load_model(source), {"pixel_values": rng.standard_normal((3, 3, 8, 8), np.float32)}

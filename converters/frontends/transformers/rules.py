@@ -30,7 +30,7 @@ def generation_rules(module: Any, examples: Inputs) -> DecodingStep:
     if is_encoder_decoder:  # a prompt that lacks the start token
         inputs[name] = inputs[name].new_full((len(inputs[name]), 2), _start_token(module) ^ 1)
 
-    plain = _first_step(module, functools.partial(transformers.GenerationMixin.generate, module), inputs)
+    plain = _first_step(module, _plain_generate(module), inputs)
     has_own_generate = _has_own_generate(module)
     if has_own_generate:
         # An encoder-decoder's may do no more than make a prompt, and the caller can pass that instead.
@@ -50,9 +50,16 @@ def generation_rules(module: Any, examples: Inputs) -> DecodingStep:
     return DecodingStep(
         needs_prompt=has_own_generate,
         adds_start_token=adds_start_token,
+        takes_positions="position_ids" in parameters_of(module),
+        masks_encoder_padding=is_encoder_decoder and _masks_encoder_padding(module, inputs),
+        penalises_padding=not is_encoder_decoder and _penalises_padding(module, inputs),
         short_length=short_length,
         rereads_long_text=short_length is not None and _drops_cache_at(module, inputs, short_length + 1),
     )
+
+
+def _plain_generate(module: Any) -> Callable[..., Any]:
+    return functools.partial(transformers.GenerationMixin.generate, module)
 
 
 def _has_own_generate(module: Any) -> bool:
@@ -69,12 +76,12 @@ def _start_token(module: Any) -> int:
     return start if isinstance(start, int) else 0
 
 
-def _first_step(module: Any, generate: Callable[..., Any], inputs: Inputs) -> Any:
-    """Generates one token, under none of the settings of the model's generation config. None if that fails."""
+def _first_step(module: Any, generate: Callable[..., Any], inputs: Inputs, **settings: Any) -> Any:
+    """Generates one token, with these `settings` in place of the generation config. None if that fails."""
     inputs = {name: x.clone() for name, x in inputs.items()}
     if not module.config.is_encoder_decoder and "attention_mask" in parameters_of(module):
         # Without a mask, any padding token among the examples would be hidden.
-        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"]))
     reports = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
     with quietly(), without_cache(module), without_drawing(module), torch.no_grad():
         module.eval()
@@ -82,7 +89,7 @@ def _first_step(module: Any, generate: Callable[..., Any], inputs: Inputs) -> An
             decoder_start_token_id=_start_token(module), eos_token_id=0, pad_token_id=0
         )
         try:
-            result = generate(**inputs, max_new_tokens=1, use_cache=False, **reports)
+            result = generate(**inputs, max_new_tokens=1, use_cache=False, **reports, **settings)
         except Exception:
             return None
     return result if hasattr(result, "scores") else None
@@ -100,6 +107,25 @@ def _departure_from_forward(module: Any, inputs: Inputs, first_logits: torch.Ten
     if with_other_end is not None and not are_equal(outputs.logits[:, :-1], with_other_end.logits[:, :-1]):
         return f"the tokens of {model} attend to later ones"
     return ""
+
+
+def _masks_encoder_padding(module: Any, inputs: Inputs) -> bool:
+    if "input_ids" not in inputs:
+        return False
+    padded = inputs | {"input_ids": inputs["input_ids"].clone()}
+    padded["input_ids"][:, 1::2] = 0
+    # The padding token is never hidden if it is also the end token.
+    shown, maybe_hidden = (_first_step(module, _plain_generate(module), padded, eos_token_id=end) for end in (0, 1))
+    return shown is not None and maybe_hidden is not None and not torch.equal(shown.logits[0], maybe_hidden.logits[0])
+
+
+def _penalises_padding(module: Any, inputs: Inputs) -> bool:
+    # Of two tokens, at most one is the model's own padding token, whose logit may be 0 with any penalty.
+    tokens = inputs["input_ids"].clamp(min=2)
+    ids = torch.cat([torch.arange(2, device=tokens.device).expand(len(tokens), 2), tokens], dim=1)
+    padded = inputs | {"input_ids": ids, "attention_mask": (ids >= 2).long()}
+    step = _first_step(module, _plain_generate(module), padded, repetition_penalty=2.0)
+    return step is not None and not torch.equal(step.scores[0][:, :2], step.logits[0][:, :2])
 
 
 def _drops_cache_at(module: Any, inputs: Inputs, length: int) -> bool:
