@@ -12,7 +12,7 @@ from converters.trees import follow
 
 _AFTER_A_HEAD = frozenset(
     "softmax log_softmax _softmax _log_softmax sigmoid clone clamp index getitem field identity cat stack dict fields "  # noqa: SIM905
-    "list ragged.pack".split()
+    "list ragged.pack fusedops.clamp".split()
 )
 """With views and casts, what may lie between an output layer and the output. Only their first argument is followed."""
 _BY_A_CONSTANT = frozenset({"add", "sub", "mul", "div"})

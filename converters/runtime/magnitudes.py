@@ -48,7 +48,7 @@ PRODUCTS = _table({
 })  # fmt: skip
 _OTHERS = _table({
     "remainder fmod": lambda size, x, other: other,
-    "clamp clip": lambda size, x, *limits: max(limits if len(limits) == 2 else (x, *limits)),
+    "clamp clip fusedops.clamp": lambda size, x, *limits: max(limits if len(limits) == 2 else (x, *limits)),
     "argmax argmin argsort count_nonzero": lambda size, *_: size,
     "one_hot sign zeros_like ones_like new_zeros new_ones": lambda size, *_: 1,
     "bitwise_or __or__ bitwise_xor __xor__ bitwise_and __and__": lambda size, x, other: 2 * max(x, other),
