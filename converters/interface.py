@@ -9,14 +9,15 @@ from typing import Any
 
 from flax import nnx
 
+from converters.errors import ConversionError, printable
 from converters.graph.nodes import Graph
-from converters.provenance import LoadRecord, Signature, Source, UnusedTensor
-from converters.runtime.streams import HostStream
-from converters.trees import Path
+from converters.graph.stacks import Item, stacks_in, unrolled
+from converters.provenance import Attributes, LoadRecord, Source, UnusedTensor
+from converters.trees import Path, follow
 
 PRIVATE_NAMES = frozenset({
-    "_kind", "_order", "_methods", "_used", "_moved", "_implementation", "_host_stream", "_source", "_spare", "_loaded",
-    "_watcher", "_blocks", "_signature",
+    "_kind", "_order", "_methods", "_used", "_implementation", "_source", "_spare", "_loaded",
+    "_watcher", "_blocks", "_attributes", "_stack", "_ties", "_borrows",
 })  # fmt: skip
 
 Block = tuple[Path, ...]
@@ -31,7 +32,6 @@ class GraphModule(nnx.Module):
       members: its submodules and Variables, in the source's order.
       methods: a graph for `forward`, and for any other method of a scripted model.
       used: the names of the members that some graph reaches.
-      moved: for each submodule that now lies inside a fused layer, its new path.
       rngs: the stream of its graphs' random operators, if they have any.
     """
 
@@ -42,7 +42,6 @@ class GraphModule(nnx.Module):
         methods: Mapping[str, Graph],
         *,
         used: frozenset[str],
-        moved: Mapping[str, Path],
         rngs: nnx.RngStream | None,
     ) -> None:
         # Flax needs static attributes that can be hashed, so the mappings are kept as pairs.
@@ -50,7 +49,6 @@ class GraphModule(nnx.Module):
         self._order = tuple(members)
         self._methods = tuple(methods.items())
         self._used = used
-        self._moved = tuple(moved.items())
         self._implementation: str | None = None
         self.deterministic = self.use_running_average = True
         self.dtype: Any = None
@@ -65,19 +63,62 @@ def _get(node: Any, name: str, default: Any = None) -> Any:
     return vars(node).get(name, default) if isinstance(node, nnx.Module) else default
 
 
-# The structure of a converted module. Any other module has no graphs, members or moved layers.
+# The structure of a converted module. Any other module has no graphs or members.
 
 
 def kind_of(module: GraphModule) -> str:
     return _get(module, "_kind", "Model")
 
 
-def graphs_of(module: Any) -> dict[str, Graph]:
+def stored_graphs(module: Any) -> dict[str, Graph]:
     return dict(_get(module, "_methods", ()))
 
 
+def graphs_of(module: Any) -> dict[str, Graph]:
+    """What it runs now: each loop over a stack has become a call of each layer that the stack holds."""
+    graphs = stored_graphs(module)
+    for name, graph in graphs.items():
+        if paths := stacks_in(graph):
+            graphs[name] = unrolled(graph, tuple(_items_at(module, path) for path in paths))
+    return graphs
+
+
+def _items_at(module: GraphModule, path: Path) -> tuple[Item, ...]:
+    try:
+        items = stack_of(follow(module, path))
+    except AttributeError:
+        items = None
+    if items is None:
+        raise ConversionError(printable(f"The model needs the list `{'.'.join(path)}`, which has been removed."))
+    return items
+
+
 def set_graphs(module: GraphModule, graphs: Mapping[str, Graph]) -> None:
+    """A stack that they no longer loop over can no longer be changed."""
+    before, after = ({path for g in each.values() for path in stacks_in(g)} for each in (stored_graphs(module), graphs))
+    for path in before - after:
+        set_stack(follow(module, path), None)
     module._methods = tuple(graphs.items())
+
+
+def stack_of(module: Any) -> tuple[Item, ...] | None:
+    """The layers of a list that is run by a loop, and that may therefore be changed."""
+    return _get(module, "_stack")
+
+
+def set_stack(module: GraphModule, items: tuple[Item, ...] | None) -> None:
+    module._stack = items  # type: ignore[attr-defined]
+    if items is not None:
+        module._order = tuple(item.name for item in items)
+        module._used = frozenset(module._order)
+
+
+def attributes_of(module: Any) -> Attributes | None:
+    return _get(module, "_attributes")
+
+
+def set_source_attributes(module: GraphModule, attributes: Attributes) -> None:
+    module._attributes = attributes  # type: ignore[attr-defined]
 
 
 def member_names(module: Any) -> tuple[str, ...]:
@@ -87,24 +128,6 @@ def member_names(module: Any) -> tuple[str, ...]:
 
 def used_names(module: Any) -> frozenset[str]:
     return _get(module, "_used", frozenset())
-
-
-def moved_paths(module: Any) -> dict[str, Path]:
-    return dict(_get(module, "_moved", ()))
-
-
-def moved_layers(module: Any) -> dict[str, Any]:
-    """The submodules that now lie inside a fused layer, by the names that they had."""
-    return {name: getattr(module, name) for name in moved_paths(module)}
-
-
-def signature_of(module: Any) -> Signature | None:
-    """That of its `forward`. Only a submodule of a live PyTorch module has one."""
-    return _get(module, "_signature")
-
-
-def set_signature(module: nnx.Module, signature: Signature) -> None:
-    module._signature = signature  # type: ignore[attr-defined]
 
 
 def back_end_of(module: GraphModule) -> str | None:
@@ -123,15 +146,6 @@ def blocks_of(module: GraphModule) -> tuple[Block, ...]:
 
 def set_blocks(module: GraphModule, blocks: tuple[Block, ...]) -> None:
     module._blocks = blocks  # type: ignore[attr-defined]
-
-
-def host_stream_of(module: Any) -> HostStream | None:
-    """Only a module that borrows a random stream has one, for when there is none to borrow."""
-    return _get(module, "_host_stream")
-
-
-def set_host_stream(module: nnx.Module, stream: HostStream) -> None:
-    module._host_stream = stream  # type: ignore[attr-defined]
 
 
 # What a module remembers of where its weights came from.

@@ -17,7 +17,6 @@ from converters.assembly.dtypes import check_param_dtype, may_round_float64, set
 from converters.assembly.freezing import settle_frozen
 from converters.assembly.placing import Disposable, place
 from converters.assembly.shardings import ShardingOption, check_sharding
-from converters.assembly.variables import keep_complex_weights_apart
 from converters.backends import check_implementation, set_implementation
 from converters.blocks import set_remat
 from converters.errors import ConversionError, ConversionWarning
@@ -172,7 +171,6 @@ class _Conversion(NamedTuple):
 
 def _convert(root: Unit, path: Path | None, options: _Conversion, is_live: bool) -> Model:
     with converting(path):
-        keep_complex_weights_apart(root)
         if root.source and root.source.framework == "torch":
             lower(root, fuse=options.fuse, static_batchnorm=options.static_batchnorm)
         run_passes(root, outputs=options.outputs, fuse=options.fuse, static_batchnorm=options.static_batchnorm)

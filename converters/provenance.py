@@ -11,9 +11,6 @@ from converters.caveats import Caveat
 from converters.frameworks import Framework
 from converters.graph.nodes import Graph
 
-Place = tuple[str | int, ...]
-"""A parameter's name, and then the keys that lead to an item of it."""
-
 
 class TensorSpec(NamedTuple):
     """A source tensor without its values."""
@@ -86,15 +83,13 @@ class AttentionCall(NamedTuple):
     """Why it is not fused further."""
 
 
-class Signature(NamedTuple):
-    """How the source called a submodule. Its graph has inputs of its own, in the order in which it reads them."""
+class Attributes(NamedTuple):
+    """Those of a live module that are neither tensors nor submodules. Its graphs hold only for what they were."""
 
-    positional: tuple[str, ...]
-    """The names of the parameters that can also be given by position."""
-    tensors: tuple[tuple[Place, tuple[str, ...]], ...]
-    """Each tensor or size among the arguments, with its names in the graph."""
-    constants: tuple[tuple[Place, Any], ...]
-    """The Python values among the arguments and their defaults. The graph holds only for these."""
+    values: tuple[tuple[str, Any], ...] = ()
+    """The numbers, the strings and the tuples of them."""
+    others: tuple[str, ...] = ()
+    """The names of the rest."""
 
 
 @dataclasses.dataclass(frozen=True)

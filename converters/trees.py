@@ -5,6 +5,8 @@ from typing import Any
 
 from flax import nnx
 
+from converters.ties import members_of
+
 Path = tuple[str, ...]
 """The names of the attributes that lead from a module to something below it."""
 
@@ -45,7 +47,7 @@ def _members(node: Any) -> Iterator[tuple[Any, Any]]:
     elif isinstance(node, list | tuple | nnx.List):
         yield from enumerate(node)
     elif isinstance(node, nnx.Pytree):
-        yield from vars(node).items()
+        yield from members_of(node).items()
 
 
 def follow(module: Any, path: Path) -> Any:

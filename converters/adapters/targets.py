@@ -13,7 +13,7 @@ from converters.adapters.output_layers import output_weights
 from converters.adapters.uses import has_stacked_experts, is_linear_layer, other_readers, products_in
 from converters.errors import ConversionError, ConversionWarning, closest_names, printable
 from converters.int8.layers import Rounded
-from converters.interface import GraphModule, moved_layers
+from converters.interface import GraphModule
 from converters.runtime.variables import origin_of
 from converters.trees import walk
 
@@ -119,15 +119,13 @@ class _Weights:
 
 
 def _sites(model: nnx.Module) -> Iterator[tuple[str, Site]]:
-    """Each with the path of its owner. A projection inside fused attention also comes under the path that it had."""
+    """Each with the path of its owner."""
     in_products = collections.defaultdict[int, list[Site]](list)
     for site in products_in(model):
         in_products[id(site.owner)].append(site)
     for prefix, node in walk(model):
-        moved = {prefix + name: layer for name, layer in moved_layers(node).items()}
-        for path, owner in ({prefix.removesuffix("."): node} | moved).items():
-            for site in [Site.of_layer(owner)] if isinstance(owner, _LAYERS) else in_products[id(owner)]:
-                yield path, site
+        for site in [Site.of_layer(node)] if isinstance(node, _LAYERS) else in_products[id(node)]:
+            yield prefix.removesuffix("."), site
 
 
 def _is_linear(site: Site) -> bool:

@@ -5,32 +5,43 @@ the layer's own layout, is no longer a member of its unit, and graphs that read 
 """
 
 import dataclasses
-import functools
 from typing import Any
 
 from flax import nnx
 
 from converters.assembly.layers import LayerBuilder
 from converters.assembly.linking import Linker, attribute_name
+from converters.assembly.sharing import keep_first_names
 from converters.assembly.variables import Variables
 from converters.caveats import grouped
-from converters.graph.modes import borrows_stream, is_random
+from converters.graph.dataflow import is_random
 from converters.graph.nodes import Callee, Graph, leaves
 from converters.graph.units import State, Tensor, Unit
-from converters.interface import set_host_stream, set_signature, set_source, set_unused_tensors
+from converters.interface import set_source, set_source_attributes, set_stack, set_unused_tensors
 from converters.model import Model
-from converters.provenance import Signature, UnusedTensor
-from converters.runtime.streams import HostStream
+from converters.provenance import Attributes, UnusedTensor
 from converters.trees import Path
-from fusedops.stochastic import Stochastic
+from fusedops import MultiHeadAttention
 
 
 def assemble(root: Unit, rngs: nnx.Rngs) -> Model:
     """The model's Variables still hold NumPy views of the source. `placing.place` moves them to the devices."""
     assert root.source is not None
     model = _Assembly(root, rngs).build(root)
+    keep_first_names(model)
+    if root.source.blind_spots:
+        _give_attention_streams(model, rngs)
     set_source(model, dataclasses.replace(root.source, caveats=grouped(root.caveats)))
     return model
+
+
+def _give_attention_streams(model: Model, rngs: nnx.Rngs) -> None:
+    """A recording from eval mode has lost attention's dropout rate. Users set it, if the model has other dropout."""
+    modules = [module for _, module in nnx.iter_modules(model)]
+    if any(isinstance(module, nnx.Dropout) for module in modules):
+        for module in modules:
+            if isinstance(module, MultiHeadAttention) and module.rngs is None:
+                module.rngs = rngs["dropout"].fork()
 
 
 class _Assembly:
@@ -38,7 +49,7 @@ class _Assembly:
         self.rngs = rngs
         self.variables = Variables(root)
         self.layers = LayerBuilder(self.variables, rngs)
-        self.linker = Linker(self.layers.holders, self.variables)
+        self.linker = Linker(self.layers.holders, self.variables, root)
         self.built: dict[Unit | Tensor | State, Any] = {}
         self._survey(root, ())
 
@@ -49,7 +60,7 @@ class _Assembly:
             self.build(unit)
             return
         for name, member in unit.members.items():
-            if isinstance(member, Unit) and name not in unit.moved:
+            if isinstance(member, Unit):
                 self._survey(member, (*path, attribute_name(name)))
             else:
                 self.linker.paths[member].append((*path, attribute_name(name)))
@@ -67,8 +78,6 @@ class _Assembly:
 
     def _module(self, unit: Unit) -> nnx.Module:
         module = self._model(unit) if unit.layer is None else self.layers.build(unit, unit.layer)
-        if unit.has_idle_stream and isinstance(module, Stochastic) and module.rngs is None:
-            module.rngs = self.rngs["dropout"].fork()
         if unused := _unused_tensors(unit):
             set_unused_tensors(module, unused)
         return module
@@ -79,27 +88,16 @@ class _Assembly:
         members = {
             attribute_name(name): self.build(member)
             for name, member in unit.members.items()
-            if name not in unit.moved and not self._is_inside_layers(member)
+            if not self._is_inside_layers(member)
         }
-        draws = [node for graph in methods.values() for node in graph.walk() if is_random(node)]
-        has_stream = not all(map(borrows_stream, draws))
-        model = Model(
-            unit.class_name or "Module",
-            members,
-            methods,
-            used=self.linker.used_names(unit),
-            moved={attribute_name(name): path for name, path in unit.moved.items()},
-            rngs=self.rngs["dropout"].fork() if has_stream else None,
-        )
-        if not has_stream and (draws or unit.has_training_rates):
-            set_host_stream(model, self._host_stream)
-        if unit.signature and "forward" in methods:
-            set_signature(model, _linked_signature(unit.signature, unit.methods["forward"], methods["forward"]))
+        draws = any(is_random(node) for graph in methods.values() for node in graph.walk())
+        stream = self.rngs["dropout"].fork() if draws else None
+        model = Model(unit.class_name or "Module", members, methods, used=self.linker.used_names(unit), rngs=stream)
+        if any(unit.attributes):
+            set_source_attributes(model, _free_attributes(unit.attributes, model))
+        if unit.stack is not None:
+            set_stack(model, tuple(item._replace(name=attribute_name(item.name)) for item in unit.stack))
         return model
-
-    @functools.cached_property
-    def _host_stream(self) -> HostStream:
-        return HostStream.seeded_by(self.rngs["dropout"])
 
     def _link(self, unit: Unit, graph: Graph) -> Graph:
         # The survey misses a layer that a pass made inside a unit which then became a layer itself.
@@ -123,13 +121,10 @@ class _Assembly:
         return all(map(is_taken, member.members.values()))
 
 
-def _linked_signature(signature: Signature, graph: Graph, linked: Graph) -> Signature:
-    """Linking has renamed some of the graph's inputs."""
-    renamed = dict(zip(graph.inputs, linked.inputs, strict=True))
-    tensors = tuple(
-        (place, tuple(renamed[name] for name in names if name in renamed)) for place, names in signature.tensors
-    )
-    return signature._replace(tensors=tensors)
+def _free_attributes(attributes: Attributes, model: Model) -> Attributes:
+    """Without those whose names the Flax module uses for something else."""
+    values = tuple(pair for pair in attributes.values if not hasattr(model, pair[0]))
+    return Attributes(values, tuple(name for name in attributes.others if not hasattr(model, name)))
 
 
 def _unused_tensors(unit: Unit) -> tuple[UnusedTensor, ...]:

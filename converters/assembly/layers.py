@@ -64,7 +64,7 @@ class LayerBuilder:
 
         for _, node in list(walk(module)):
             if isinstance(node, nnx.Module):
-                self._fill(node, replacements, layer.borrows_stream)
+                self._fill(node, replacements)
         if any(tensor.rounding for tensor in layer.tensors):
             make_rounded(module, input_range=None)
         return module
@@ -89,11 +89,11 @@ class LayerBuilder:
                 kind = Buffer
             yield abstract, self._variables.in_form(tensor, part, layout, values, kind), part, layout
 
-    def _fill(self, module: nnx.Module, replacements: dict[int, nnx.Variable], borrows_stream: bool) -> None:
+    def _fill(self, module: nnx.Module, replacements: dict[int, nnx.Variable]) -> None:
         """Puts in the Variables and a random stream, and takes out what the source does not have."""
         for name, value in list(vars(module).items()):
             if isinstance(value, nnx.RngStream):
-                setattr(module, name, None if borrows_stream else self._rngs["dropout"].fork())
+                setattr(module, name, self._rngs["dropout"].fork())
             elif isinstance(value, nnx.Linear) and id(value.kernel) not in replacements:
                 setattr(module, name, Identity())
             elif isinstance(value, nnx.Variable):

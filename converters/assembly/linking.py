@@ -5,13 +5,11 @@ A finished graph holds only paths. That is why a user can replace a layer: the n
 
 import collections
 import dataclasses
-import functools
-import itertools
 from typing import Any
 
 from converters.assembly.layers import Holders
 from converters.assembly.variables import Variables
-from converters.graph.nodes import Argument, Callee, Graph, Ref, stem, substitute
+from converters.graph.nodes import Argument, Callee, Graph, Rate, canonical, substitute
 from converters.graph.units import WHOLE, State, Tensor, Unit
 from converters.interface import PRIVATE_NAMES
 from converters.layouts.slots import SAME
@@ -28,7 +26,8 @@ def attribute_name(name: str) -> str:
 
 
 class Linker:
-    def __init__(self, holders: Holders, variables: Variables) -> None:
+    def __init__(self, holders: Holders, variables: Variables, root: Unit) -> None:
+        self._root = root
         self._holders = holders
         self._variables = variables
         self.paths: dict[Any, list[Path]] = collections.defaultdict(list)
@@ -40,15 +39,9 @@ class Linker:
         return frozenset(name for path in self.paths[unit] for name in self._reached[path])
 
     def link(self, unit: Unit, graph: Graph) -> Graph:
-        # Values are numbered afresh, so that loading a file twice gives equal graphs and `jit` compiles once.
-        serials = itertools.count()
-        rename = functools.cache(lambda name: f"{stem(name)}%{next(serials)}" if "%" in name else name)
-
         def link_leaf(leaf: Argument) -> Argument:
             match leaf:
-                case Ref(name):
-                    return Ref(rename(name))
-                case Callee():
+                case Callee() | Rate():
                     return dataclasses.replace(leaf, module=self._path_to(unit, leaf.module))
                 case Tensor() if leaf in self._holders:
                     return self._link_into_layer(unit, leaf)
@@ -58,8 +51,10 @@ class Linker:
                     return Member(self._path_to(unit, leaf))
             return leaf
 
-        defaults = {rename(name): substitute(value, link_leaf) for name, value in graph.defaults.items()}
-        return substitute(graph, link_leaf, rename).replace(defaults=defaults)
+        defaults = {name: substitute(value, link_leaf) for name, value in graph.defaults.items()}
+        linked = substitute(graph, link_leaf).replace(defaults=defaults)
+        # Equal blocks then have equal graphs, and so do two loads of a file, so `jit` compiles them once.
+        return canonical(linked, keeps_stems=unit is self._root or not self._root.settings.get("is_live"))
 
     def _link_into_layer(self, unit: Unit, tensor: Tensor) -> Member | Weight:
         """For a graph that also reads a tensor which a layer holds, as an output layer reads a tied embedding."""

@@ -18,14 +18,6 @@ def _checked(tensor: Tensor, array: np.ndarray) -> np.ndarray:
     return narrow(array, f"The tensor {tensor.name!r}") if array.dtype.kind in "iu" else array
 
 
-def keep_complex_weights_apart(root: Unit) -> None:
-    """They are stored as pairs of reals, which Flax's layers cannot compute with. Call this before the passes."""
-    graphs = tuple(graph for unit in root.units() for graph in unit.methods.values())
-    for tensor in (*root.tensors, *leaves(graphs)):
-        if isinstance(tensor, Tensor) and np.iscomplexobj(tensor.array):
-            tensor.stays_out_of_layers = True
-
-
 class Variables:
     """There is one Variable for each form of a tensor, so tied weights stay tied."""
 

@@ -13,7 +13,7 @@ from flax import nnx
 
 from converters.graph.dataflow import argument, operator_of, with_argument
 from converters.graph.nodes import Argument, Graph, Literal, Node, substitute
-from converters.interface import GraphModule, graphs_of, set_graphs, set_source, source_of
+from converters.interface import GraphModule, set_graphs, set_source, source_of, stored_graphs
 from converters.ops.dtypes import CODES, DtypeCode
 from converters.provenance import Source
 from converters.runtime.variables import Buffer
@@ -29,7 +29,7 @@ def widen(model: GraphModule, narrow: Collection[str], wide: np.dtype) -> None:
         if isinstance(node, Buffer | nnx.BatchStat):
             node.set_value(nested_map(widening.array, node.get_value()))
         elif isinstance(node, GraphModule):
-            set_graphs(node, {name: widening.graph(graph) for name, graph in graphs_of(node).items()})
+            set_graphs(node, {name: widening.graph(graph) for name, graph in stored_graphs(node).items()})
             node.dtype = wide  # inputs in half precision are widened on their way in
     if source := source_of(model):
         set_source(model, widening.source(source))

@@ -25,6 +25,8 @@ def _describe(node: Any) -> str:
         return f"{type(node).__name__} {value.dtype}{list(value.shape)}" if hasattr(value, "shape") else "State"
     if isinstance(node, GraphModule):
         return kind_of(node)
+    if not isinstance(node, nnx.Module):
+        return getattr(node, "__name__", type(node).__name__)
     fields = vars(node)
     sizes = [str(fields[name]) for name in _SIZES if name in fields]
     options = [
@@ -37,12 +39,16 @@ def _describe(node: Any) -> str:
     return f"{type(node).__name__}({', '.join(sizes + options)})"
 
 
+def _is_member(name: str, module: GraphModule) -> bool:
+    value = vars(module).get(name)
+    return isinstance(value, nnx.Module | nnx.Variable) or (callable(value) and name in member_names(module))
+
+
 def _lines(node: Any, indent: str) -> Iterator[str]:
     if not isinstance(node, GraphModule):
         return
     fields = vars(node)
-    kinds = nnx.Module | nnx.Variable
-    names = [name for name in dict.fromkeys((*member_names(node), *fields)) if isinstance(fields.get(name), kinds)]
+    names = [name for name in dict.fromkeys((*member_names(node), *fields)) if _is_member(name, node)]
     for name in names:
         branch, below = ("└─ ", "   ") if name == names[-1] else ("├─ ", "│  ")
         yield printable(f"{indent}{branch}{name}: {_describe(fields[name])}")

@@ -5,10 +5,8 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from converters.caveats import Caveat
-from converters.graph.nodes import Argument, Literal, Ref
-from converters.graph.units import Shape, Tensor
-
-_LARGEST_LITERAL = 4096
+from converters.graph.nodes import Argument, Ref
+from converters.graph.units import Shape, Tensor, constant
 
 OTHER_OUTPUTS = (
     "in training it returns other outputs than in eval mode, but the converted model always returns those of eval "
@@ -41,8 +39,7 @@ def training_constant(name: str, array: np.ndarray, in_eval: Iterable[Argument])
         is_constant = isinstance(known, Tensor) and known.kind == "constant"
         if is_constant and known.array.dtype == array.dtype and np.array_equal(known.array, array, equal_nan=True):
             return known
-    # As a Variable it would be new state, which a checkpoint from release 0.1 does not have.
-    return Literal.of(array) if array.size <= _LARGEST_LITERAL else Tensor(name, array, "constant")
+    return constant(name, array)
 
 
 def output_candidates(

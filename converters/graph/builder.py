@@ -18,6 +18,13 @@ def refs(target: Target) -> Argument:
     return substitute(target, Ref)
 
 
+def bound_inputs(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """What a call gives each of the graph's inputs."""
+    by_stem = {**graph.defaults, **kwargs}
+    by_name = {name: by_stem[stem(name)] for name in graph.inputs if stem(name) in by_stem}
+    return by_name | dict(zip(graph.inputs, args, strict=False))
+
+
 class Builder:
     """Collects nodes. `b.relu(x)` is short for `b.emit("relu", x)`."""
 
@@ -39,7 +46,7 @@ class Builder:
 
     def inline(self, graph: Graph, args: Sequence[Argument], kwargs: Mapping[str, Argument]) -> Argument:
         """Adds the nodes of `graph` under new names, and returns its output."""
-        given = {**graph.defaults, **dict(zip(graph.inputs, args, strict=False)), **kwargs}
+        given = bound_inputs(graph, args, kwargs)
         rename = functools.cache(fresh)
 
         def change(leaf: Argument) -> Argument:

@@ -21,6 +21,11 @@ def only_rearranges(node: Node) -> bool:
     return operator is not None and (operator.view or operator.passes_through)
 
 
+def is_random(node: Node) -> bool:
+    operator = operator_of(node)
+    return operator is not None and "rng" in operator.signature.parameters
+
+
 def is_pure(node: Node) -> bool:
     """Whether nothing but its result comes of running `node`."""
     if node.op in WRITES or "out" in node.kwargs:

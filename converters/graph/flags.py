@@ -10,8 +10,6 @@ from converters.ops.registry import Operator
 class Joined(NamedTuple):
     evaluated: Node
     trained: Node
-    has_new_rate: bool = False
-    """Whether it has a rate of dropout that eval mode did not show."""
 
 
 def _with(node: Node, changes: dict[str, Argument]) -> Node:
@@ -64,7 +62,7 @@ def follow_together(evaluated: Node, trained: Node, is_assumed: bool) -> Joined 
             return Joined(evaluated, trained)
         # Dropout that is never on keeps its layer, at a rate of zero.
         changes[operator.rate] = rate if on_in_training else 0.0
-        return Joined(_with(evaluated, changes), _with(trained, changes), bool(rate) and not rate_in_eval)
+        return Joined(_with(evaluated, changes), _with(trained, changes))
 
     if on_in_eval or not on_in_training:
         return Joined(evaluated, trained)

@@ -6,7 +6,6 @@ mode. Any pairing of steps gives the right results; a good one only gives fewer 
 """
 
 import collections
-import dataclasses
 import difflib
 import functools
 import itertools
@@ -14,18 +13,13 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from converters.graph.builder import fresh
-from converters.graph.calls import Call, Fork, Step, defined_names, nodes_in
+from converters.graph.calls import Call, Fork, Interface, Step, defined_names
 from converters.graph.dataflow import with_argument
 from converters.graph.flags import follow_alone, follow_together, is_dropout, without_mode
-from converters.graph.modes import borrowing
+from converters.graph.nests import same_nesting
 from converters.graph.nodes import Argument, Node, Ref, Training, leaves, substitute
-from converters.graph.units import Tensor
-from converters.provenance import Signature
 
 EVAL, TRAINING = range(2)
-
-_PRODUCTS = ("matmul", "bmm", "einsum", "scaled_dot_product_attention")
-_SOFTMAXES = ("softmax", "_softmax", "scaled_dot_product_attention")
 
 
 class _Definition(NamedTuple):
@@ -55,11 +49,18 @@ class Merger:
         self._serials = itertools.count(1)
         self._definitions: dict[str, _Definition] = {}
         self._chosen: dict[tuple[Argument, Argument], Ref] = {}
+        self._passed: dict[tuple[int, Argument], Argument] = {}
+        """For a mode and a value in it, the argument or the result of a call that holds that value in that mode."""
+        self._running: Fork | None = None
+        """The fork that is being filled, if it comes after all steps so far."""
         # The runs use the same names for different values, so a value of training gets its twin's name or a new one.
         self._names = collections.defaultdict(fresh, {trained: evaluated for evaluated, trained in inputs})
 
     def merge(self, evaluated: Call, trained: Call) -> Call:
-        merged = Call(evaluated.path, evaluated.kind, signature=self._signature(evaluated, trained))
+        merged, outer = Call(evaluated.path, evaluated.kind), dict(self._passed)
+        interface = evaluated.interface
+        if interface and trained.interface:
+            interface = interface.with_arguments(self._arguments(interface, trained.interface))
         self._open.append(merged)
         for eval_steps, training_steps, is_shared in _align(evaluated.steps, trained.steps):
             if not is_shared:
@@ -72,11 +73,10 @@ class Merger:
                 elif isinstance(first, Node) and isinstance(second, Node):
                     self._share(first, second)
 
-        # Choosing its results here, and not where they are read, lets the module's own `eval()` decide.
-        if len(evaluated.results) == len(trained.results):
-            for first, second in zip(evaluated.results, trained.results, strict=True):
-                if first is not None and second is not None:
-                    self._choose(first, self._renamed(second))
+        self._passed = outer
+        if interface and trained.interface:
+            # Choosing its results here, and not where they are read, lets the module's own `eval()` decide.
+            merged.interface = interface.with_result(self._choose_all(interface.result, trained.interface.result))
         if len(self._open) > 1:  # the root stays open for `output`
             self._open.pop()
         return merged
@@ -86,12 +86,29 @@ class Merger:
         renamed = [self._renamed(candidate) for candidate in candidates]
         return evaluated if evaluated in renamed else self._choose(evaluated, renamed[0])
 
-    def _signature(self, evaluated: Call, trained: Call) -> Signature | None:
-        if evaluated.signature is None or trained.signature is None:
-            return evaluated.signature
-        twins = {place: tuple(self._names[name] for name in names) for place, names in trained.signature.tensors}
-        tensors = tuple((place, names + twins.get(place, ())) for place, names in evaluated.signature.tensors)
-        return evaluated.signature._replace(tensors=tensors)
+    def _arguments(self, evaluated: Interface, trained: Interface) -> tuple[Argument, ...]:
+        if len(evaluated.args) != len(trained.args):
+            return tuple(map(self._in_eval, evaluated.arguments))
+        twins = [*trained.args, *map(trained.kwargs.get, evaluated.kwargs)]
+        return tuple(self._choose_all(*pair) for pair in zip(evaluated.arguments, twins, strict=True))
+
+    def _choose_all(self, evaluated: Argument, trained: Argument) -> Argument:
+        """As `_choose`, for each leaf of a nest. If training nests otherwise, its values go around the interface."""
+        if not same_nesting(evaluated, trained):
+            return self._in_eval(evaluated)
+        twins = leaves(self._renamed(trained))
+
+        def choose(leaf: Argument) -> Argument:
+            twin = next(twins)
+            chosen = self._choose(leaf, twin)
+            if chosen != leaf or chosen != twin:
+                self._passed |= {(mode, x): chosen for mode, x in enumerate((leaf, twin)) if isinstance(x, Ref)}
+            return chosen
+
+        return substitute(evaluated, choose)
+
+    def _in_eval(self, nest: Argument) -> Argument:
+        return substitute(nest, functools.partial(self._visible, mode=EVAL, reader=None))
 
     def _renamed(self, part: Argument) -> Argument:
         def rename(leaf: Argument) -> Argument:
@@ -114,7 +131,6 @@ class Merger:
         if joined is None or skeleton(joined.evaluated) != skeleton(joined.trained):
             self._fork([evaluated], [trained])
             return
-        call.has_training_rates |= joined.has_new_rate
         made = defined_names([evaluated])
         self._names |= zip(defined_names([trained]), made, strict=True)
         in_training: list[Argument] = []
@@ -149,34 +165,44 @@ class Merger:
             self._names[str(step.target)] = x.name
         else:
             if mode == TRAINING:
-                node = borrowing(with_argument(node, "train", Training()))
-                self._open[-1].has_training_rates = True
+                node = with_argument(node, "train", Training())
             self._open[-1].steps.append(node)
             self._define([result.name])
             self._chosen[(result, x) if mode == EVAL else (x, result)] = result
 
     def _fork(self, evaluated: Sequence[Step], trained: Sequence[Step]) -> None:
-        fork = Fork()
+        fork = self._running = Fork()
         fork.in_eval = [self._alone(step, EVAL, fork, self._open[-1].path) for step in evaluated]
         fork.in_training = [self._alone(step, TRAINING, fork, self._open[-1].path) for step in trained]
         self._open[-1].steps.append(fork)
+        self._running = None
 
     def _alone(self, step: Step, mode: int, fork: Fork, path: str) -> Step:
         """A step that only one mode has."""
+
+        def local(part: Argument) -> Argument:
+            part = self._renamed(part) if mode == TRAINING else part
+            return substitute(part, functools.partial(self._visible, mode=mode, reader=fork))
+
         if isinstance(step, Call):
+            interface = step.interface and step.interface.with_arguments(local(step.interface.arguments))
             steps = [self._alone(inner, mode, fork, step.path) for inner in step.steps]
-            return dataclasses.replace(step, steps=steps, signature=step.signature if mode == EVAL else None)
+            return Call(step.path, step.kind, steps, interface and interface.with_result(local(interface.result)))
         assert isinstance(step, Node)
-        node = follow_alone(step, in_training=mode == TRAINING, is_assumed=path in self._assumed)
-        node = borrowing(self._renamed(node)) if mode == TRAINING else node
-        node = substitute(node, functools.partial(self._visible, mode=mode, reader=fork))
+        node = local(follow_alone(step, in_training=mode == TRAINING, is_assumed=path in self._assumed))
         self._define(defined_names([node]), fork)
         return node
 
     def _visible(self, value: Argument, mode: int, reader: Fork | None) -> Argument:
         """The name by which `reader` gets a value, which may have been made inside another fork."""
         fork = self._definition(value).fork
-        if fork is None or fork is reader:
+        if fork is not None and fork is reader:
+            return value
+        # A fork that is getting another choice has run already, and so cannot read what was passed since.
+        is_running = reader is None or reader is self._running
+        if is_running and isinstance(value, Ref) and (mode, value) in self._passed:
+            return self._passed[mode, value]
+        if fork is None:
             return value
         name = next((name for name, values in fork.choices.items() if values[mode] == value), None)
         if name is not None:
@@ -200,18 +226,12 @@ class Merger:
             # No fork can see both, so a new one goes into the innermost call that can.
             calls = [call for call in place.calls if call in self._open]
             calls[-1].steps.append(fork := Fork())
+            self._running = fork
             place = _Definition(next(self._serials), tuple(calls), fork)
         values = self._visible(evaluated, EVAL, fork), self._visible(trained, TRAINING, fork)
+        self._running = None
         self._chosen[evaluated, trained] = self._add_choice(fork, values, place)
         return self._chosen[evaluated, trained]
-
-
-def keep_training_tensors_loose(run: Call) -> None:
-    """The weights that only training reads, such as those of an auxiliary head, keep their paths."""
-    in_eval = {leaf for leaf in leaves(tuple(nodes_in(run.steps, with_training=False))) if isinstance(leaf, Tensor)}
-    for leaf in leaves(tuple(nodes_in(run.steps))):
-        if isinstance(leaf, Tensor) and leaf not in in_eval:
-            leaf.stays_out_of_layers = True
 
 
 def _key(step: Step) -> str:
@@ -236,22 +256,5 @@ def _align(evaluated: list[Step], trained: list[Step]) -> Iterator[tuple[list[St
         yield evaluated, trained, True
         return
     runs = difflib.SequenceMatcher(None, *keys, autojunk=False).get_opcodes()
-    attention = _attention_span(evaluated)
-    for tag, start, end, training_start, training_end in runs:
-        is_fork = tag != "equal" and not _can_run_in_both(evaluated[start:end], trained[training_start:training_end])
-        if is_fork and attention and end > attention.start and start < attention.stop:
-            # A fork in its midst would keep attention from being fused, which would change the paths of its weights.
-            yield evaluated, trained, False
-            return
     for tag, start, end, training_start, training_end in runs:
         yield evaluated[start:end], trained[training_start:training_end], tag == "equal"
-
-
-def _attention_span(steps: Sequence[Step]) -> range:
-    """From what may be the first projection to the output projection. Empty unless the steps may hold attention."""
-    ops = [step.op if isinstance(step, Node) else "linear" for step in steps]
-    products = [index for index, op in enumerate(ops) if op in _PRODUCTS]
-    projections = [index for index, op in enumerate(ops) if op in ("linear", "addmm")]
-    if not (products and projections and any(op in _SOFTMAXES for op in ops)):
-        return range(0)
-    return range(projections[0], next((index for index in projections if index > products[-1]), len(steps)) + 1)

@@ -1,10 +1,12 @@
 """Graphs, their nodes, and the arguments that a node can have.
 
 An argument is a Python constant, one of the classes below, or a tuple of arguments. Every name is assigned once.
+An input goes by its `stem` in the keywords of a call, and in the fields of `Graph` that describe it.
 """
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -27,6 +29,13 @@ class Items(tuple):
 
     def __repr__(self) -> str:
         return repr(list(self))
+
+
+class Keyed(tuple):
+    """A dict, an output class or a named tuple among a call's arguments or results: `(op, label, keys, values)`.
+
+    It exists only until `outlining.py` turns it into the nodes that build it or take it apart.
+    """
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +75,14 @@ class Callee:
     """Set for a layer that wants its channels last: the axis on which the graph has them."""
 
 
+@dataclasses.dataclass(frozen=True)
+class Rate:
+    """The rate that a dropout layer has now, for an operator that drops by itself."""
+
+    module: Any
+    """As for a `Callee`."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Node:
     op: str
@@ -88,6 +105,10 @@ class Graph:
     nodes: tuple[Node, ...]
     output: Argument
     defaults: Mapping[str, Argument] = dataclasses.field(default_factory=dict)
+    fixed: Mapping[str, Argument] = dataclasses.field(default_factory=dict)
+    """The inputs that were Python values when it was recorded. It holds only for those values."""
+    sizes: Mapping[str, tuple[int | None, ...]] = dataclasses.field(default_factory=dict)
+    """The inputs that it reads as tensors, each with the sizes that were fixed when it was recorded."""
 
     def replace(self, **changes: Any) -> "Graph":
         return dataclasses.replace(self, **changes)
@@ -126,7 +147,7 @@ def leaves(part: Any) -> Iterator[Argument]:
 
 
 def substitute(part: Any, change: Callable[[Argument], Argument], rename: Callable[[str], str] | None = None) -> Any:
-    """`part` with `change` applied to each of its leaves, and `rename` to each name that it defines."""
+    """`part` with `change` applied to its `leaves` in their order, and `rename` to each name that it defines."""
 
     def retarget(target: Target) -> Any:
         return target if rename is None else rename(target) if isinstance(target, str) else tuple(map(retarget, target))
@@ -136,13 +157,30 @@ def substitute(part: Any, change: Callable[[Argument], Argument], rename: Callab
             case tuple():
                 return type(part)(map(visit, part))
             case Node():
+                args = visit(part.args)
                 kwargs = {name: visit(value) for name, value in part.kwargs.items()}
-                return Node(part.op, visit(part.args), kwargs, retarget(part.target))
+                return Node(part.op, args, kwargs, retarget(part.target))
             case Graph():
-                return Graph(retarget(part.inputs), visit(part.nodes), visit(part.output), part.defaults)
+                return part.replace(inputs=retarget(part.inputs), nodes=visit(part.nodes), output=visit(part.output))
         return change(part)
 
     return visit(part)
+
+
+def canonical(graph: Graph, keeps_stems: bool = False) -> Graph:
+    """The graph with its values numbered in order, so that two recordings of the same code are equal."""
+    serials = itertools.count()
+    stems = [stem(name) for name in graph.inputs]
+    inputs = {name: stem(name) for name in graph.inputs if stem(name) and stems.count(stem(name)) == 1}
+
+    @functools.cache
+    def rename(name: str) -> str:
+        if keeps_stems:
+            return f"{stem(name)}%{next(serials)}" if "%" in name else name
+        # An export numbers its values through the whole model, as in `view_12`.
+        return inputs.get(name) or f"{stem(name).rstrip('_0123456789')}%{next(serials)}"
+
+    return substitute(graph, lambda leaf: Ref(rename(leaf.name)) if isinstance(leaf, Ref) else leaf, rename)
 
 
 def names(target: Target) -> list[str]:

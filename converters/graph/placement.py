@@ -1,18 +1,21 @@
 """Decides where in the tree of units a recovered layer goes.
 
-The best place is the source's own module for that layer, which then keeps its path: `encoder.fc` becomes an
-`nnx.Linear`. Where the source has no such module, the layer becomes a new child of the unit whose graph calls it.
+Its place is the source's own module for that layer, which keeps its path: `encoder.fc` becomes an `nnx.Linear`. Where
+the source has no such module, the operator stays as it is. Only weights that have no path, such as the variables of a
+Paddle program, go into a new child of the unit whose graph uses them.
 """
 
 import collections
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 from flax import nnx
 
-from converters.graph.modes import work_in_eval_mode
-from converters.graph.units import WHOLE, Binding, Layer, Tensor, Unit
+from converters.graph.nodes import Graph, Ref
+from converters.graph.units import Binding, Layer, Tensor, Unit
+from converters.layers import Embed, TiedLinear
 
 
 class _Form(NamedTuple):
@@ -25,12 +28,24 @@ class _Form(NamedTuple):
 def _form_of(binding: Binding, layer: Layer) -> _Form:
     if binding.slot == "bias":  # a vector lies the same way in every layer
         return _Form(family=None, inputs_first=False)
+    if layer.cls is TiedLinear:
+        return _Form(family=Embed, inputs_first=False)
     # What a fused layer holds in a child is a projection.
     return _Form(family=nnx.Linear if binding.owner else layer.cls, inputs_first=binding.inputs_first)
 
 
 def _weights_below(unit: Unit) -> set[Tensor]:
     return {tensor for tensor in unit.tensors if not tensor.is_counter}
+
+
+def _keeps_paths(unit: Unit, layer: Layer) -> bool:
+    """Whether each projection of a fused layer has the name that it has in the source."""
+    inner = [binding for binding in layer.bindings if binding.owner and binding.tensor.has_path]
+    return all(binding.tensor in unit.children.get(binding.owner, Unit()).tensors for binding in inner)
+
+
+def _is_one_operator(graph: Graph) -> bool:
+    return len(list(graph.walk())) == 1 and len(graph.inputs) <= 1 and isinstance(graph.output, Ref)
 
 
 class Placement:
@@ -58,38 +73,32 @@ class Placement:
                 self._claim(unit.layer)
                 self._in_fused_layers |= unit.layer.tensors
 
-    def fused(self, unit: Unit, layer: Layer, name: str, absorbed: Mapping[str, Unit] | None = None) -> Unit | None:
-        """Places one of `fusedops`' layers, and returns the unit that is now that layer. None if its tensors are taken.
+    def fused(self, unit: Unit, layer: Layer, name: str) -> Unit | None:
+        """Places one of `fusedops`' layers, and returns the unit that is now that layer. None if it has no place.
 
         Args:
           unit: the one whose graph will call the layer.
           layer: what to place.
           name: for the layer, if it has to become a new child.
-          absorbed: the source's layers that now lie inside this one, by its own names for them.
         """
-        if not self._claim(layer):
+        has_place = self._module_for(unit, layer) or not any(tensor.has_path for tensor in layer.tensors)
+        if not has_place or not self._claim(layer):
             return None
         self._in_fused_layers |= layer.tensors
-        home = self._take_over_module(unit, layer) or self._add_child(unit, layer, name)
-
-        # An absorbed layer still answers to its old name, unless its weight was cut up.
-        names = {member: name for name, member in unit.members.items()}
-        for inner_name, child in (absorbed or {}).items():
-            is_whole = all(binding.part == WHOLE for binding in layer.bindings if binding.owner == inner_name)
-            if is_whole and child in names and home in names:
-                unit.moved[names[child]] = names[home], inner_name
-        return home
+        return self._take_over_module(unit, layer) or self._add_child(unit, layer, name)
 
     def plain(self, unit: Unit, layer: Layer, name: str) -> Unit | None:
         """As `fused`, for a stock layer. The operator is as fast without one, so this gives up more readily."""
         tensors = layer.tensors
         if tensors & self._in_fused_layers:
             return None
-        if tensors & self._embedding_tables and not issubclass(layer.cls, nnx.Embed):
-            return None  # an output layer that is tied to an embedding multiplies by the table itself
-        if not (self._module_for(unit, layer) or self._are_loose_weights(tensors)) or not self._claim(layer):
+        has_place = self._module_for(unit, layer) or self._are_loose_weights(tensors)
+        if not has_place or not self._claim(layer):
             return None
         return self._take_over_module(unit, layer) or self._add_child(unit, layer, name)
+
+    def is_embedding_table(self, tensor: Tensor) -> bool:
+        return tensor in self._embedding_tables
 
     def dropout(self, unit: Unit, layer: Layer) -> Unit:
         """Without tensors to tell them apart, each use is a layer of its own."""
@@ -100,16 +109,15 @@ class Placement:
         return home
 
     def _are_loose_weights(self, tensors: set[Tensor]) -> bool:
-        """A tensor that belongs to a module with code of its own keeps its name and its layout there."""
-        if any(owner.methods for tensor in tensors for owner in self._owners[tensor]):
+        if any(tensor.has_path or any(owner.methods for owner in self._owners[tensor]) for tensor in tensors):
             return False
         trainable_kinds = ("parameter", "constant") if self._is_frozen else ("parameter",)
         return all(tensor.kind in trainable_kinds for tensor in tensors)
 
     def _claim(self, layer: Layer) -> bool:
         """Notes how `layer` holds its tensors. False if another layer holds one of them differently."""
-        if any(tensor.stays_out_of_layers for tensor in layer.tensors):
-            return False
+        if any(np.iscomplexobj(tensor.array) for tensor in layer.tensors):
+            return False  # they are stored as pairs of reals, which Flax's layers cannot compute with
         # Only these layers can round their weight as a quantised source does. Any other stays an operator.
         can_round = issubclass(layer.cls, nnx.Linear | nnx.Conv | nnx.ConvTranspose)
         if any(binding.tensor.rounding and not (can_round and binding.slot == "weight") for binding in layer.bindings):
@@ -145,12 +153,14 @@ class Placement:
             return False
         if any(inner.methods or inner.layer for inner in candidate.units() if inner is not candidate):
             return False
+        if not (candidate.is_standard or _keeps_paths(candidate, layer)):
+            return False
         if not candidate.methods:
             return True
         if candidate is not caller:
             return False
         # Its callers will take over the rest of its code. That is safe if there is none, or for a standard layer.
-        is_one_operator = max(len(work_in_eval_mode(graph)) for graph in candidate.methods.values()) == 1
+        is_one_operator = all(map(_is_one_operator, candidate.methods.values()))
         return is_one_operator or (candidate.is_standard and bool(layer.bindings))
 
     def _take_over_module(self, unit: Unit, layer: Layer) -> Unit | None:

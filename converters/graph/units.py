@@ -10,8 +10,9 @@ import numpy as np
 from converters.caveats import Caveat
 from converters.graph import nodes
 from converters.graph.nodes import Graph
+from converters.graph.stacks import Item
 from converters.ops.rounding import WeightRounding
-from converters.provenance import Signature, Source, UnusedTensor
+from converters.provenance import Attributes, Source, UnusedTensor
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -27,10 +28,15 @@ class Tensor:
     """It only counts a layer's calls, so that layer can be recovered without it."""
     is_frozen: bool = False
     """It is a parameter that the source does not train."""
-    stays_out_of_layers: bool = False
-    """It keeps the source's name and layout. Release 0.1 made no layer of it, and paths are part of the API."""
+    is_loose: bool = False
+    """The file does not say which module holds it, so its path is one that the front end has made up."""
     rounding: WeightRounding | None = None
     """How a quantised source rounds it before every use."""
+
+    @property
+    def has_path(self) -> bool:
+        """Whether it has a place among the source's modules. No pass moves it from there."""
+        return self.kind != "constant" and not self.is_loose
 
 
 def constant(name: str, array: np.ndarray) -> Tensor | nodes.Literal:
@@ -78,8 +84,6 @@ class Layer:
     cls: type
     arguments: tuple[tuple[str, Any], ...]
     bindings: tuple[Binding, ...]
-    borrows_stream: bool = False
-    """It has dropout but no random stream of its own. `runtime/streams.py` says why."""
 
     @classmethod
     def of(cls, kind: type, /, *bindings: Binding, **arguments: Any) -> "Layer":
@@ -110,29 +114,26 @@ class Unit:
     """
     attention_dropout: float = 0.0
     """The rate for attention in its graphs, if they were recorded without their dropout."""
-    has_training_rates: bool = False
-    """Its graphs have a dropout rate that was seen only in training mode."""
-    has_idle_stream: bool = False
-    """Its layer has dropout that the source never turns on. It keeps the random stream that release 0.1 gave it."""
+    attention_rate: "Unit | None" = None
+    """The dropout module from which its code takes that rate."""
+    is_list: bool = False
+    """It is one of the framework's lists of layers."""
+    stack: tuple[Item, ...] | None = None
+    """Its layers, if the graphs reach them only through a loop."""
+    attributes: Attributes = dataclasses.field(default_factory=Attributes)
     why_no_attention_layer: dict[nodes.Target, str] = dataclasses.field(default_factory=dict)
     """By the result of each softmax that did not become part of one."""
     attention_calls: list[tuple[str, str]] = dataclasses.field(default_factory=list)
     """The attention in its graphs that is no layer: how far each is fused, and why not further."""
     knows_modes: bool = False
     """Its graphs already follow `train()` and `eval()` just where the source does."""
-    has_open_blocks: bool = False
-    """Patterns are also looked for in its loops and branches. Elsewhere that would move weights of released models."""
     left_out: str = ""
     """The error for what its front end could not convert. It is raised only if `outputs` needs that part."""
-    shapes: Mapping[str, Shape] = dataclasses.field(default_factory=dict)
+    shapes: dict[str, Shape] = dataclasses.field(default_factory=dict)
     """The shapes of the values in its graphs, where the file has them."""
     lengths: Mapping[str, nodes.Ref] = dataclasses.field(default_factory=dict)
     """For each value that holds the rows of padded sequences, their lengths."""
-    signature: Signature | None = None
-    """That of its `forward`, if the recording tells."""
     layer: Layer | None = None
-    moved: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
-    """Children that are now inside a fused layer, with their new paths."""
     source: Source | None = None
     """Set on the root."""
     caveats: list[Caveat] = dataclasses.field(default_factory=list)

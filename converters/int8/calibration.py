@@ -20,7 +20,6 @@ from converters.int8.measuring import as_list, layers_of, measure, real_values
 from converters.int8.ranges import METHODS, Histogram, Method
 from converters.int8.results import Plan, Site, add_rounding, observing, remove_rounding
 from converters.int8.scales import joined_scales, weight_kernels, whole_source
-from converters.interface import moved_layers
 from converters.model import Model
 from converters.processes import gather
 from converters.trees import walk
@@ -147,8 +146,6 @@ def _calibrate(model: Model, batches: list[Any], plan: Plan | None, method: Meth
 def _excluded(model: Model, paths: Iterable[str]) -> set[int]:
     """The ids of the modules at and below `paths`."""
     modules = {prefix[:-1]: node for prefix, node in walk(model) if isinstance(node, nnx.Module)}
-    for path, module in list(modules.items()):  # a projection is also found where the source had it
-        modules |= {f"{path}.{name}".lstrip("."): layer for name, layer in moved_layers(module).items()}
     if unknown := [path for path in paths if path not in modules]:
         close = closest_names(unknown[0], modules)
         raise ConversionError(printable(f"`exclude` has {unknown[0]!r}, which is not a layer. The model has {close}."))

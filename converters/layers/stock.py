@@ -5,10 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.typing import Dtype, PrecisionLike
 from jaxtyping import Array, Float, Int
 
+from converters.ties import Borrower
+from fusedops.kernels.linear import project
 
-class Embed(nnx.Embed):
+
+class Embed(Borrower, nnx.Embed):
     """An embedding whose padding row gets no gradient, and that gives NaN for a negative id as for a large one."""
 
     def __init__(self, num_embeddings: int, features: int, *, padding_idx: int | None = None, **options: Any) -> None:
@@ -25,6 +29,25 @@ class Embed(nnx.Embed):
         if self.padding_idx is None:
             return rows
         return jnp.where(ids[..., None] == self.padding_idx, jax.lax.stop_gradient(rows), rows)
+
+
+class TiedLinear(Borrower):
+    """An output layer that shares its `weight` with an embedding, and so has it as `[out_features, in_features]`."""
+
+    def __init__(
+        self, in_features: int, out_features: int, *, use_bias: bool = True, dtype: Dtype | None = None,
+        param_dtype: Dtype = jnp.float32, precision: PrecisionLike = None, rngs: nnx.Rngs,
+    ) -> None:  # fmt: skip
+        initializer = nnx.initializers.lecun_normal(in_axis=1, out_axis=0)
+        self.weight = nnx.Param(initializer(rngs.params(), (out_features, in_features), param_dtype))
+        self.bias = nnx.Param(jnp.zeros(out_features, param_dtype)) if use_bias else nnx.data(None)
+        self.in_features, self.out_features, self.use_bias = in_features, out_features, use_bias
+        self.dtype, self.param_dtype, self.precision = dtype, param_dtype, precision
+
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        dtype = self.dtype or jnp.result_type(x, self.weight.dtype)
+        y = project(jnp.asarray(x, dtype), self.weight[...].astype(dtype).T, self.precision)
+        return y if self.bias is None else y + jnp.broadcast_to(self.bias[...].astype(dtype), y.shape)
 
 
 class PaddedConv(nnx.Conv):

@@ -4,7 +4,6 @@ import jax
 from flax import nnx
 
 from converters.frameworks import Framework
-from converters.interface import moved_layers
 from converters.layouts import mmdnn as mmdnn  # adds its layers to the table
 from converters.layouts.slots import Slot
 from converters.layouts.table import layer_slots
@@ -16,21 +15,7 @@ def is_abstract(variable: nnx.Variable) -> bool:
 
 
 def module_slots(module: nnx.Module, framework: Framework) -> list[Slot]:
-    """Every slot of `module`, named by its path. A Variable that is tied has a slot for each of its paths.
-
-    Projections that fusion moved into attention go by the names that they had.
-    """
-    moved = [
-        slot.under(f"{prefix}{name}.")
-        for prefix, node in walk(module)
-        for name, layer in moved_layers(node).items()
-        for slot in _slots(layer, framework)
-    ]
-    taken = {id(variable) for slot in moved for variable in slot.variables}
-    return moved + [slot for slot in _slots(module, framework) if taken.isdisjoint(map(id, slot.variables))]
-
-
-def _slots(module: nnx.Module, framework: Framework) -> list[Slot]:
+    """Every slot of `module`, named by its path. A Variable that is tied has a slot for each of its paths."""
     slots: list[Slot] = []
     claimed: set[tuple[str, int]] = set()  # by a layer: its prefix, and the Variable
 

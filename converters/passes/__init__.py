@@ -18,8 +18,11 @@ from converters.passes.mmdnn import recover_mmdnn
 from converters.passes.modes import set_norm_modes
 from converters.passes.one_hot import check_one_hot
 from converters.passes.outputs import Taps
+from converters.passes.rates import with_rates_in_layers
 from converters.passes.recurrent import recover_recurrent
 from converters.passes.rounding import round_loose_weights
+from converters.passes.spelled_out import as_one_operator
+from converters.passes.stacks import recover_loops
 from converters.passes.support import check_support
 from converters.passes.tidy import tidy
 from converters.provenance import AttentionCall
@@ -27,6 +30,9 @@ from fusedops import MultiHeadAttention
 
 Pass = Callable[..., Graph]
 """Takes a `graph`, its `unit` and the `placement`."""
+
+_OPEN = ("by_mode", "loop", "cond")
+"""The nodes in whose blocks patterns are looked for."""
 
 FUSING: tuple[Pass, ...] = (recover_attention, recover_batchnorm, recover_recurrent, recover_fluid, recover_mmdnn)
 
@@ -40,11 +46,12 @@ def run_passes(root: Unit, *, outputs: str | Sequence[str] | None, fuse: bool, s
     hoisted: dict[Unit, Mapping[str, Graph]] = {}
     for unit in _callees_first(root):
         for name, graph in unit.methods.items():
-            unit.methods[name] = tidy(_in_blocks(tidy, _inline(graph, hoisted), unit))
+            unit.methods[name] = _in_blocks(tidy, _inline(graph, hoisted))
+            if unit is not root:
+                unit.methods[name] = as_one_operator(unit.methods[name], unit)
         for step in (*(FUSING if fuse else ()), recover_layers):
             for name, graph in unit.methods.items():
-                unit.methods[name] = _in_blocks(functools.partial(step, unit=unit, placement=placement), graph, unit)
-                unit.methods[name] = step(unit.methods[name], unit, placement)
+                unit.methods[name] = _in_blocks(functools.partial(step, unit=unit, placement=placement), graph)
         if unit.layer is not None:
             # The unit is now the layer itself. What else its code did, such as making a zero state, its callers do.
             hoisted[unit], unit.methods = unit.methods, {}
@@ -55,13 +62,16 @@ def run_passes(root: Unit, *, outputs: str | Sequence[str] | None, fuse: bool, s
     check_support(root)
     if fuse:
         _fuse_other_attention(root)
+    for unit in root.units():
+        unit.methods = {name: with_rates_in_layers(graph, unit) for name, graph in unit.methods.items()}
+    recover_loops(root)
 
 
 def _fuse_other_attention(root: Unit) -> None:
     counts = collections.Counter(callee for unit in root.units() for callee in unit.calls())
     for unit in root.units():
         mark = functools.partial(mark_attention, unit=unit, calls=counts)
-        unit.methods = {name: mark(_in_blocks(mark, graph, unit)) for name, graph in unit.methods.items()}
+        unit.methods = {name: _in_blocks(mark, graph) for name, graph in unit.methods.items()}
     calls = []
     for path, unit in root.walk():
         is_layer = unit.layer is not None and unit.layer.cls is MultiHeadAttention
@@ -72,17 +82,14 @@ def _fuse_other_attention(root: Unit) -> None:
     root.source = dataclasses.replace(root.source, attention=tuple(calls))
 
 
-def _in_blocks(step: Callable[[Graph], Graph], graph: Graph, unit: Unit) -> Graph:
-    """Patterns match straight-line code, so each block is offered as a graph of its own."""
-    kinds = ("by_mode", "loop", "cond") if unit.has_open_blocks else ("by_mode",)
+def _in_blocks(step: Callable[[Graph], Graph], graph: Graph) -> Graph:
+    """Applies `step` to a graph and to each block in it, since patterns match only straight-line code."""
 
     def visit(argument: Argument) -> Argument:
-        if not isinstance(argument, Graph):
-            return argument
-        return step(_in_blocks(step, argument, unit) if unit.has_open_blocks else argument)
+        return _in_blocks(step, argument) if isinstance(argument, Graph) else argument
 
-    nodes = (node.replace(args=tuple(map(visit, node.args))) if node.op in kinds else node for node in graph.nodes)
-    return graph.replace(nodes=tuple(nodes))
+    nodes = (node.replace(args=tuple(map(visit, node.args))) if node.op in _OPEN else node for node in graph.nodes)
+    return step(graph.replace(nodes=tuple(nodes)))
 
 
 def _callees_first(root: Unit) -> list[Unit]:

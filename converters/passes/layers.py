@@ -9,11 +9,10 @@ from flax import nnx
 from converters.graph.builder import KEEP, Builder, rewrite
 from converters.graph.dataflow import Dataflow, arguments, is_constant, is_stored, prune
 from converters.graph.layers import stored_like
-from converters.graph.modes import borrows_stream
 from converters.graph.nodes import Argument, Callee, Graph, Node, Ref, Training
 from converters.graph.placement import Placement
 from converters.graph.units import Binding, Layer, Tensor, Unit
-from converters.layers import Embed, PaddedConv
+from converters.layers import Embed, PaddedConv, TiedLinear
 from converters.ops.arguments import per_axis
 from converters.ops.convolution import margins
 from converters.ops.padding import MODES
@@ -120,12 +119,16 @@ def _with_margins(found: Found, pad: Sequence[Argument], mode: str) -> Found:
     return found._replace(layer=Layer.of(PaddedConv, *found.layer.bindings, **options))
 
 
+def _tied_to_embedding(found: Found) -> Found:
+    """An output layer that shares its weight with an embedding needs that weight in the embedding's layout."""
+    options = {name: value for name, value in found.layer.arguments if name != "dot_general"}
+    return found._replace(layer=Layer.of(TiedLinear, *found.layer.bindings, **options))
+
+
 def recover_layers(graph: Graph, unit: Unit, placement: Placement) -> Graph:
     flow = Dataflow(graph)
 
     def rule(b: Builder, node: Node) -> Argument:
-        if borrows_stream(node):
-            return KEEP
         if node.op in ("dropout", "dropout_") and isinstance(node.args[2], Training) and is_constant(node.args[1]):
             x, rate = node.args[:2]
             dropped = b.call(Callee(placement.dropout(unit, Layer.of(nnx.Dropout, rate=rate))), x)
@@ -144,6 +147,10 @@ def recover_layers(graph: Graph, unit: Unit, placement: Placement) -> Graph:
             given = arguments(padding)
             if isinstance(given["x"], Ref) and is_constant(given["pad"]) and not given["value"]:
                 found = _with_margins(found, given["pad"], given["mode"])._replace(x=given["x"])
+        if found.layer.cls is nnx.Linear and placement.is_embedding_table(given["weight"]):
+            if node.op != "linear":
+                return KEEP
+            found = _tied_to_embedding(found)
         if (home := placement.plain(unit, found.layer, name)) is None:
             return KEEP
         return b.call(Callee(home, channel_axis=found.channel_axis), found.x)

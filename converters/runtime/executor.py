@@ -1,8 +1,8 @@
 """The one executor: it walks a graph, and calls the modules and operators that its nodes name."""
 
 import contextlib
+import contextvars
 import functools
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,8 +13,21 @@ from flax import nnx
 from converters.adapters.layers import PRODUCTS, LowRank, low_rank_of
 from converters.adapters.merging import weight_at
 from converters.errors import ConversionError, InputError, UnknownSize, printable
-from converters.graph.nodes import Argument, Callee, Graph, Items, Literal, Node, Ref, Target, Training, reads, stem
-from converters.interface import GraphModule, back_end_of, graphs_of, host_stream_of, signature_of, source_of
+from converters.graph.nodes import (
+    Argument,
+    Callee,
+    Graph,
+    Items,
+    Literal,
+    Node,
+    Rate,
+    Ref,
+    Target,
+    Training,
+    reads,
+    stem,
+)
+from converters.interface import GraphModule, back_end_of, graphs_of, source_of
 from converters.runtime import dispatch, scores, wide_integers
 from converters.runtime.control import operators
 from converters.runtime.control.branches import run_branch
@@ -27,18 +40,16 @@ from converters.runtime.meshes import call_on_auto_axes
 from converters.runtime.padding import call_and_check_padding
 from converters.runtime.remat import REMAT, run_remat, with_remat_nodes
 from converters.runtime.run import Run, to_arrays, to_inputs, write_weight
-from converters.runtime.signature import as_the_source_binds, by_source_names, without_idle_options
+from converters.runtime.signature import FORWARD, as_the_source_binds, bind, variant_for, without_idle_options
 from converters.runtime.stock import dropout_of, faster_call
-from converters.runtime.streams import LazyStream, first_stream
 from converters.runtime.variables import Member, Weight
 from converters.trees import Path, follow
 from converters.watching import own_class, through_watcher
 from fusedops import MultiHeadAttention
 from fusedops.kernels.backends import preferring
-from fusedops.stochastic import Stochastic
 
-_FORWARD = re.compile(r"forward(\d*|__\d+)")
-"""A trace names the second call of a module `forward1`, and a script its overloads `forward__0`."""
+_CALLER: contextvars.ContextVar[Run | None] = contextvars.ContextVar("caller", default=None)
+"""The run that has called a module of the user's, which may in turn call a converted one."""
 
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -55,8 +66,8 @@ def run_method(module: GraphModule, method: str, args: tuple, kwargs: dict[str, 
         args, kwargs = as_the_source_binds(source.parameters, graphs_of(module)[method].inputs, args, kwargs)
     if source and source.pretrained and method == "forward":
         kwargs = without_idle_options(source.pretrained, graphs_of(module)[method].inputs, kwargs)
-    if kwargs and method == "forward" and (signature := signature_of(module)):
-        args, kwargs = by_source_names(signature, graphs_of(module)[method], args, kwargs)
+    if method == "forward":
+        method = variant_for(graphs_of(module), args, kwargs)
     run = functools.partial(call_and_check_padding, functools.partial(_run, method))
     return call_on_auto_axes(run, module, (args, kwargs))
 
@@ -64,6 +75,8 @@ def run_method(module: GraphModule, method: str, args: tuple, kwargs: dict[str, 
 def _run(method: str, module: GraphModule, inputs: tuple[tuple, dict[str, Any]]) -> Any:
     source = source_of(module)
     run = Run(module, file=source.file if source else "")
+    if source is None and (caller := _CALLER.get()):
+        run.taps = caller.taps
     args, kwargs = wrap(to_inputs(inputs, module.dtype))
     if source and method == "forward":
         mark_int32(source.inputs, dict(zip(graphs_of(module)[method].inputs, args, strict=False)) | kwargs)
@@ -90,8 +103,8 @@ class Frame:
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         methods = graphs_of(self.module)
         name = method
-        if name not in methods and _FORWARD.fullmatch(method):  # the user has called it alone, or put it in this place
-            name = next(filter(_FORWARD.fullmatch, methods), method)
+        if name not in methods and FORWARD.fullmatch(method):  # the user has put it in this place
+            name = variant_for(methods, args, kwargs)
         if not methods:
             raise InputError(
                 f"{self.place()} has no code: the source never calls this module, so nothing was recorded for it."
@@ -99,11 +112,8 @@ class Frame:
         if name not in methods:
             raise InputError(printable(f"{self.place()} has no method `{method}`. It has {list(methods)}."))
         graph = methods[name]
-        given = dict(zip(graph.inputs, args, strict=False))
-        self.values = {name: self.evaluate(value) for name, value in graph.defaults.items()} | given | kwargs
-        if len(args) > len(graph.inputs) or given.keys() & kwargs.keys() or self.values.keys() != set(graph.inputs):
-            came = f"{len(args)} by position" + (f" and {list(kwargs)} by name" if kwargs else "")
-            raise TypeError(f"{self.place()} takes the inputs {list(graph.inputs)}, but got {came}.")
+        defaults = {name: self.evaluate(value) for name, value in graph.defaults.items()}
+        self.values = bind(graph, args, kwargs, defaults, self.place())
         with _precision(self.module.precision), preferring(back_end_of(self.module)):
             return self.block(graph)
 
@@ -123,6 +133,8 @@ class Frame:
     def bind(self, target: Target, value: Any) -> None:
         if isinstance(target, str):
             self.values[target] = value
+        elif target and isinstance(value, Handle):
+            raise ConversionError(f"it gives one tensor, where the source's code takes a sequence of {len(target)}")
         elif target:
             for pair in zip(target, value, strict=True):
                 self.bind(*pair)
@@ -145,6 +157,8 @@ class Frame:
                 handle = Handle(whole if layout.is_complex else whole.astype(self.module.dtype or whole.dtype))
                 handle.on_write = functools.partial(write_weight, list(variables), layout, axis)
                 return handle
+            case Rate(path):
+                return self._follow((*path, "rate"))
             case Literal():
                 handle = Handle(argument.array)
                 handle.is_int32 = argument.dtype == "int32"
@@ -180,42 +194,37 @@ class Frame:
         return operators.apply(node.op, args, kwargs, self._dispatch, self.place)
 
     def _dispatch(self, op: str, args: tuple, kwargs: dict[str, Any]) -> Any:
-        return dispatch.apply(op, args, dict(kwargs), self._stream(), self.run.with_gradients, self.place)
-
-    def _stream(self) -> Any:
-        return LazyStream(self._borrow_stream) if self.module.rngs is None else self.module.rngs
-
-    def _borrow_stream(self) -> nnx.RngStream:
-        if self.run.borrowed is None:
-            self.run.borrowed = first_stream(self.run.module)
-        if self.run.borrowed is None and (on_host := host_stream_of(self.module)):
-            self.run.borrowed = on_host.for_one_call()
-        if self.run.borrowed is None:
-            raise ConversionError("it needs random numbers; set `model.rngs = nnx.Rngs(dropout=0).dropout`")
-        return self.run.borrowed
+        return dispatch.apply(op, args, dict(kwargs), self.module.rngs, self.run.with_gradients, self.place)
 
     def _call(self, node: Node) -> Any:
         callee: Callee = node.args[0]
         module, args, kwargs = self._follow(callee.module), self.evaluate(node.args[1:]), self._keywords(node)
         with jax.named_scope(".".join(callee.module)):
-            if isinstance(module, GraphModule):
+            # Between two converted modules a tensor keeps its layout, and a mask its structure. That is not possible
+            # if something has wrapped the call, as `nnx.capture` does.
+            is_wrapped = hasattr(own_class(module).__call__, "__wrapped__") if callable(module) else False
+            if isinstance(module, GraphModule) and not is_wrapped:
                 frame = Frame(self.run, module, self.path + callee.module)
                 return through_watcher(module, functools.partial(frame.call, callee.method))(*args, **kwargs)
-            if isinstance(module, nnx.Dropout) and module.deterministic:
+            if isinstance(module, nnx.Dropout) and not is_wrapped and module.deterministic:
                 return args[0]  # the same tensor, as in PyTorch: a later write reaches both names
             if isinstance(module, nnx.Embed):
                 args = wide_integers.as_indices(args)
-            if isinstance(module, Stochastic) and module.dropout_rate and module.rngs is None:
-                kwargs["rngs"] = {"dropout": self._stream()}
             if scores.are_weights(args[0] if args else None) and (draw := dropout_of(module)):
                 return through_watcher(module, lambda weights: scores.dropped(weights, draw()))(args[0])
             if _takes_structured_mask(module, kwargs):
                 kwargs["attn_mask"] = structured_argument(kwargs["attn_mask"])
-            function = faster_call(module) if _FORWARD.fullmatch(callee.method) else _method(module, callee.method)
-            if callee.channel_axis is None:
-                result = wrap(function(*to_arrays(args), **to_arrays(kwargs)))
+            if not FORWARD.fullmatch(callee.method):
+                function = _method(module, callee.method)
             else:
-                result = _channels_last(function, args[0], callee.channel_axis)
+                function = module if is_wrapped else faster_call(module)
+            with _calling_from(self.run):
+                if callee.channel_axis is not None:
+                    result = _channels_last(function, args[0], callee.channel_axis)
+                elif isinstance(module, GraphModule):
+                    result = wrap(function(*args, **kwargs))
+                else:
+                    result = wrap(function(*to_arrays(args), **to_arrays(kwargs)))
         return result if self.run.with_gradients else dispatch.without_gradients(result)
 
     def _by_mode(self, node: Node) -> Any:
@@ -251,6 +260,17 @@ class Frame:
         if node.args[0] not in self.run.taps:
             raise ConversionError(f"the output {node.args[1]!r} was not computed for these inputs")
         return wrap(self.run.taps[node.args[0]])
+
+    def _stash(self, node: Node) -> None:
+        self.run.taps[node.args[0]] = self.evaluate(node.args[1])
+
+    def _stashed(self, node: Node) -> Any:
+        if node.args[0] not in self.run.taps:
+            raise ConversionError(
+                "it reads a value that another of the source's modules leaves in a Python object, and that module has "
+                "not run. Call the module around both, and keep the one that makes the value"
+            )
+        return self.run.taps[node.args[0]]
 
     def _is_instance(self, node: Node) -> bool:
         kinds = {"Tensor": Handle, "List": list, "Tuple": tuple, "Dict": dict, "NoneType": type(None)}
@@ -310,10 +330,21 @@ CONTROL = {
     "is_grad_enabled": lambda frame, node: frame.run.with_gradients,
     "set_grad_enabled": Frame._set_grad_enabled,
     "isinstance": Frame._is_instance,
+    "stash": Frame._stash,
+    "stashed": Frame._stashed,
     "tap": Frame._tap,
     "tapped": Frame._tapped,
 }
 """The nodes that need more than their arguments."""
+
+
+@contextlib.contextmanager
+def _calling_from(run: Run) -> Iterator[None]:
+    token = _CALLER.set(run)
+    try:
+        yield
+    finally:
+        _CALLER.reset(token)
 
 
 def _takes_structured_mask(module: Any, kwargs: dict[str, Any]) -> bool:

@@ -16,13 +16,12 @@ from jax.interpreters import ad
 
 from converters.errors import ConversionError, ConversionWarning, InputError
 from converters.graph.nodes import Callee, Graph, Node, Ref, leaves, names, reads
-from converters.interface import Block, GraphModule, blocks_of, host_stream_of
+from converters.interface import Block, GraphModule, blocks_of
 from converters.runtime.control.forms import leaves_of
 from converters.runtime.control.lists import GrowingList
 from converters.runtime.control.numbers import NeedsValue
 from converters.runtime.control.surroundings import Surroundings
 from converters.runtime.handles import Handle
-from converters.runtime.streams import first_stream
 from converters.runtime.variables import Member, Weight
 from converters.trees import Path, follow, nested_map, walk
 from converters.watching import is_watched
@@ -137,7 +136,6 @@ def _is_traced(frame: "Frame", block: Graph) -> bool:
 def _checkpointed(frame: "Frame", node: Node, block: Graph) -> Any:
     """The function closes over its inputs, so that sizes and masks stay known. It returns all that it changes."""
     run = frame.run
-    _borrow_host_stream(frame)
     surroundings = Surroundings(frame, node)
     outcome: dict[str, Any] = {}
 
@@ -179,14 +177,6 @@ def _recomputed(function: Callable[[], Any]) -> Any:
         return results
 
     return jax.lax.switch(index, [taken, lambda: jax.tree.map(ad.zeros_like_aval, types[0])])
-
-
-def _borrow_host_stream(frame: "Frame") -> None:
-    """Its callback cannot run under `jax.checkpoint`, and would give the second pass other numbers."""
-    if frame.run.borrowed is None and first_stream(frame.run.module) is None:
-        streams = (host_stream_of(node) for _, node in walk(frame.module) if not getattr(node, "deterministic", True))
-        if stream := next(filter(None, streams), None):
-            frame.run.borrowed = stream.for_one_call()
 
 
 def _made_inside(results: Any, surroundings: Surroundings) -> list[Any]:

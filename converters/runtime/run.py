@@ -51,11 +51,11 @@ class Run:
 
     def __init__(self, module: GraphModule, file: str) -> None:
         self.module, self.file = module, file
-        self.borrowed: nnx.RngStream | None = None
         self.with_gradients = True
         self.may_remat = True
         """False inside a block that is recomputed as a whole."""
-        self.taps: dict[int, Any] = {}
+        self.taps: dict[int | str, Any] = {}
+        """What `tap` nodes have kept for `outputs=`, by number, and what `stash` nodes have, by name."""
         self.turns = self.uncounted_turns = 0
         self.unrolled: set[Node] = set()
         """The loops that could not be compiled."""

@@ -1,13 +1,16 @@
 """Binds a user's inputs as the source's `forward` would."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from converters.errors import InputError, printable
 from converters.graph.nodes import Graph
-from converters.provenance import Place, Pretrained, Signature
-from converters.trees import nested_items
+from converters.provenance import Pretrained
+
+FORWARD = re.compile(r"forward(\d*|__\d+)")
+"""A recording names the second call of a module `forward1`, and a script its overloads `forward__0`."""
 
 _CONFIG_FLAGS = {"output_attentions": False, "output_hidden_states": False, "return_dict": True}
 """What transformers lets a call override in the config, with the defaults."""
@@ -53,58 +56,44 @@ def without_idle_options(pretrained: Pretrained, captured: Sequence[str], kwargs
     return {name: value for name, value in kwargs.items() if name in captured}
 
 
-def by_source_names(
-    signature: Signature, graph: Graph, args: tuple, kwargs: dict[str, Any]
-) -> tuple[tuple, dict[str, Any]]:
-    """The arguments for a submodule's graph, from a call that uses the names of the source's parameters."""
-    if _fits_graph(graph, args, kwargs):  # release 0.1 knew only the graph's own names and order
-        return args, kwargs
-    given = dict(zip(signature.positional, args, strict=False))
-    if len(given) < len(args) or not given.keys().isdisjoint(kwargs):
-        came = f"{len(args)} by position and {list(kwargs)} by name"
-        raise TypeError(printable(f"This submodule takes {list(signature.positional)}, but got {came}."))
-
-    tensors, constants = dict(signature.tensors), dict(signature.constants)
-    inputs: dict[str, Any] = {}
-    for place, value in nested_items(given | kwargs):
-        if place in tensors:
-            _fill(inputs, tensors[place], value, place)
-        elif place in constants:
-            _check_constant(place, value, constants[place])
-        elif len(place) == 1 and place[0] in graph.inputs:
-            _fill(inputs, place, value, place)
-        else:
-            known = list(dict.fromkeys(_label(other) for other in tensors))
-            raise TypeError(printable(f"This submodule takes {known}, but got `{_label(place)}`."))
-
-    labels = {name: _label(place) for place, names in signature.tensors for name in names}
-    missing = [name for name in graph.inputs if inputs.get(name) is None and name not in graph.defaults]
-    if missing:
-        needed = list(dict.fromkeys(labels.get(name, name) for name in missing))
-        raise TypeError(printable(f"This submodule also needs {needed}, as in the call that was captured."))
-    return (), inputs
+def bind(graph: Graph, args: tuple, kwargs: Mapping[str, Any], defaults: Mapping[str, Any], who: str) -> dict[str, Any]:
+    """The value of each of the graph's inputs. `who` names the module in an error."""
+    given = dict(zip(graph.inputs, args, strict=False))
+    values = {**defaults, **given, **kwargs}
+    if len(args) > len(graph.inputs) or given.keys() & kwargs.keys() or values.keys() != set(graph.inputs):
+        came = f"{len(args)} by position" + (f" and {list(kwargs)} by name" if kwargs else "")
+        raise TypeError(printable(f"{who} takes the inputs {list(graph.inputs)}, but got {came}."))
+    for name, captured in graph.fixed.items():
+        if not _is_same(values[name], captured):
+            came = "an array" if hasattr(values[name], "shape") else repr(values[name])
+            raise InputError(printable(f"{who} was captured with `{name}={captured!r}`, but got {came}."))
+    if missing := [name for name in graph.sizes if values[name] is None]:
+        raise TypeError(printable(f"{who} also needs {missing}, as in the call that was captured."))
+    return values
 
 
-def _fits_graph(graph: Graph, args: tuple, kwargs: dict[str, Any]) -> bool:
-    by_name = set(graph.inputs[len(args) :])
-    return len(args) <= len(graph.inputs) and by_name - graph.defaults.keys() <= kwargs.keys() <= by_name
+def _is_same(value: Any, captured: Any) -> bool:
+    """A flag is as often left at None as it is set to False."""
+    if value is None or captured is None:
+        return all(each is None or each is False for each in (value, captured))
+    return not hasattr(value, "shape") and (value == captured or (value != value and captured != captured))
 
 
-def _fill(inputs: dict[str, Any], names: Sequence[str], value: Any, place: Place) -> None:
-    for name in names:
-        if inputs.setdefault(name, value) is not value:
-            raise InputError(
-                printable(f"The source passes this submodule one tensor both as `{_label(place)}` and as another ")
-                + "argument, so they cannot differ here. Pass the same array for both."
-            )
+def variant_for(methods: Mapping[str, Graph], args: tuple, kwargs: Mapping[str, Any]) -> str:
+    """A module that its source calls several times has a graph for each call. This finds one for these arguments."""
+    variants = [name for name in methods if FORWARD.fullmatch(name)]
+    if len(variants) < 2:
+        return next(iter(variants), "forward")
 
+    def fit(name: str) -> int:
+        graph = methods[name]
+        try:
+            values = bind(graph, args, kwargs, graph.defaults, "")
+        except (TypeError, InputError):
+            return 0
+        shapes = [(getattr(values[key], "shape", ()), sizes) for key, sizes in graph.sizes.items()]
+        if any(len(shape) != len(sizes) for shape, sizes in shapes):
+            return 1
+        return 2 + all(size in (None, own) for pair in shapes for own, size in zip(*pair, strict=True))
 
-def _check_constant(place: Place, value: Any, captured: Any) -> None:
-    if hasattr(value, "shape") or value != captured:
-        came = "an array" if hasattr(value, "shape") else repr(value)
-        raise InputError(printable(f"This submodule was captured with `{_label(place)}={captured!r}`, but got {came}."))
-
-
-def _label(place: Place) -> str:
-    name, *keys = place
-    return f"{name}" + "".join(f"[{key!r}]" for key in keys)
+    return max(variants, key=fit)

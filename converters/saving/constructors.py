@@ -75,19 +75,18 @@ def _abstract(call: _Call) -> Any:
 _MODEL_ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
     "kind": interface.kind_of,
     "order": lambda model: tuple(name for name in interface.member_names(model) if name in vars(model)),
-    "methods": lambda model: tuple(interface.graphs_of(model).items()),
+    "methods": lambda model: tuple(interface.stored_graphs(model).items()),
     "used": interface.used_names,
-    "moved": lambda model: tuple(interface.moved_paths(model).items()),
     "implementation": interface.back_end_of,
 }
 
 
 def _model(
-    kind: str, order: tuple[str, ...], methods: tuple, used: frozenset[str], moved: tuple, dtype: Any, precision: Any,
+    kind: str, order: tuple[str, ...], methods: tuple, used: frozenset[str], dtype: Any, precision: Any,
     implementation: str | None = None,
 ) -> Model:  # fmt: skip
     placeholders = dict.fromkeys(order, layers.Identity())
-    model = Model(kind, placeholders, dict(methods), used=used, moved=dict(moved), rngs=None)
+    model = Model(kind, placeholders, dict(methods), used=used, rngs=None)
     model.dtype, model.precision = dtype, precision
     interface.set_back_end(model, implementation)
     return model
@@ -120,9 +119,10 @@ _ENCODER = f"padding_id hidden_size reverse_first align_ends {_OPTIONS}"
 # A child is stored with arguments of its own, and replaces the one that its parent's constructor makes. So an argument
 # that only sizes a child is not stored, and the smallest size stands in for it.
 CONSTRUCTORS = {
-    "Model": Constructor(Model, "kind order methods used moved dtype precision implementation"),
+    "Model": Constructor(Model, "kind order methods used dtype precision implementation"),
     "Identity": Constructor(layers.Identity, build=lambda rngs: layers.Identity()),
     "Embed": Constructor(layers.Embed, f"{_EMBED} padding_idx"),
+    "TiedLinear": Constructor(layers.TiedLinear, f"in_features out_features use_bias {_DTYPES} precision"),
     "PaddedConv": Constructor(layers.PaddedConv, f"{_CONV} margins mode"),
     "FluidGRU": Constructor(layers.FluidGRU, f"{_FLUID} origin_mode"),
     "FluidLSTM": Constructor(layers.FluidLSTM, f"{_FLUID} peepholes"),

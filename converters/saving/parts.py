@@ -11,6 +11,7 @@ from converters import interface
 from converters.errors import ConversionError
 from converters.int8.layers import InputRange, Rounded, make_rounded
 from converters.saving.constructors import Arguments, Constructor
+from converters.ties import members_of, set_ties, ties_of
 
 MODE_FLAGS = ("deterministic", "use_running_average")
 """These are not stored, because a model always loads in eval mode."""
@@ -19,8 +20,9 @@ _RECORDS: dict[str, tuple[Any, Any]] = {
     "source": (interface.source_of, interface.set_source),
     "unused": (interface.unused_tensors_of, interface.set_unused_tensors),
     "loaded": (interface.load_record_of, interface.set_load_record),
-    "host_stream": (interface.host_stream_of, interface.set_host_stream),
-    "signature": (interface.signature_of, interface.set_signature),
+    "attributes": (interface.attributes_of, interface.set_source_attributes),
+    "stack": (interface.stack_of, interface.set_stack),
+    "ties": (ties_of, set_ties),
 }
 
 
@@ -37,7 +39,11 @@ class Parts:
 
 def _attributes(module: Any) -> dict[str, Any]:
     hidden = {*interface.PRIVATE_NAMES, *MODE_FLAGS}
-    return {name: value for name, value in vars(module).items() if not (name in hidden or name.startswith("_pytree__"))}
+    return {
+        name: value
+        for name, value in members_of(module).items()
+        if not (name in hidden or name.startswith("_pytree__"))
+    }
 
 
 def _holds_state(value: Any) -> bool:
@@ -57,6 +63,8 @@ def take_apart(module: Any, constructor: Constructor) -> Parts:
     arguments = constructor.arguments_of(module)
     as_built, attributes = _attributes(constructor.abstract(arguments)), _attributes(module)
     records = {name: record for name, (read, _) in _RECORDS.items() if (record := read(module))}
+    if interface.stack_of(module) == ():
+        records["stack"] = ()
     if isinstance(module, Rounded):
         records["input_range"] = attributes.pop("input_range")
 
@@ -102,7 +110,7 @@ def _assign(module: Any, name: str, value: Any) -> None:
     if is_of_the_class or name in interface.PRIVATE_NAMES or name.startswith("_pytree__"):
         raise ConversionError(f"it would overwrite {name!r} of a {type(module).__name__}")
     # A `Model`'s own `__setattr__` would warn of each layer that its graphs do not call.
-    nnx.Pytree.__setattr__(module, name, nnx.data(value) if _holds_state(value) else value)
+    nnx.Pytree.__setattr__(module, name, nnx.data(value) if _holds_state(value) else nnx.static(value))
 
 
 def _restore_record(module: Any, name: str, record: Any) -> None:

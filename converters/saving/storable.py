@@ -8,13 +8,14 @@ from flax import nnx
 from converters import provenance
 from converters.caveats import Caveat
 from converters.graph import nodes
+from converters.graph.stacks import Item
 from converters.graph.units import Part
 from converters.int8.layers import InputRange, IntegerRange
 from converters.layouts.slots import Layout
 from converters.ops.rounding import WeightRounding
 from converters.runtime import variables
-from converters.runtime.streams import HostStream
 from converters.saving.constructors import CONSTRUCTORS
+from converters.ties import Tie
 from fusedops.kernels.backends import Pinned
 from fusedops.kernels.convolution import convolve
 from fusedops.kernels.linear import linear_dot_general
@@ -43,9 +44,9 @@ METADATA = ("origin", "tag")
 """The rest of a Variable's metadata says where it lies on this machine."""
 
 RECORDS = _named(
-    *(nodes.Graph, nodes.Node, nodes.Ref, nodes.Literal, nodes.Training, nodes.Callee),
+    *(nodes.Graph, nodes.Node, nodes.Ref, nodes.Literal, nodes.Training, nodes.Callee, nodes.Rate, Item, Tie),
     *(variables.Member, variables.Weight, variables.Origin, variables.Static, Layout, Part, Pinned),
-    *(provenance.Source, provenance.AttentionCall, provenance.Pretrained, provenance.Signature, Caveat, HostStream),
+    *(provenance.Source, provenance.AttentionCall, provenance.Pretrained, provenance.Attributes, Caveat),
     provenance.DecodingStep,
     *(provenance.StoredRange, provenance.SourceLayer, WeightRounding),
 ) | {

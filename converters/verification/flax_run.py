@@ -14,7 +14,7 @@ from converters.arrays import to_numpy
 from converters.errors import ConversionError
 from converters.export.weights import entries
 from converters.frameworks import Framework
-from converters.interface import GraphModule, graphs_of, moved_layers
+from converters.interface import GraphModule, graphs_of
 from converters.layouts.slots import as_pairs
 from converters.ops.draws import Kind, Rehearsal
 from converters.ops.dtypes import narrow
@@ -44,11 +44,10 @@ def _record_layers(model: nnx.Module, results: Results) -> None:
         jax.debug.callback(receive, list(filter(is_float, tensors_in(to_arrays(returned)))))
         return returned
 
-    # The source knows a shared layer by its first path, so that is written last. A moved one goes by its old name.
+    # The source knows a shared layer by its first path, so that is written last.
     paths = {}
     for prefix, node in reversed(list(walk(model))):
         paths[id(node)] = prefix.removesuffix("."), node
-        paths |= {id(inner): (prefix + name, inner) for name, inner in moved_layers(node).items()}
     for path, node in paths.values():
         # Dropout changes nothing here, and a layer that was made for a function may have taken another's name.
         if isinstance(node, nnx.Module) and callable(node) and node is not model and not isinstance(node, nnx.Dropout):
@@ -75,7 +74,7 @@ def _rehearse(model: nnx.Module, results: Results) -> None:
         elif isinstance(node, nnx.Dropout | Stochastic) and not node.deterministic:
             rate = node.rate if isinstance(node, nnx.Dropout) else node.dropout_rate
             count = getattr(node, "num_layers", 2) - 1  # a recurrent layer drops between its layers
-            vars(node)["rate" if isinstance(node, nnx.Dropout) else "dropout_rate"] = 0.0
+            vars(node)["deterministic"] = True  # attention may still read the rate
             watch(node, functools.partial(noting, path, [rate] * count if rate else []))
 
 

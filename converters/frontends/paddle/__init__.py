@@ -13,7 +13,6 @@ from converters.frontends.paddle.naming import place
 from converters.frontends.paddle.quantization import range_names, with_float_weights
 from converters.frontends.paddle.source import describe
 from converters.frontends.paddle.translator import Translator
-from converters.graph.modes import borrows_stream
 from converters.graph.nodes import Graph
 from converters.graph.units import Tensor, Unit
 
@@ -49,11 +48,12 @@ def convert(program: Program, add_training: Refinement | None = None, allow_part
     if add_training:
         graph = add_training(graph, translator, tensors)
     source = dataclasses.replace(describe(program, runs), blind_spots=_blind_spots(program))
-    root = Unit("Program", methods={"forward": graph}, source=source, has_open_blocks=True)
+    root = Unit("Program", methods={"forward": graph}, source=source)
     root.left_out = translator.report()
     root.shapes, root.lengths = translator.shapes, translator.lengths
-    root.has_training_rates = any(map(borrows_stream, graph.walk()))
     # Ranges get a place of their own. Beside a layer's weights, they would keep it from taking that path.
     ranges = {name: f"ranges.{name.replace('.', '_')}" for name in range_names(runs)}
+    for name, tensor in tensors.items():
+        tensor.is_loose = name not in program.structured_names
     place(root, tensors, {**program.structured_names, **ranges})
     return root

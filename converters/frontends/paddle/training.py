@@ -8,9 +8,10 @@ from converters.frontends.paddle import tensors_of
 from converters.frontends.paddle.quantization import with_float_weights
 from converters.frontends.paddle.translator import Translator
 from converters.frontends.pairing import TrainingFailure, output_candidates, training_constant
-from converters.graph.calls import Call, outline
+from converters.graph.calls import Call
 from converters.graph.merging import Merger
 from converters.graph.nodes import Argument, Graph, leaves, substitute
+from converters.graph.outlining import outline
 from converters.graph.units import Tensor, Unit
 
 

@@ -11,13 +11,15 @@ from converters.errors import ConversionError
 from converters.formats.pt2 import DTYPE_NAMES, Exported
 from converters.frontends.torch.exported_loops import LOOPS
 from converters.frontends.torch.exported_modules import Level, Stack, as_calls
+from converters.frontends.torch.exported_repeats import write_out_repeats
 from converters.frontends.torch.exported_signature import admit_inputs, leaf_places, nest_outputs
-from converters.frontends.torch.markers import BACKWARD_END, NAMESPACE, cut_out_backward
+from converters.frontends.torch.markers import BACKWARD_END, NAMESPACE, RETURNS, TAKES, cut_out_backward, depth_of
 from converters.frontends.torch.packed import emit_packed
 from converters.frontends.torch.shared import PLACEMENT_OPTIONS, Tensors
 from converters.graph.builder import Builder, fresh
-from converters.graph.calls import Call, outline
+from converters.graph.calls import Call
 from converters.graph.nodes import Argument, Graph, Items, Node, Ref, Target, names, reads
+from converters.graph.outlining import outline
 from converters.graph.units import Shape, Tensor, Unit, constant
 from converters.ops.dtypes import CODES
 from converters.ops.registry import canonical_name
@@ -146,7 +148,8 @@ def record(exported: Exported, find_tensor: Callable[[str, str, bool], Argument]
         elif kind != "token":
             raise ConversionError(f"it has an output of the kind {kind!r}; export the forward pass alone")
 
-    run = as_calls(reader.b.graph((), tuple(returned)), reader.stacks, reader.shapes, reader.sizes)
+    nodes = write_out_repeats(reader.b.nodes, reader.stacks, reader.shapes, reader.sizes)
+    run = as_calls(Graph((), tuple(nodes), tuple(returned)), reader.stacks, reader.shapes, reader.sizes)
     run.kind = reader.root_kind
     return Recording(
         entry=admit_inputs(module["module_call_graph"][0]["signature"], given, reader.shapes, exported.program),
@@ -199,6 +202,8 @@ class _Reader:
         self.sizes: dict[str, int | str | None] = {}
         """For each Python number that the graph computes, its formula."""
         self.caveats: list[Caveat] = []
+        self.arguments: dict[int, Items] = {}
+        """The tensors that each call which is under way has got, by its depth."""
 
     def add_caveat(self, node: Json, text: str) -> None:
         stack = self.stack(node)
@@ -301,6 +306,9 @@ class _Scope:
         kwargs = {k["name"]: self.argument(k["arg"]) for k in keywords if k["name"] not in PLACEMENT_OPTIONS}
         targets = tuple(map(self._target, node["outputs"]))
         target = targets[0] if len(targets) == 1 else targets
+        if op in (TAKES, RETURNS):
+            self._mark(node, Node(op, tuple(args)))
+            return
         if op == BACKWARD_END:
             self._end_backward(node, Node(op, tuple(args), kwargs, target))
             return
@@ -336,6 +344,16 @@ class _Scope:
         self.reader.b.batch_norm(*args, into=targets[0])
         self.values.update(zip(_tensor_names(updated), statistics, strict=True))
         return True
+
+    def _mark(self, node: Json, marker: Node) -> None:
+        self.reader.b.nodes.append(marker.replace(args=marker.args[:3]))
+        if marker.op == TAKES:
+            self.reader.arguments[depth_of(marker)] = marker.args[0]
+            return
+        # An operator that returns its own input, as `relu_` does, gives that tensor a new name in the export. The
+        # caller must go on reading it by the old one.
+        new_names = _tensor_names(node["inputs"][3]["arg"])
+        self.values.update(zip(new_names, self.reader.arguments[depth_of(marker)], strict=True))
 
     def _end_backward(self, node: Json, end: Node) -> None:
         b = self.reader.b

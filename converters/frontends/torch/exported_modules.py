@@ -1,18 +1,17 @@
 """Cuts the flat graph of an export back into the calls of the source's modules."""
 
+import collections
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from converters.frontends.torch.markers import RETURNS, TAKES, recorded_signature
-from converters.graph.builder import Builder
-from converters.graph.calls import Call, Step, free_names, nodes_in
+from converters.frontends.torch.exported_sizes import Sizes, give_own_sizes
+from converters.frontends.torch.markers import RETURNS, TAKES, depth_of, recorded_interface
+from converters.frontends.torch.shared import is_standard_class
+from converters.graph.calls import Call, calls_in, nodes_in
 from converters.graph.dataflow import is_pure, prune
 from converters.graph.nodes import Argument, Graph, Node, Ref, names, reads, substitute
 from converters.graph.units import Shape
-from converters.ops.python import PYTHON
-from converters.ops.registry import OPERATORS, pure_form
-from converters.provenance import Signature
 
 
 class Level(NamedTuple):
@@ -23,103 +22,99 @@ class Level(NamedTuple):
 
 
 Stack = tuple[Level, ...]
-Sizes = Mapping[str, int | str | None]
-"""The names of Python numbers, each with its formula if it has one."""
 
 
 def as_calls(flat: Graph, stacks: Mapping[Node, Stack], shapes: Mapping[str, Shape], sizes: Sizes) -> Call:
     """The tree of calls, without the nodes that nothing needs. `stacks` has the calls that each was recorded in."""
-    needed = prune(flat.replace(nodes=tuple(node for node in flat.nodes if node.op not in (TAKES, RETURNS))))
-    kept = set(needed.nodes)
-    starts = (node for node in reversed(flat.nodes) if node.op == TAKES and node in stacks)
-    signatures = {stacks[node]: recorded_signature(node) for node in starts}
-    run = _nest([node for node in flat.nodes if node in kept or node.op == RETURNS], stacks, signatures)
-    _OwnSizes(needed, shapes, sizes).give_to(run)
+    markers, stacks = _by_markers(flat.nodes, stacks)
+    needed = _needed_nodes(flat, stacks, markers)
+    run, calls = _nest([node for node in flat.nodes if node in needed], stacks)
+    known = {name for node in needed if node.op != RETURNS for name in (*names(node.target), *reads(node))}
+    for level, call in calls.items():
+        if len(pair := markers.get(level, ())) == 2:
+            interface = recorded_interface(*pair)
+            call.interface = interface.with_result(_only(known, interface.result))
+    give_own_sizes(run, flat, shapes, sizes)
 
-    needed = prune(Graph((), tuple(nodes_in(run.steps)), flat.output))
-    known = {*reads(needed), *(name for node in needed.nodes for name in names(node.target))}
-    _keep(run, set(needed.nodes), known)
+    interfaces = [call.interface for call in calls_in(run.steps) if call.interface]
+    passed = tuple((interface.arguments, interface.result) for interface in interfaces)
+    _keep(run, set(prune(Graph((), tuple(nodes_in(run.steps)), (flat.output, passed))).nodes))
     return run
+
+
+def _by_markers(
+    nodes: Iterable[Node], recorded: Mapping[Node, Stack]
+) -> tuple[dict[Level, list[Node]], dict[Node, Stack]]:
+    """The markers around each call, and each node's stack.
+
+    Markers tell exactly where a call starts and ends. What the exporter has recorded serves for the calls without them.
+    """
+    marked = {recorded[node][-1].path for node in nodes if node.op == TAKES and recorded.get(node)}
+    if not marked:
+        return {}, dict(recorded)
+    markers = collections.defaultdict[Level, list[Node]](list)
+    stacks: dict[Node, Stack] = {}
+    running: dict[int, Level] = {}
+    for position, node in enumerate(nodes):
+        own = recorded.get(node, ())
+        if node.op in (TAKES, RETURNS) and own:
+            depth = depth_of(node)
+            level = own[-1]._replace(key=str(position)) if node.op == TAKES else running[depth]
+            running = {outer: call for outer, call in running.items() if outer < depth} | {depth: level}
+            markers[level].append(node)
+        stacks[node] = (*running.values(), *(level for level in own[-1:] if level.path not in marked))
+        if node.op == RETURNS and own:
+            running.popitem()
+    return markers, stacks
+
+
+def _needed_nodes(flat: Graph, stacks: Mapping[Node, Stack], markers: Mapping[Level, list[Node]]) -> set[Node]:
+    """A call that is needed at all takes all its arguments, and returns all its results."""
+    makers = {name: node for node in flat.nodes for name in names(node.target)}
+    pending = [node for node in flat.nodes if not (is_pure(node) or node.op in (TAKES, RETURNS))]
+    pending += [makers[name] for name in reads(flat.output) if name in makers]
+    needed, levels = set[Node](), set[Level]()
+    while pending:
+        if (node := pending.pop()) in needed:
+            continue
+        needed.add(node)
+        pending += [makers[name] for name in reads(node) if name in makers]
+        for level in set(stacks.get(node, ())) - levels:
+            levels.add(level)
+            # PyTorch's own layers become Flax's, which compute only what is asked for, such as attention's weights.
+            pending += markers.get(level, [])[: 1 if is_standard_class(level.kind) else 2]
+    return needed
+
+
+def _only(known: Collection[str], nest: Argument) -> Argument:
+    return substitute(nest, lambda leaf: None if isinstance(leaf, Ref) and leaf.name not in known else leaf)
 
 
 def _shared(first: Stack, second: Stack) -> Stack:
     return tuple(a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
 
 
-def _nest(nodes: list[Node], stacks: Mapping[Node, Stack], signatures: Mapping[Stack, Signature]) -> Call:
+def _nest(nodes: list[Node], stacks: Mapping[Node, Stack]) -> tuple[Call, dict[Level, Call]]:
     following, coming = Stack(), dict[Node, Stack]()
     for node in reversed(nodes):
-        coming[node] = stacks.get(node, following)
-        following = following if node.op == RETURNS else coming[node]
-    current, calls, latest = Stack(), [Call("", "")], dict[Stack, Call]()
+        following = coming[node] = stacks.get(node, following)
+    current, running, calls = Stack(), [Call("", "")], dict[Level, Call]()
     for node in nodes:
-        if node.op == RETURNS and coming[node] in latest:
-            latest[coming[node]].results = tuple(node.args[0])
-            continue
         # A node that the exporter added has no stack. It goes where it interrupts no call.
         kept = _shared(current, coming[node])
         current = stacks.get(node, kept)
-        del calls[len(kept) + 1 :]
-        for depth, level in list(enumerate(current, 1))[len(kept) :]:
-            call = latest[current[:depth]] = Call(level.path, level.kind, signature=signatures.get(current[:depth]))
-            calls[-1].steps.append(call)
-            calls.append(call)
-        if node.op == RETURNS:  # of a call that has left no node
-            calls[-1].results = tuple(node.args[0])
-        else:
-            calls[-1].steps.append(node)
-    return calls[0]
+        del running[len(kept) + 1 :]
+        for level in current[len(kept) :]:
+            calls[level] = Call(level.path, level.kind)
+            running[-1].steps.append(calls[level])
+            running.append(calls[level])
+        if node.op not in (TAKES, RETURNS):
+            running[-1].steps.append(node)
+    return running[0], calls
 
 
-def _keep(call: Call, nodes: Collection[Node], known: Collection[str]) -> None:
+def _keep(call: Call, nodes: Collection[Node]) -> None:
     call.steps = [step for step in call.steps if isinstance(step, Call) or step in nodes]
-    call.results = tuple(value if isinstance(value, Ref) and value.name in known else None for value in call.results)
     for step in call.steps:
         if isinstance(step, Call):
-            _keep(step, nodes, known)
-
-
-class _OwnSizes:
-    """The exporter reads each size once for all modules. One that reads its own can be called alone."""
-
-    def __init__(self, flat: Graph, shapes: Mapping[str, Shape], sizes: Sizes) -> None:
-        self.shapes, self.sizes = shapes, sizes
-        self.makers = {node.target: node for node in flat.nodes if node.target in sizes and is_pure(node)}
-        in_place = (node for node in flat.walk() if pure_form(node.op) != node.op)
-        self.reshaped = {name for n in in_place if OPERATORS[pure_form(n.op)].view for name in reads(n.args[0])}
-
-    def give_to(self, call: Call) -> None:
-        # For each formula: from which step on the call has a tensor with such an axis, that tensor, and the axis.
-        axes: dict[int | str | None, tuple[int, Ref, int]] = {}
-        made = (names(step.target) if isinstance(step, Node) else [] for step in call.steps)
-        for position, tensors in enumerate([free_names(list(nodes_in(call.steps))), *made]):
-            for name in (name for name in tensors if name not in self.reshaped):
-                for axis, size in enumerate(self.shapes.get(name, ())):
-                    axes.setdefault(size, (position, Ref(name), axis))
-
-        steps: list[Step] = []
-        for position, step in enumerate(call.steps):
-            if isinstance(step, Call):
-                self.give_to(step)
-            steps += self._localized(step, position, axes) if isinstance(step, Node) else [step]
-        call.steps = steps
-
-    def _localized(self, node: Node, position: int, axes: Mapping[int | str | None, tuple]) -> list[Node]:
-        b = Builder()
-
-        def local(leaf: Argument, depth: int = 0) -> Argument:
-            if not (isinstance(leaf, Ref) and leaf.name in self.sizes) or depth > 8:
-                return leaf
-            since, *where = axes.get(self.sizes[leaf.name], (position + 1,))
-            if since <= position:
-                return b.size(*where)
-            maker = self.makers.get(leaf.name)
-            if maker is None or maker.op not in PYTHON or not all(name in self.sizes for name in reads(maker)):
-                return leaf
-            return b.emit(maker.op, *substitute(maker.args, lambda inner: local(inner, depth + 1)))
-
-        if node.op in ("cond", "loop") or not any(name in self.sizes for name in reads(node)):
-            return [node]
-        args = tuple(arg if isinstance(arg, Graph) else substitute(arg, local) for arg in node.args)
-        kwargs = {name: substitute(value, local) for name, value in node.kwargs.items()}
-        return [*b.nodes, node.replace(args=args, kwargs=kwargs)]
+            _keep(step, nodes)

@@ -10,7 +10,7 @@ from converters.frontends.torch.exported import ExportedModel, record
 from converters.frontends.torch.modes import COUNTER
 from converters.graph.builder import fresh
 from converters.graph.calls import Call, Step, defined_names, nodes_in
-from converters.graph.merging import Merger, keep_training_tensors_loose, skeleton
+from converters.graph.merging import Merger, skeleton
 from converters.graph.nodes import Argument, Graph, Node, Ref, substitute
 from converters.graph.units import Tensor
 from converters.passes.support import missing_operator
@@ -27,7 +27,6 @@ def add_training(model: ExportedModel, exported: Exported, assumed: Collection[s
     merger = Merger(list(zip(evaluated.inputs, trained.inputs, strict=True)), assumed)
     run = merger.merge(evaluated.run, trained.run)
     outputs = {place: merger.output(value, candidates[place]) for place, value in evaluated.outputs.items()}
-    keep_training_tensors_loose(run)
 
     caveats = evaluated.caveats + trained.caveats
     if evaluated.outputs.keys() != trained.outputs.keys():

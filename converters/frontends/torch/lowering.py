@@ -24,6 +24,7 @@ def lower(root: Unit, *, fuse: bool, static_batchnorm: bool) -> None:
         tensor.is_counter = tensor.name.endswith(COUNTER)
     for unit in root.units():
         unit.is_standard = is_standard_class(unit.kind)
+        unit.is_list |= unit.is_standard and unit.class_name in ("Sequential", "ModuleList")
         if unit.is_standard and unit.class_name == "MultiheadAttention":
             unit.attention_dropout = unit.settings.get("dropout", 0.0)
         unit.methods = {name: rewrite(graph, _one_batch_norm, blocks=True) for name, graph in unit.methods.items()}

@@ -2,22 +2,28 @@
 
 import json
 from collections.abc import Collection
+from typing import Any
 
 from converters.graph.builder import fresh
-from converters.graph.calls import defined_names
-from converters.graph.modes import is_random
-from converters.graph.nodes import Argument, Graph, Items, Node, Ref, leaves, names, reads, substitute
+from converters.graph.calls import Interface, defined_names
+from converters.graph.dataflow import is_random
+from converters.graph.nodes import Argument, Graph, Items, Keyed, Node, Ref, leaves, names, reads, substitute
 from converters.graph.units import Tensor
 from converters.passes.support import missing_operator
-from converters.provenance import Signature
 
 NAMESPACE = "fusedops_capture"
 
 TAKES = f"{NAMESPACE}.takes"
-"""`takes(tensors, description)` starts a call of a module. `recorded_signature` reads the description."""
+"""`takes(tensors, sizes, description)` starts a call of a module."""
 
 RETURNS = f"{NAMESPACE}.returns"
-"""`returns(tensors)` ends a call of a module."""
+"""`returns(tensors, sizes, description, arguments)` ends it. `arguments` are the tensors of `takes` again."""
+
+BLOCK_START, BLOCK_END = f"{NAMESPACE}.block_start", f"{NAMESPACE}.block_end"
+"""`block_start(given, key)` and `block_end(results, key)` lie around a block that later ones may repeat."""
+
+REPEATS = f"{NAMESPACE}.repeats"
+"""`repeats(given, like, key)` gives the results of that block for other inputs and weights."""
 
 BACKWARD_START = f"{NAMESPACE}.backward_start"
 """`backward_start(outputs)` gives a cotangent for each output of an `autograd.Function`. Its backward pass follows."""
@@ -26,14 +32,37 @@ BACKWARD_END = f"{NAMESPACE}.backward_end"
 """`backward_end(cotangents, outputs, inputs, gradients, is_complete)` gives the function's results."""
 
 
-def recorded_signature(takes: Node) -> Signature:
-    tensors, description = takes.args[0], json.loads(takes.args[1])
-    # A stored tensor is left out. The module reads that itself, and would ignore another in its place.
-    pairs = zip(description["tensors"], tensors, strict=True)
-    named = [(tuple(place), (tensor.name,)) for place, tensor in pairs if isinstance(tensor, Ref)]
-    sizes = [(tuple(place), ()) for place in description["sizes"]]
-    constants = tuple((tuple(place), value) for place, value in description["constants"])
-    return Signature(tuple(description["positional"]), (*named, *sizes), constants)
+def depth_of(marker: Node) -> int:
+    """How many calls of modules lie around this one."""
+    return json.loads(marker.args[2])["depth"]
+
+
+def recorded_interface(takes: Node, returns: Node) -> Interface:
+    call = json.loads(takes.args[2])
+    return Interface(
+        parameters=tuple(call["parameters"]),
+        defaults={name: _nest(value, takes) for name, value in call["defaults"].items()},
+        args=tuple(_nest(value, takes) for value in call["args"]),
+        kwargs={name: _nest(value, takes) for name, value in call["kwargs"].items()},
+        result=_nest(json.loads(returns.args[2])["result"], returns),
+    )
+
+
+def _nest(description: Any, marker: Node) -> Argument:
+    tensors, sizes = marker.args[:2]
+    match description:
+        case {"tensor": index}:
+            return tensors[index]
+        case {"size": index}:
+            return sizes[index]
+        case {"tuple": items}:
+            return tuple(_nest(item, marker) for item in items)
+        case {"list": items}:
+            return Items(_nest(item, marker) for item in items)
+        case {"keyed": [op, label, keys, items]}:
+            label = tuple(label) if isinstance(label, list) else label
+            return Keyed((op, label, tuple(keys), tuple(_nest(item, marker) for item in items)))
+    return description
 
 
 def cut_out_backward(nodes: list[Node], end: Node, numbers: Collection[str]) -> tuple[Node, bool]:

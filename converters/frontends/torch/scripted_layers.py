@@ -24,8 +24,6 @@ def _batch_norm(unit: Unit, placement: Placement) -> Body | None:
         return lambda b, x: b.batch_norm(x, *tensors, Training(), momentum, eps)
     if not isinstance(counter, Tensor):
         return None
-    for tensor in unit.tensors:
-        tensor.stays_out_of_layers = True
     return lambda b, x: b.batch_norm(x, *tensors, Training(), None, eps, batches=counter)
 
 

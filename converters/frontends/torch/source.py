@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from converters.frontends.torch.quantized import stored_range
+from converters.graph.builder import bound_inputs
 from converters.graph.dataflow import argument, number, operator_of
 from converters.graph.nodes import Graph, Node, Ref, Target, leaves, reads, stem, substitute
 from converters.graph.units import Unit
@@ -74,8 +75,8 @@ class _Flattening:
         callee = node.args[0]
         if (graph := callee.module.methods.get(callee.method)) is None:
             return None
-        given = {**graph.defaults, **dict(zip(graph.inputs, args, strict=False))}
-        return self.run(graph, given | dict(zip(node.kwargs, named, strict=True)), self.paths.get(callee.module, ""))
+        given = bound_inputs(graph, args, dict(zip(node.kwargs, named, strict=True)))
+        return self.run(graph, given, self.paths.get(callee.module, ""))
 
 
 def describe(root: Unit) -> Source:

@@ -9,7 +9,6 @@ Any step may raise `Mismatch`. The source's operators then stay, and `core.py` f
 
 import collections
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -17,7 +16,6 @@ from typing import NamedTuple
 from converters.graph.builder import Builder, fresh
 from converters.graph.dataflow import Dataflow, is_pure, is_stored, prune
 from converters.graph.layers import stored_like
-from converters.graph.modes import borrows_stream
 from converters.graph.nodes import Argument, Callee, Graph, Items, Node, Ref, Training, names, reads, substitute
 from converters.graph.placement import Placement
 from converters.graph.units import Binding, Layer, Tensor, Unit
@@ -87,6 +85,8 @@ def _because(reason: str) -> Iterator[None]:
 def _match(flow: Dataflow, anchor: Node, unit: Unit) -> Match:
     with _because("it has more than linear layers, plain masks and views around it, such as a rotary embedding"):
         found = find_candidate(flow, anchor)
+    with _because("the source has layers of its own there"):
+        require(unit.is_standard or not any(branch.projection.node.op == "call" for branch in found.branches))
     with _because("its scale, widths or heads differ from those of PyTorch's layer"):
         trials = prove(flow, found, unit.shapes)
     proof = trials[0].proof
@@ -135,7 +135,7 @@ def _layer(match: Match, unit: Unit, batch_first: bool) -> Layer:
         bindings.append(Binding("bias", out.bias, "out_proj"))
     bindings += [Binding(slot, row) for slot, row in zip(("bias_k", "bias_v"), proof.learned_rows, strict=False)]
     kdim, vdim = (match.trials[0].probe.assumed[branch.projection.x][2] for branch in match.candidate.branches[1:])
-    layer = Layer.of(
+    return Layer.of(
         MultiHeadAttention,
         *bindings,
         embed_dim=proof.width,
@@ -148,8 +148,6 @@ def _layer(match: Match, unit: Unit, batch_first: bool) -> Layer:
         batch_first=batch_first,
         **stored_like(proof.weights[0].tensor),
     )
-    is_new = unit.has_training_rates or any(map(borrows_stream, match.region))
-    return dataclasses.replace(layer, borrows_stream=is_new and not unit.attention_dropout)
 
 
 def _swaps_first_two(node: Node | None) -> bool:
@@ -162,10 +160,7 @@ def _fuse(flow: Dataflow, match: Match, unit: Unit, placement: Placement) -> dic
     # A standard layer turns a batch-first input round first. Ours takes it as it is.
     is_turned = unit.is_standard and all(_swaps_first_two(flow.producer(x)) for x in inputs)
     inputs = [flow.producer(x).args[0] for x in inputs] if is_turned else inputs  # type: ignore[union-attr]
-    absorbed = [*(branch.projection for branch in match.candidate.branches), match.out]
-    nodes = {name: found.node for name, found in zip(_PROJECTIONS, absorbed, strict=True) if found}
-    children = {name: node.args[0].module for name, node in nodes.items() if node.op == "call"}
-    home = placement.fused(unit, _layer(match, unit, proof.batch_first != is_turned), "attention", children)
+    home = placement.fused(unit, _layer(match, unit, proof.batch_first != is_turned), "attention")
     if home is None:
         raise Mismatch
 
@@ -219,7 +214,7 @@ def _original(flow: Dataflow, match: Match, targets: Sequence[str]) -> Graph:
     inner, nodes = set[str](), []
     for node in flow.graph.nodes[first : last + 1]:
         if node in match.region or (is_pure(node) and inner.intersection(reads(node))):
-            if (rate := dropout_rate(node)) is not None and not borrows_stream(node):
+            if (rate := dropout_rate(node)) is not None:
                 node = Node("fusedops.dropout", (operand(node), rate, Training()), {}, node.target)
             nodes.append(node)
             inner.update(names(node.target))

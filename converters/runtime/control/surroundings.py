@@ -19,7 +19,6 @@ from converters.runtime.control.forms import form_of, is_same, leaves_of
 from converters.runtime.control.lists import GrowingList, Row
 from converters.runtime.control.numbers import NeedsValue
 from converters.runtime.handles import Handle
-from converters.runtime.streams import first_stream
 from converters.runtime.variables import Member
 from converters.trees import follow, walk
 
@@ -48,8 +47,7 @@ class Surroundings:
                 isinstance(variable, nnx.Param) or id(variable) in buffers
             )
 
-        stream = run.borrowed or first_stream(run.module)
-        parts: Any = nnx.split((frame.module, stream), is_layer_state, ...)
+        parts: Any = nnx.split(frame.module, is_layer_state, ...)
         self._graphdef, self._layer_state, self._shared = parts
         self._variables = _variables(self._layer_state)
         self._copies = self._variables
@@ -103,14 +101,14 @@ class Surroundings:
     def traced(self) -> Iterator["Frame"]:
         """A frame in which to trace a block. Whatever the block does is undone afterwards."""
         run = self.frame.run
-        borrowed, with_gradients = run.borrowed, run.with_gradients
+        with_gradients = run.with_gradients
         layer_state = jax.tree.map(lambda leaf: leaf, self._layer_state)
-        module, run.borrowed = nnx.merge(self._graphdef, layer_state, self._shared)
+        module = nnx.merge(self._graphdef, layer_state, self._shared)
         self._copies = _variables(layer_state)
         try:
             yield self.frame.fork(module)
         finally:
-            run.borrowed, run.with_gradients = borrowed, with_gradients
+            run.with_gradients = with_gradients
             self._copies = self._variables
             for key, handle in self._tensors.items():
                 vars(handle).update(self._states[key])

@@ -11,7 +11,9 @@
 | `patches.py` | All our patches of PyTorch |
 | `ties.py` | Follows this version of PyTorch where a gradient has no single right value |
 | `observer.py` | Follows the module's code during an export |
-| `arguments.py` | Records what each submodule is called with |
+| `arguments.py` | Records what each submodule is called with, and what it returns |
+| `repeats.py` | Traces equal blocks once |
+| `tree.py` | Adds the modules and the attributes that an export leaves out |
 | `quantized.py` | Works around quantised layers |
 | `checks.py`, `frames.py` | Tells the branches that only reject bad inputs |
 | `operators.py`, `functions.py` | Record what the exporter cannot: packed sequences, and custom backward passes |
@@ -40,6 +42,7 @@ from converters.frontends.torch.live.quantized import fixed_ranges, has_packed_w
 from converters.frontends.torch.live.sizes import export_for_eval, fixed_sizes
 from converters.frontends.torch.live.ties import follow_ties
 from converters.frontends.torch.live.training import capture_training, modes_change_weights, without_training
+from converters.frontends.torch.live.tree import complete_tree
 from converters.graph.units import Unit
 
 _OLDEST_TORCH = "2.8"
@@ -104,6 +107,7 @@ def _from_module(module: Any, args: tuple, kwargs: dict[str, Any], dynamic_shape
     root = archives.complete(model.finish(), archive.stored_bytes)
 
     modules = modules_of(module)
+    complete_tree(root, modules, training.export.attention_rates if training.export else {})
     _annotate(root, modules, training.modes, training.is_captured)
     for tensor in root.tensors:
         tensor.is_frozen = tensor.kind == "parameter" and tensor.name in training.frozen
@@ -136,10 +140,7 @@ def _annotate(root: Unit, modules: Modules, modes: dict[str, bool], knows_modes:
         unit.knows_modes = knows_modes
         if (live := modules.get(name := ".".join(path))) is None:
             continue
-        unit.kind = unit.kind or f"{type(live).__module__}.{type(live).__name__}"
         if isinstance(live, torch.nn.MultiheadAttention) and modes[name]:
             unit.settings["dropout"] = live.dropout
-        if isinstance(live, torch.nn.MultiheadAttention | torch.nn.RNNBase) and not modes[name]:
-            unit.has_idle_stream = live.dropout > 0 and getattr(live, "num_layers", 2) > 1
         if isinstance(live, torch.nn.modules.batchnorm._BatchNorm):
             unit.settings |= {"momentum": live.momentum, "track_running_stats": live.track_running_stats}

@@ -1,5 +1,6 @@
 """Exports a live module, and checks what the exporter takes for granted about its constants, state and sizes."""
 
+import ast
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +16,13 @@ from converters.frontends.torch.live.comparing import gives_the_same
 from converters.frontends.torch.live.exporting import Export, export, left_as_it_was
 from converters.frontends.torch.live.inputs import Example
 from converters.frontends.torch.live.observer import Observer
-from converters.frontends.torch.live.small_sizes import FreeAxis, free_axes, traced_inputs, wrong_sizes
+from converters.frontends.torch.live.small_sizes import (
+    FreeAxis,
+    free_axes,
+    looks_at_derived_sizes,
+    traced_inputs,
+    wrong_sizes,
+)
 
 
 def checked_export(module: Any, example: Example, observer: Observer | None, caches: list[Cache]) -> Export:
@@ -50,7 +57,21 @@ def add_conditions(contents: Exported, exported: Export) -> None:
         conditions.append((code, OWN_CODE_FOR_SIZE))
     if "guards_code" not in contents.program:  # before 2.9
         conditions += [(code,) for code in _guards_of(exported)]
+    if not looks_at_derived_sizes(exported):
+        # The exporter asks whether a size is 1 to work out strides and broadcasting. Our operators do that themselves.
+        conditions = [condition for condition in conditions if condition[1:] or not _is_not_one(condition[0])]
+        guards = contents.program.get("guards_code", ())
+        contents.program["guards_code"] = [code for code in guards if not _is_not_one(code)]
     contents.program[CONDITIONS] = conditions
+
+
+def _is_not_one(code: str) -> bool:
+    match ast.parse(code, mode="eval").body:
+        case ast.Compare(_, [ast.NotEq() | ast.Gt()], [ast.Constant(1)]) | ast.Compare(
+            _, [ast.GtE()], [ast.Constant(2)]
+        ):
+            return True
+    return False
 
 
 def _code_for(axis: FreeAxis) -> str:

@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from converters.frontends.torch.live.caches import Cache, emptied
 from converters.frontends.torch.live.inputs import Example, device_of
+from converters.frontends.torch.live.repeats import Interpreter
 from converters.frontends.torch.live.trials import is_close, trial
 
 
@@ -35,22 +36,23 @@ class _SameDraws(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+def run_program(module: Any, program: Any, inputs: Example) -> Any:
+    """Runs the graph itself, on the tensors that `module` holds now."""
+    given = iter(pytree.tree_leaves((inputs.args, inputs.kwargs)))
+    stored = pytree.tree_map_only(torch.Tensor, torch.clone, program.constants)
+    stored.update(module.named_parameters(remove_duplicate=False))
+    stored.update(module.named_buffers(remove_duplicate=False))
+    specs = program.graph_signature.input_specs
+    operands = [next(given) if spec.kind == InputKind.USER_INPUT else stored[spec.target] for spec in specs]
+    return Interpreter(program.graph_module).run(*operands, enable_io_processing=False)
+
+
 def gives_the_same(module: Any, program: Any, example: Example, caches: list[Cache], calls: int = 1) -> bool:
     """Whether the program has the module's results and buffers after some `calls`. The module's errors get out."""
 
     def run_module(inputs: Example) -> Any:
         with emptied(caches):
             return module(*inputs.args, **inputs.kwargs)
-
-    def run_program(inputs: Example) -> Any:
-        """Calls the graph itself, because `program.module()` would need the real weights."""
-        given = iter(pytree.tree_leaves((inputs.args, inputs.kwargs)))
-        stored = pytree.tree_map_only(torch.Tensor, torch.clone, program.constants)
-        stored.update(module.named_parameters(remove_duplicate=False))
-        stored.update(module.named_buffers(remove_duplicate=False))
-        specs = program.graph_signature.input_specs
-        operands = [next(given) if spec.kind == InputKind.USER_INPUT else stored[spec.target] for spec in specs]
-        return program.graph_module(*operands)
 
     def results(run: Any) -> list[torch.Tensor]:
         change = functools.partial(_without_zeros, torch.Generator().manual_seed(2))
@@ -62,7 +64,7 @@ def gives_the_same(module: Any, program: Any, example: Example, caches: list[Cac
 
     expected = results(run_module)
     try:
-        actual = results(run_program)
+        actual = results(functools.partial(run_program, module, program))
     except Exception:
         return False
     return len(expected) == len(actual) and all(map(is_close, expected, actual))

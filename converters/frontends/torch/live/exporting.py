@@ -30,6 +30,7 @@ from converters.frontends.torch.live.frames import is_models_code
 from converters.frontends.torch.live.functions import record_function
 from converters.frontends.torch.live.inputs import Example, tensors_of
 from converters.frontends.torch.live.observer import Observer
+from converters.frontends.torch.live.repeats import Unequal
 
 Around = Callable[[], contextlib.AbstractContextManager]
 
@@ -53,6 +54,8 @@ class Export(NamedTuple):
     drew: list[str]
     """The modules that drew from NumPy or `random`."""
     is_observed: bool
+    attention_rates: dict[str, str | None]
+    """As the observer has them."""
     comparisons: set[Comparison]
     """Those that the module's code made."""
     wrong_sizes: Sequence[dict[Any, int]] = ()
@@ -99,6 +102,16 @@ def copy_of(module: Any) -> Any:
 
 def export(module: Any, example: Example, observer: Observer | None, around: Around = contextlib.nullcontext) -> Export:
     """In the modes that the modules are in. Use it inside `left_as_it_was`. Its code runs inside `around()`."""
+    if observer is None:
+        return _export(module, example, None, around)
+    with contextlib.suppress(Unequal), left_as_it_was(module):
+        observer.attach(skips_repeats=True)
+        return _export(module, example, observer, around)
+    observer.attach(skips_repeats=False)
+    return _export(module, example, observer, around)
+
+
+def _export(module: Any, example: Example, observer: Observer | None, around: Around) -> Export:
     forward, compared = module.forward, list[Comparison]()
 
     def note(code: CodeType, method: str, first: Any, second: Any) -> None:
@@ -118,8 +131,6 @@ def export(module: Any, example: Example, observer: Observer | None, around: Aro
     parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in example.by_name]
     observed.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     module.forward = observed
-    if observer:
-        observer.attach()
     with patches.without_looking_at_values(), patches.any_length() as check, _forgetting(module), torch.enable_grad():
         program = torch.export.export(module, example.args, example.kwargs, dynamic_shapes=example.dynamic_shapes)
         check(program)
@@ -130,6 +141,7 @@ def export(module: Any, example: Example, observer: Observer | None, around: Aro
         caveats=observer.caveats if observer else [],
         drew=list(observer.drew) if observer else [],
         is_observed=observer is not None,
+        attention_rates=observer.attention_rates if observer else {},
         comparisons={each._replace(first=_formula(each.first), second=_formula(each.second)) for each in compared},
     )
 

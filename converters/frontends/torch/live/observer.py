@@ -29,11 +29,10 @@ from converters.frontends.observing import (
     noting_python_state,
 )
 from converters.frontends.torch.live import operators, patches
-from converters.frontends.torch.live.arguments import record_arguments
+from converters.frontends.torch.live.arguments import record_arguments, record_result, renamed, told_apart
 from converters.frontends.torch.live.checks import catching_frame, check_at
 from converters.frontends.torch.live.frames import is_models_code
-from converters.frontends.torch.live.inputs import tensors_of
-from converters.frontends.torch.shared import is_standard_class
+from converters.frontends.torch.live.repeats import Repeats
 from converters.ops.recurrent import CELLS
 
 _REPORT_EVERY = 10.0
@@ -109,8 +108,14 @@ class Observer(TorchFunctionMode):
         first_paths = {id(module): path for path, module in reversed(list(modules.items()))}
         self._modules = {path: module for path, module in modules.items() if first_paths[id(module)] == path}
         self._progress, self._bounds_sizes = progress, bounds_sizes
+        self._start()
+
+    def _start(self) -> None:
+        self._repeats = Repeats()
         self.running = [""]
         """The paths of the calls that are under way. After an error, the last is where it arose."""
+        self._arguments: dict[int, list[torch.Tensor]] = {}
+        """The tensors that each of those calls got, by its depth."""
         self.has_returned = False
         self.drew: dict[str, None] = {}
         """The modules that drew from NumPy or `random`."""
@@ -123,20 +128,27 @@ class Observer(TorchFunctionMode):
         """Those that arose because a tensor has no values."""
         self._fallback: str | None = None
         """A line of the model's code, around which it catches an exception that depends on values."""
+        self.attention_rates: dict[str, str | None] = {}
+        """For each module with attention, the dropout module that all its rates came from, if there is one."""
         self._uniform_draws: dict[int, Any] = {}
         self._batches: dict[int, tuple[Any, Any]] = {}
         """For the `batch_sizes` of each packed sequence: itself, and the number of sequences."""
 
-    def attach(self) -> None:
-        """Changes the modules, so use it inside `preserved`."""
+    def attach(self, skips_repeats: bool) -> None:
+        """Starts afresh. It changes the modules, so use it inside `preserved`."""
+        self._start()
+        if skips_repeats:
+            self._repeats.attach(self._modules)
         for path, module in self._modules.items():
             module._backward_hooks.clear()
             module._backward_pre_hooks.clear()
+            if type(module) is torch.nn.Dropout:
+                module.p = float.fromhex(float(module.p).hex())  # a new object, by which to tell where it goes
             if isinstance(module, torch.nn.RNNBase):
                 module.check_forward_args = functools.partial(_check_unless_packed, module.check_forward_args)
             if path and not isinstance(module, torch.jit.ScriptModule):
                 module.register_forward_pre_hook(functools.partial(self._enter, path), prepend=True, with_kwargs=True)
-                module.register_forward_hook(self._leave)
+                module.register_forward_hook(functools.partial(self._leave, path))
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
@@ -172,20 +184,32 @@ class Observer(TorchFunctionMode):
                 ". Write that choice with `torch.where` or `torch.cond`, or take out the `try`."
             )
 
-    def _enter(self, path: str, module: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+    def _enter(self, path: str, module: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_dynamo_compiling():  # which traces the branches of `torch.cond`
-            return
+            return None
         self.running.append(path)
+        self._repeats.note_entry(path)
         self._progress.report("training" if self._modules[""].training else "eval", path)
-        record_arguments(module, args, kwargs)
+        if isinstance(module, torch.nn.RNNBase):  # it becomes a layer, which takes no packed sequence
+            return None
+        args, kwargs = told_apart(module, args, kwargs)
+        self._arguments[len(self.running)] = record_arguments(module, len(self.running), args, kwargs)
+        return args, kwargs
 
-    def _leave(self, module: Any, args: tuple, returned: Any) -> None:
+    def _leave(self, path: str, module: Any, args: tuple, returned: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return
+            return None
+        while self.running[-1] != path:  # it has caught an exception from a submodule
+            self.running.pop()
+        depth = len(self.running)
         self.running.pop()
-        # One of PyTorch's layers may hand its work to its caller, and then has no mode of its own.
-        if not is_standard_class(f"{type(module).__module__}.") and (results := tensors_of(returned)):
-            operators.returns(results)
+        if isinstance(module, torch.nn.RNNBase):
+            return None
+        # If it returns an argument, its caller must still read the two apart: the user may replace this module.
+        arguments = self._arguments.pop(depth)
+        returned = renamed(returned, list(arguments))
+        record_result(depth, returned, arguments)
+        return returned
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
@@ -194,6 +218,11 @@ class Observer(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if any(x in self._homes for x in tensors_of((args, kwargs))):
             args, kwargs = pytree.tree_map_only(torch.nn.Parameter, self._as_traced, (args, kwargs))
+        if name == "scaled_dot_product_attention":
+            self._note_rate(args[4] if len(args) > 4 else kwargs.get("dropout_p"))
+        call = self._repeats.describe(func, args, kwargs)
+        if self._repeats.is_replaying:
+            return self._repeats.answer(call)
         if kwargs.get("out") is not None and torch.is_grad_enabled():
             # PyTorch allows this only without gradients, and the exporter of 2.8 leaves them on inside `no_grad`.
             args = tuple(x.detach() if isinstance(x, torch.Tensor) and x.requires_grad else x for x in args)
@@ -213,6 +242,7 @@ class Observer(TorchFunctionMode):
             self._uniform_draws.pop(id(result), None)
         if self._bounds_sizes and isinstance(result, torch.Tensor) and _most_terms(result) > MOST_TERMS:
             raise TooIntricate
+        self._repeats.note(call, result)
         return result
 
     def _as_traced(self, weight: torch.nn.Parameter) -> torch.Tensor:
@@ -221,6 +251,13 @@ class Observer(TorchFunctionMode):
             return weight
         table, name = self._homes[weight]
         return table[name]
+
+    def _note_rate(self, rate: Any) -> None:
+        path = self.running[-1]
+        children = self._modules[path].named_children()
+        names = (name for name, child in children if type(child) is torch.nn.Dropout and child.p is rate)
+        holder = next((f"{path}.{name}".lstrip(".") for name in names), None)
+        self.attention_rates[path] = holder if self.attention_rates.get(path, holder) == holder else None
 
     def _replace(self, func: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
         if func == torch.Tensor.data.__get__:  # the exporter would take the result for a new constant

@@ -20,9 +20,25 @@ def _define(schema: str, compute: Callable[..., Any], fake: Callable[..., Any] |
     return getattr(getattr(torch.ops, NAMESPACE), name).default
 
 
-takes = torch.fx.node.has_side_effect(_define("takes(Tensor[] tensors, str description) -> ()", lambda *_: None))
+takes = torch.fx.node.has_side_effect(
+    _define("takes(Tensor[] tensors, SymInt[] sizes, str description) -> ()", lambda *_: None)
+)
 
-returns = torch.fx.node.has_side_effect(_define("returns(Tensor[] results) -> ()", lambda results: None))
+returns = torch.fx.node.has_side_effect(
+    _define("returns(Tensor[] tensors, SymInt[] sizes, str description, Tensor[] arguments) -> ()", lambda *_: None)
+)
+
+block_start = torch.fx.node.has_side_effect(_define("block_start(Tensor[] given, int key) -> ()", lambda *_: None))
+
+block_end = torch.fx.node.has_side_effect(_define("block_end(Tensor[] results, int key) -> ()", lambda *_: None))
+
+# Only `repeats.Interpreter` can compute this. The block may write to a buffer, so it must never be pruned.
+repeats = torch.fx.node.has_side_effect(
+    _define(
+        "repeats(Tensor[] given, Tensor[] like, int key) -> Tensor[]",
+        lambda given, like, key: [x.new_empty_strided(x.shape, x.stride()) for x in like],
+    )
+)
 
 function_input = _define("function_input(Tensor x) -> Tensor", torch.clone)
 

@@ -1,7 +1,6 @@
 """Exports a live module in eval mode, with as many of its inputs' sizes left free as its code allows."""
 
 import contextlib
-import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from converters.caveats import Caveat, listed
 from converters.errors import ConversionError, printable
 from converters.frontends.torch.live.assumptions import checked_export
 from converters.frontends.torch.live.caches import find_caches
+from converters.frontends.torch.live.comparing import run_program
 from converters.frontends.torch.live.exporting import (
     Export,
     cause_of,
@@ -107,12 +107,13 @@ def _check_holds_for(example: Example, exported: Export, module: Any) -> None:
         if all(tensors[axis.name].shape[axis.axis] == size for axis, size in sizes.items()):
             raise ValueError("it has code of its own for the example's sizes")
     # Copies, as running may write to weights, buffers and inputs.
-    results, in_eval = [], copy_of(module)
-    in_eval.eval()
-    for twin in (copy.deepcopy(exported.program.module()), in_eval):
-        inputs = example.map(torch.clone)
+    results = []
+    for is_program in (True, False):
+        twin, inputs = copy_of(module), example.map(torch.clone)
+        twin.eval()
         with without_drawing(twin), torch.no_grad():
-            results.append(tensors_of(twin(*inputs.args, **inputs.kwargs)))
+            outputs = run_program(twin, exported.program, inputs) if is_program else twin(*inputs.args, **inputs.kwargs)
+        results.append(tensors_of(outputs))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3, equal_nan=True)
 
 

@@ -92,6 +92,13 @@ def wrong_sizes(module: Any, exported: Export, caches: list[Cache]) -> list[dict
     return [{axes[symbol]: size for symbol, size in sizes.items()} for sizes in wrong]
 
 
+def looks_at_derived_sizes(exported: Export) -> bool:
+    """Whether the code may go another way when a size that it has computed, such as that of a feature map, is 1."""
+    comparisons = {*exported.comparisons, *_hidden_comparisons(exported.program)}
+    pairs = [pair for each in comparisons for pair in ((each.first, each.second), (each.second, each.first))]
+    return any(getattr(formula, "args", ()) and other in (0, 1, 2) for formula, other in pairs)
+
+
 def _counterparts(symbols: Collection[Any], axes: Mapping[Any, FreeAxis]) -> set[Any]:
     """The sizes of other inputs that are equal to one of these in the example, and so may have to stay equal."""
     pairs = itertools.product((axes[symbol] for symbol in symbols), axes.items())

@@ -1,0 +1,35 @@
+"""Finds the shared Variables that NNX would list under another name than their first one in the source."""
+
+import collections
+
+from flax import nnx
+
+from converters.interface import GraphModule, used_names
+from converters.ties import Borrower, Tie, set_ties
+from converters.trees import Path, follow, walk
+
+
+def keep_first_names(model: GraphModule) -> None:
+    """For a model that has just been assembled, whose members are still in the source's order."""
+    paths = collections.defaultdict[int, list[Path]](list)
+    for prefix, node in walk(model):
+        if isinstance(node, nnx.Param):
+            paths[id(node)].append(tuple(prefix.split(".")[:-1]))
+
+    ties = collections.defaultdict[Path, list[Tie]](list)
+    for owner, *others in paths.values():
+        for other in others:
+            layer = follow(model, other[:-1])
+            if other < owner and isinstance(layer, Borrower) and layer is not follow(model, owner[:-1]):
+                around = next(owner[:end] for end in reversed(range(len(owner))) if owner[:end] == other[:end])
+                ties[around].append(Tie(owner[len(around) :], other[len(around) :]))
+                _mark_as_used(model, owner)
+    for path, found in ties.items():
+        set_ties(follow(model, path), tuple(found))
+
+
+def _mark_as_used(model: GraphModule, path: Path) -> None:
+    """The layer that holds the weight may never be called itself. To replace it still has an effect."""
+    for depth, name in enumerate(path):
+        if isinstance(module := follow(model, path[:depth]), GraphModule):
+            module._used = used_names(module) | {name}

@@ -1,0 +1,131 @@
+"""Turns the calls of a list's layers back into the loop that made them, so that users can change that list.
+
+The steps around each call are compared. They are a loop if they are the same for every layer, and if each value that
+they read is either the same every time or was made in the turn before.
+"""
+
+import collections
+import itertools
+from collections.abc import Sequence
+
+from converters.graph.builder import fresh, refs
+from converters.graph.calls import defined_names
+from converters.graph.nodes import Argument, Callee, Graph, Node, Ref, leaves, reads, substitute
+from converters.graph.stacks import FOR_EACH, Item
+from converters.graph.units import Tensor, Unit
+
+
+class _NoLoop(Exception):
+    pass
+
+
+def recover_loops(root: Unit) -> None:
+    uses = _uses_of_lists(root)
+    for unit in root.units():
+        for method, graph in unit.methods.items():
+            for stack in filter(lambda inner: inner.is_list, unit.units()):
+                # Code that also picks a layer by its number would be wrong for a changed list.
+                if uses[stack] == len(stack.members) == len(stack.children) > 0:
+                    graph = _with_loop(graph, stack, is_own=stack is unit)
+            unit.methods[method] = graph
+
+
+def _uses_of_lists(root: Unit) -> collections.Counter[Unit]:
+    """How often code outside each list's layers refers to something in them."""
+    around = collections.defaultdict[Unit | Tensor, set[Unit]](set)
+    units = root.units()
+    for unit in reversed(units):
+        for member in unit.members.values():
+            if isinstance(member, Unit | Tensor):
+                lists = around[unit] | {unit} if unit.is_list else around[unit]
+                around[member] = around[member] & lists if member in around else lists
+    uses = collections.Counter[Unit]()
+    for unit in units:
+        for leaf in leaves(tuple(unit.methods.values())):
+            if isinstance(leaf, Callee | Tensor):
+                uses.update(around[leaf.module if isinstance(leaf, Callee) else leaf] - around[unit])
+    return uses
+
+
+def _with_loop(graph: Graph, stack: Unit, is_own: bool) -> Graph:
+    layers = list(stack.children.values())
+    calls = [index for index, node in enumerate(graph.nodes) if node.op == "call" and node.args[0].module in layers]
+    if [graph.nodes[index].args[0].module for index in calls] != layers:
+        return graph
+    lengths = {later - earlier for earlier, later in itertools.pairwise(calls)} or {1}
+    if len(lengths) > 1:
+        return graph
+    (length,) = lengths
+    # A turn may start with steps that come before its call.
+    for start in range(calls[0], max(calls[0] - length, -1), -1):
+        stop = start + length * len(layers)
+        turns = [graph.nodes[first : first + length] for first in range(start, stop, length)]
+        read_later = set(reads((graph.nodes[stop:], graph.output)))
+        try:
+            loop = _loop(turns, stack, read_later) if len(turns) > 1 else _lone_layer(graph, stack, is_own)
+        except _NoLoop:
+            continue
+        axes = (graph.nodes[index].args[0].channel_axis for index in calls)
+        stack.stack = tuple(map(Item, stack.children, axes))
+        return graph.replace(nodes=(*graph.nodes[:start], loop, *graph.nodes[stop:]))
+    return graph
+
+
+def _lone_layer(graph: Graph, stack: Unit, is_own: bool) -> Node:
+    """One turn cannot show what is carried, unless it is all that a `Sequential` does."""
+    call = graph.nodes[0]
+    is_chain = len(graph.nodes) == 1 and call.args[1:] == refs(graph.inputs) and graph.output == refs(call.target)
+    if not (is_own and is_chain and len(graph.inputs) == 1 and isinstance(call.target, str) and not call.kwargs):
+        raise _NoLoop
+    x, y = fresh(), fresh()
+    body = Graph((x,), (Node("call", (Callee(stack), Ref(x)), {}, y),), (Ref(y),))
+    return Node(FOR_EACH, (Callee(stack), call.args[1:], body), {}, (call.target,))
+
+
+def _loop(turns: Sequence[tuple[Node, ...]], stack: Unit, read_later: set[str]) -> Node:
+    layers = set(stack.children.values())
+
+    def any_layer(leaf: Argument) -> Argument:
+        return Callee(stack, leaf.method) if isinstance(leaf, Callee) and leaf.module in layers else leaf
+
+    turns = [substitute(turn, any_layer) for turn in turns]
+    if len({repr(substitute(turn, lambda leaf: None, lambda name: "")) for turn in turns}) > 1:
+        raise _NoLoop
+    made = [{name: place for place, name in enumerate(defined_names(turn))} for turn in turns]
+    if any(not read_later.isdisjoint(names) for names in made[:-1]):
+        raise _NoLoop
+
+    carried: dict[int, tuple[str, Argument]] = {}
+    """By the place of a value among those that a turn makes: its name in the body, and its first value."""
+
+    def in_body(first: Argument, *later: Argument) -> Argument:
+        """From what each turn has at one place among its arguments."""
+        own = {_place(leaf, names) for leaf, names in zip((first, *later), made, strict=True)}
+        if None not in own and len(own) == 1:
+            return first
+        if own == {None} and all(repr(leaf) == repr(first) for leaf in later):
+            return first
+        earlier = {_place(leaf, names) for leaf, names in zip(later, made, strict=False)}
+        place = earlier.pop()
+        if place is None or earlier or own != {None}:
+            raise _NoLoop
+        name, initial = carried.setdefault(place, (fresh(), first))
+        if initial != first:
+            raise _NoLoop
+        return Ref(name)
+
+    arguments = itertools.starmap(in_body, zip(*map(leaves, turns), strict=True))
+    nodes = substitute(turns[0], lambda _: next(arguments))
+    first, last = list(made[0]), list(made[-1])
+    if not carried:
+        raise _NoLoop
+    for place, name in enumerate(last):
+        if name in read_later:
+            carried.setdefault(place, (fresh(), None))
+    inputs, initial = zip(*carried.values(), strict=True)
+    body = Graph(inputs, nodes, tuple(Ref(first[place]) for place in carried))
+    return Node(FOR_EACH, (Callee(stack), initial, body), {}, tuple(last[place] for place in carried))
+
+
+def _place(leaf: Argument, names: dict[str, int]) -> int | None:
+    return names.get(leaf.name) if isinstance(leaf, Ref) else None
