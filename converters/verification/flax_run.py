@@ -64,9 +64,9 @@ def _rehearse(model: nnx.Module, results: Results) -> None:
     def note(path: str, kind: Kind, rate: float | None) -> None:
         results.draws.append(Draw(path, kind, rate))
 
-    def noting(path: str, rates: list[float], watched: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def noting(path: str, rates: list[float], is_dropout: bool, watched: Any, /, *args: Any, **kwargs: Any) -> Any:
         results.draws += [Draw(path, "dropout", rate) for rate in rates]
-        return watched(*args, **kwargs)
+        return args[0] if is_dropout else watched(*args, **kwargs)
 
     for path, node in {id(node): (prefix.removesuffix("."), node) for prefix, node in walk(model)}.values():
         if isinstance(node, GraphModule):
@@ -74,8 +74,9 @@ def _rehearse(model: nnx.Module, results: Results) -> None:
         elif isinstance(node, nnx.Dropout | Stochastic) and not node.deterministic:
             rate = node.rate if isinstance(node, nnx.Dropout) else node.dropout_rate
             count = getattr(node, "num_layers", 2) - 1  # a recurrent layer drops between its layers
-            vars(node)["deterministic"] = True  # attention may still read the rate
-            watch(node, functools.partial(noting, path, [rate] * count if rate else []))
+            if isinstance(node, Stochastic):
+                vars(node)["dropout_rate"] = 0.0
+            watch(node, functools.partial(noting, path, [rate] * count if rate else [], isinstance(node, nnx.Dropout)))
 
 
 def _has_packed_sequences(model: nnx.Module) -> bool:

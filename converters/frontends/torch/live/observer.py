@@ -120,7 +120,8 @@ class Observer(TorchFunctionMode):
         self.drew: dict[str, None] = {}
         """The modules that drew from NumPy or `random`."""
         self.caveats: list[Caveat] = []
-        tables = [module._parameters for module in modules.values() if not isinstance(module, torch.jit.ScriptModule)]
+        modules = self._modules.values()
+        tables = [module._parameters for module in modules if not isinstance(module, torch.jit.ScriptModule)]
         self._homes = {x: (table, name) for table in tables for name, x in table.items() if x is not None}
         """For each weight, where the exporter puts the tensor that stands for it."""
         self._outer_frames: set[FrameType] = set()

@@ -90,7 +90,7 @@ class _Itself:
 
 
 class _Size:
-    """It is compared by its formula as that is now. The exporter joins two symbols once it learns that they are equal."""
+    """It is compared by its present formula, since the exporter joins two symbols once it finds them equal."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
