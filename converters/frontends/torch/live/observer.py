@@ -32,6 +32,7 @@ from converters.frontends.torch.live import operators, patches
 from converters.frontends.torch.live.arguments import record_arguments, record_result, renamed, told_apart
 from converters.frontends.torch.live.checks import catching_frame, check_at
 from converters.frontends.torch.live.frames import is_models_code
+from converters.frontends.torch.live.inputs import tensors_of
 from converters.frontends.torch.live.repeats import Repeats
 from converters.ops.recurrent import CELLS
 
