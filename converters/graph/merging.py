@@ -21,6 +21,9 @@ from converters.graph.nodes import Argument, Node, Ref, Training, leaves, substi
 
 EVAL, TRAINING = range(2)
 
+_PRODUCTS = ("matmul", "bmm", "einsum", "scaled_dot_product_attention")
+_SOFTMAXES = ("softmax", "_softmax", "scaled_dot_product_attention")
+
 
 class _Definition(NamedTuple):
     serial: int
@@ -256,5 +259,20 @@ def _align(evaluated: list[Step], trained: list[Step]) -> Iterator[tuple[list[St
         yield evaluated, trained, True
         return
     runs = difflib.SequenceMatcher(None, *keys, autojunk=False).get_opcodes()
+    attention = _attention_span(evaluated)
+    for tag, start, end, training_start, training_end in runs:
+        is_fork = tag != "equal" and not _can_run_in_both(evaluated[start:end], trained[training_start:training_end])
+        if is_fork and attention and end > attention.start and start < attention.stop:
+            # A fork in its midst would keep attention from being fused.
+            yield evaluated, trained, False
+            return
     for tag, start, end, training_start, training_end in runs:
         yield evaluated[start:end], trained[training_start:training_end], tag == "equal"
+
+
+def _attention_span(steps: Sequence[Step]) -> range:
+    """From what may be the first product of attention to the second. Empty unless the steps may hold attention."""
+    ops = [step.op if isinstance(step, Node) else "call" for step in steps]
+    products = [index for index, op in enumerate(ops) if op in _PRODUCTS]
+    has_softmax = any(op in _SOFTMAXES for op in ops)
+    return range(products[0], products[-1] + 1) if products and has_softmax else range(0)

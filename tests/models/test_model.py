@@ -196,7 +196,7 @@ def test_functional_batch_norm(torch, rng):
     inputs = normal(rng, 2, 4, 3), normal(rng, 4), rng.uniform(1, 2, 4).astype(np.float32)
     for form in ("traced", "exported"):
         model = convert(source, inputs, form)
-        assert (census(model)["StaticBatchNorm"], census(model)["BatchNorm"]) == (1, 0)
+        assert (type(model.weight), type(model.mean)) == (nnx.Param, nnx.BatchStat)
         model.train()
         assert_same(source, model, *inputs)
 
@@ -266,7 +266,7 @@ def test_a_cumulative_average_is_pointed_out(torch, rng):
         convert(torch.nn.Sequential(torch.nn.BatchNorm1d(3, momentum=None)).eval(), [normal(rng, 2, 3)], "traced")
 
 
-def test_attention_takes_over_its_dropout_and_can_be_given_one(torch, rng):
+def test_handwritten_attention_keeps_its_layers(torch, rng):
     def by_heads(self, x):
         q, k, v = (layer(x).unflatten(-1, (2, 4)).transpose(1, 2) for layer in (self.q, self.k, self.v))
         return (self.drop((q @ k.transpose(2, 3) / 2).softmax(-1)) @ v).transpose(1, 2).flatten(2)
@@ -274,13 +274,13 @@ def test_attention_takes_over_its_dropout_and_can_be_given_one(torch, rng):
     linears = {name: torch.nn.Linear(8, 8) for name in "qkv"}
     source, x = zoo.Function(by_heads, drop=torch.nn.Dropout(0.3), **linears).eval(), normal(rng, 3, 5, 8)
     model = convert(source, [x], "traced")
-    assert (model.attention.dropout_rate, census(model)["Dropout"]) == (0.3, 0)
+    assert (model.drop.rate, census(model)["Linear"]) == (0.3, 3)
     load_weights(model, randomize(source, rng).state_dict())
     assert_same(source, model, x)
 
     source.drop.p = 0.0
     model = convert(source, [x], "traced")
-    model.attention.dropout_rate, model.attention.rngs = 0.3, nnx.Rngs(dropout=0).dropout
+    model.drop.rate = 0.3
     model.train()
     run = nnx.jit(lambda model: model(x))
     assert (run(model) != run(model)).any()

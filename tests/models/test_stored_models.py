@@ -11,6 +11,7 @@ from flax import nnx
 from parity import DATA, assert_close, normal
 
 from converters import ConversionError, load_model, read_checkpoint
+from converters.interface import graphs_of
 
 PROGRAMS = [DATA / "files/torch_torchscript", DATA / "files/torch_export_pt2"]
 
@@ -48,6 +49,8 @@ def test_matches_pytorch_and_its_unfused_form(folder):
 
     kinds = census(fused)
     kinds["BatchNorm"] += kinds["StaticBatchNorm"]
+    if folder.name.startswith("bn_"):  # `F.batch_norm` in a module's own code stays an operator
+        kinds["BatchNorm"] += sum(node.op == "batch_norm" for node in graphs_of(fused)["forward"].nodes)
     kinds["MultiheadAttention"] = kinds["MultiHeadAttention"]  # the cases spell it as PyTorch does
     assert {kind: kinds[kind] for kind in case.get("modules", ())} == case.get("modules", {})
     assert not census(plain).keys() & {"MultiHeadAttention", "BatchNorm", "StaticBatchNorm", "LSTM", "GRU"}

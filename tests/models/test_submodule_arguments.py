@@ -1,4 +1,4 @@
-"""A submodule of a live module takes the names of its source's parameters, beside its graph's own."""
+"""A submodule of a live module takes its source's arguments and returns its results."""
 
 import numpy as np
 import pytest
@@ -16,7 +16,7 @@ class Block(torch.nn.Module):
         self.fc = torch.nn.Linear(4, 4)
 
     def forward(self, hidden, gate, angles, unread=None, twin=None, factor=2.0, bias=None):
-        opening = gate.sigmoid()  # the graph reads this first
+        opening = gate.sigmoid()
         return opening * self.fc(hidden) * angles[0] + angles[1] * factor + twin
 
 
@@ -43,7 +43,7 @@ def call(rng):
     return {"hidden": hidden, "gate": gate, "angles": (cos, sin), "twin": hidden}
 
 
-def test_both_kinds_of_name_and_order(blocks, call):
+def test_arguments_by_name_and_by_position(blocks, call):
     source, block = blocks
     hidden, gate, angles = call["hidden"], call["gate"], call["angles"]
     expected = to_numpy(source(*map(torch.tensor, (hidden, gate, np.stack(angles))), twin=torch.tensor(hidden)))
@@ -53,8 +53,9 @@ def test_both_kinds_of_name_and_order(blocks, call):
     assert_close(nnx.jit(lambda block, x: block(x, gate, angles, twin=x))(block, hidden), expected)
     assert_close(nnx.view(block, deterministic=False)(**call), expected)
 
-    assert_close(block(gate, hidden, *angles), expected)
-    assert_close(block(gate, hidden, sin=angles[1], cos=angles[0]), expected)
+    # The source's own call passes one tensor for both of these.
+    other = to_numpy(source(*map(torch.tensor, (hidden, gate, np.stack(angles))), twin=torch.tensor(gate)))
+    assert_close(block(hidden, gate, angles, twin=gate), other)
 
 
 @pytest.mark.parametrize(
@@ -62,9 +63,8 @@ def test_both_kinds_of_name_and_order(blocks, call):
     [
         ({"factor": 3.0}, ConversionError, "captured with `factor=2.0`, but got 3.0"),
         ({"bias": np.ones(4)}, ConversionError, "captured with `bias=None`, but got an array"),
-        ({"twin": np.ones((3, 4))}, ConversionError, "one tensor both as `twin`"),
         ({"gate": None}, TypeError, r"also needs \['gate'\]"),
-        ({"gait": 1}, TypeError, r"'gate'.*but got `gait`"),
+        ({"gait": 1}, TypeError, "takes the inputs.*but got.*'gait'"),
     ],
 )
 def test_what_the_graph_does_not_hold_for_is_refused(blocks, call, change, error, message):

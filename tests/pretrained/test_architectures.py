@@ -10,6 +10,7 @@ from converters import ConversionWarning, from_pretrained, save_pretrained, veri
 from converters.interface import source_of
 
 transformers = pytest.importorskip("transformers")
+own_tree = pytest.importorskip("own_tree")
 
 QUICK = {"distilbert"}
 ONE_IMAGE_SIZE = {"swin"}
@@ -33,6 +34,10 @@ def test_architecture(kind, torch, rng, tmp_path):
     outputs = nnx.jit(lambda model, inputs: model(**inputs))(model, inputs)
     assert list(outputs) == [name for name, y in expected.items() if not isinstance(y, transformers.Cache)]
     assert_close({name: outputs[name] for name in tensors}, tensors, 1e-4)
+
+    own_tree.assert_same_weights(source, model)
+    source.config.use_cache = False  # as when it was captured
+    own_tree.assert_same_calls(source, model, inputs)
 
     # This compares the layers' outputs, the gradients, the buffers, and each dropout with its rate.
     report = verify(source, example_kwargs=inputs, model=model, train=True)

@@ -14,6 +14,7 @@ from parity import assert_close, normal, randomize
 
 import fusedops
 from converters import ConversionError, ConversionWarning, export_weights, load_model, save_model, trainable, verify
+from converters.display.tree import attention_calls
 
 torch = pytest.importorskip("torch")
 habits = pytest.importorskip("habits", exc_type=ModuleNotFoundError)
@@ -49,8 +50,7 @@ def test_three_steps_with_replaced_layers_and_static_statistics(rng):
     source = habits.AuxiliaryHead()
     source.aux[1].p = 0.0
     source, model = captured(source, rng, static_batchnorm=True)
-    # These are the paths of the first release, which never saw the head at work.
-    assert {"aux.0.running_mean", "aux.2.weight", "first.kernel"} <= state_paths(model)
+    assert {"aux.0.mean", "aux.2.kernel", "first.kernel"} <= state_paths(model)
     for owner, twin, name in ((source, model, "last"), (source.aux, model.aux, "2")):
         setattr(owner, name, old := randomize(nn.Linear(8, 3), rng))
         setattr(twin, name, new := nnx.Linear(8, 3, rngs=nnx.Rngs(0)))
@@ -80,12 +80,14 @@ def test_other_outputs_in_training_give_those_of_eval_mode(rng):
 
 
 @pytest.mark.parametrize("has_dropout", [False, True])
-def test_stochastic_depth_is_fresh_at_each_step_and_adds_no_state(rng, tmp_path, has_dropout):
+def test_stochastic_depth_is_fresh_at_each_step_and_has_its_own_stream(rng, tmp_path, has_dropout):
     source = nn.Sequential(habits.DropPath(), nn.Dropout(0.0) if has_dropout else nn.Identity())
     x = np.ones((4000, 1, 2), np.float32)
     save_model(load_model(source, x[:2]), tmp_path)
     model, twin = load_model(tmp_path), pickle.loads(pickle.dumps(load_model(tmp_path)))
-    assert state_paths(model) == ({"1.rngs.key", "1.rngs.count"} if has_dropout else set())
+    assert state_paths(model) == {
+        f"{layer}.rngs.{part}" for layer in range(1 + has_dropout) for part in ("key", "count")
+    }
     assert (call(model, x) == 1).all()
     model.train()
     twin.train()
@@ -97,19 +99,19 @@ def test_stochastic_depth_is_fresh_at_each_step_and_adds_no_state(rng, tmp_path,
 
 
 @pytest.mark.parametrize("attention", ["Attention", "EagerAttention", "GuardedAttention", "SharpenedAttention"])
-def test_attention_is_fused_and_needs_no_new_stream(rng, attention):
+def test_attention_keeps_its_layers_and_its_dropout(rng, attention):
     source, x = habits.Habit(getattr(habits, attention)()), normal(rng, 2, 5, 6)
     source, model = captured(source, rng)
-    as_a_file = load_model(torch.export.export(source.eval(), (torch.tensor(x),)))
-    assert state_paths(model) == state_paths(as_a_file)
-    assert census(model)["MultiHeadAttention"] == 1
+    assert export_weights(model, "torch").keys() == source.state_dict().keys()
+    assert census(model)["Linear"] == sum(isinstance(layer, nn.Linear) for layer in source.modules())
+    assert "uses the fused kernel" in attention_calls(model)[1]
     model.train()
     assert (call(model, x) != call(model, x)).any() == (attention != "SharpenedAttention")
 
 
-def test_a_layer_with_code_for_training_keeps_its_paths(rng):
+def test_a_layer_with_code_for_training_keeps_that_code(rng):
     _, model = captured(habits.Habit(habits.NoisyLinear(8, 8)), rng)
-    assert state_paths(model.inner) == {"kernel", "bias"}
+    assert state_paths(model.inner) == {"weight", "bias", "rngs.key", "rngs.count"}
     model.train()
     assert (call(model, x := normal(rng, 2, 5, 6)) != call(model, x)).any()
 
