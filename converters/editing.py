@@ -18,6 +18,7 @@ from converters.interface import (
     stored_graphs,
     used_names,
 )
+from converters.ties import members_of
 from fusedops.batchnorm import Normalization
 
 _CONVERT_AGAIN = "Change it in the source and convert that again, or replace this module by one of your own."
@@ -66,7 +67,7 @@ def _check_attribute(module: GraphModule, name: str, value: Any) -> None:
 
 
 def _replace_member(module: GraphModule, name: str, value: Any) -> None:
-    old = vars(module).get(name)
+    old = members_of(module).get(name)
     if value is old:
         return
     if isinstance(old, nnx.Variable):

@@ -13,6 +13,7 @@ from converters.errors import ConversionError, printable
 from converters.graph.nodes import Graph
 from converters.graph.stacks import Item, stacks_in, unrolled
 from converters.provenance import Attributes, LoadRecord, Source, UnusedTensor
+from converters.ties import Borrower
 from converters.trees import Path, follow
 
 PRIVATE_NAMES = frozenset({
@@ -24,7 +25,7 @@ Block = tuple[Path, ...]
 """A repeated part of a model: the path of a submodule or, in a flat graph, those of several layers."""
 
 
-class GraphModule(nnx.Module):
+class GraphModule(Borrower):
     """A module that computes by running graphs. `Model` is the only subclass; it adds what users call.
 
     Args:

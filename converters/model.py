@@ -66,6 +66,8 @@ class Model(GraphModule):
         if name in ("append", "insert", "extend"):
             # These are no methods of the class, because a source may have submodules with such names.
             return getattr(self, f"_{name}")
+        if name == vars(self).get("_borrows"):
+            return super().__getattr__(name)
         raise AttributeError(f"{kind_of(self)!r} has no submodule, tensor, attribute or method {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:

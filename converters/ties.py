@@ -53,7 +53,9 @@ def set_ties(module: nnx.Module, ties: tuple[Tie, ...]) -> None:
     module._ties = ties  # type: ignore[attr-defined]
     for tie in ties:
         *path, name = tie.borrower
-        if isinstance(layer := _at(module, path), Borrower) and vars(layer).get(name) is _at(module, tie.owner):
+        layer = _at(module, path)
+        can_borrow = isinstance(layer, Borrower) and vars(layer).get("_borrows", name) == name
+        if can_borrow and name in vars(layer) and vars(layer)[name] is _at(module, tie.owner):
             delattr(layer, name)
             layer._borrows = name
     lend(module)
@@ -61,7 +63,8 @@ def set_ties(module: nnx.Module, ties: tuple[Tie, ...]) -> None:
 
 def lend(module: Any) -> None:
     for tie in ties_of(module):
-        if isinstance(layer := _at(module, tie.borrower[:-1]), Borrower):
+        layer = _at(module, tie.borrower[:-1])
+        if isinstance(layer, Borrower) and vars(layer).get("_borrows") == tie.borrower[-1]:
             _LENT[layer] = _at(module, tie.owner)
 
 

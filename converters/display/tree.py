@@ -9,6 +9,7 @@ from flax import nnx
 
 from converters.errors import printable
 from converters.interface import GraphModule, kind_of, member_names, source_of
+from converters.ties import members_of
 
 _SIZES = "num_embeddings in_features out_features features num_features input_size hidden_size embed_dim".split()  # noqa: SIM905
 
@@ -40,14 +41,14 @@ def _describe(node: Any) -> str:
 
 
 def _is_member(name: str, module: GraphModule) -> bool:
-    value = vars(module).get(name)
+    value = members_of(module).get(name)
     return isinstance(value, nnx.Module | nnx.Variable) or (callable(value) and name in member_names(module))
 
 
 def _lines(node: Any, indent: str) -> Iterator[str]:
     if not isinstance(node, GraphModule):
         return
-    fields = vars(node)
+    fields = members_of(node)
     names = [name for name in dict.fromkeys((*member_names(node), *fields)) if _is_member(name, node)]
     for name in names:
         branch, below = ("└─ ", "   ") if name == names[-1] else ("├─ ", "│  ")

@@ -133,7 +133,8 @@ class Placement:
     def _module_for(self, unit: Unit, layer: Layer) -> Unit | None:
         """The source's module for this layer, if it has one."""
         starts = self._owners[layer.bindings[0].tensor] if layer.bindings else [unit]
-        # A tied tensor has several owners. The one that is calling comes first.
+        # A tied tensor has several owners. Only those in the calling module count, and that itself comes first.
+        starts = [owner for owner in starts if unit is self.root or unit in self._with_ancestors(owner)]
         for start in sorted(starts, key=lambda owner: owner is not unit):
             for candidate in self._with_ancestors(start):
                 if self._can_become(candidate, layer, caller=unit):

@@ -1,10 +1,13 @@
 """Checks that a converted model has its source's tree: the same paths, weights, arguments and results."""
 
+import copy
+
 import numpy as np
 import torch
 from flax import nnx
 from parity import assert_close, to_numpy
 
+from converters.interface import graphs_of
 from converters.trees import nested_items, nested_map
 
 _CHANNELS_LAST = (torch.nn.modules.conv._ConvNd, torch.nn.modules.batchnorm._BatchNorm, torch.nn.GroupNorm)
@@ -45,8 +48,22 @@ def _calls_of(source, inputs):
     return {name: call[:3] for name, call in calls.items() if name}
 
 
+def _as_captured(source, model, inputs):
+    """The capture has no cache, and has every mask. transformers leaves out a mask that hides nothing."""
+    source = copy.deepcopy(source)
+    for module in source.modules():
+        if hasattr(getattr(module, "config", None), "use_cache"):
+            module.config.use_cache = False
+    like = {"decoder_attention_mask": inputs.get("labels"), "attention_mask": inputs.get("input_values")}
+    for name in graphs_of(model)["forward"].inputs:
+        if name not in inputs and like.get(name) is not None:
+            shape = like[name].shape
+            inputs = inputs | {name: np.broadcast_to(np.arange(shape[1]) < 0.7 * shape[1], shape).astype(np.int64)}
+    return source, inputs
+
+
 def assert_same_calls(source, model, inputs):
-    for name, (args, kwargs, expected) in _calls_of(source, inputs).items():
+    for name, (args, kwargs, expected) in _calls_of(*_as_captured(source, model, inputs)).items():
         module, theirs = model, source.get_submodule(name)
         for part in name.split("."):
             module = module[part]

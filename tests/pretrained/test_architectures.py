@@ -36,7 +36,6 @@ def test_architecture(kind, torch, rng, tmp_path):
     assert_close({name: outputs[name] for name in tensors}, tensors, 1e-4)
 
     own_tree.assert_same_weights(source, model)
-    source.config.use_cache = False  # as when it was captured
     own_tree.assert_same_calls(source, model, inputs)
 
     # This compares the layers' outputs, the gradients, the buffers, and each dropout with its rate.

@@ -1,5 +1,6 @@
 """The exporter reads each size once for all modules. This makes each module read its own, as its source does."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ Sizes = dict[str, Formula]
 """The names of Python numbers, each with its formula if it has one."""
 
 _DEEPEST = 8
+_MULTIPLE = re.compile(r"Mul\(Integer\((\d+)\), (Symbol\([^()]*\))\)")
 
 
 class _Source(NamedTuple):
@@ -24,6 +26,7 @@ class _Source(NamedTuple):
 
     value: Ref
     axis: int | None = None
+    divisor: int = 1
 
 
 def give_own_sizes(run: Call, flat: Graph, shapes: Mapping[str, Shape], sizes: Sizes) -> None:
@@ -74,7 +77,11 @@ class _OwnSizes:
     def _note_axes(self, known: dict[Formula, _Source], tensors: Iterable[str]) -> None:
         for name in tensors:
             for axis, size in enumerate(() if name in self.reshaped else self.shapes.get(name, ())):
-                known.setdefault(size, _Source(Ref(name), axis))
+                if size not in known or known[size].divisor > 1:
+                    known[size] = _Source(Ref(name), axis)
+                # The exporter simplifies `x.shape[0] // windows` to the batch size, which the module never gets.
+                if multiple := _MULTIPLE.fullmatch(str(size)):
+                    known.setdefault(multiple[2], _Source(Ref(name), axis, int(multiple[1])))
 
     def _localized(self, b: Builder, node: Node, known: Mapping[Formula, _Source]) -> Node:
         if node.op in ("cond", "loop") or not any(name in self.sizes for name in reads(node)):
@@ -90,7 +97,8 @@ class _OwnSizes:
                 return leaf
             formula, maker = self.sizes[leaf.name], self.makers.get(leaf.name)
             if source := known.get(formula):
-                result = source.value if source.axis is None else b.size(*source)
+                result = source.value if source.axis is None else b.size(source.value, source.axis)
+                result = result if source.divisor == 1 else b.floordiv(result, source.divisor)
             elif maker and maker.op in PYTHON and all(name in self.sizes for name in reads(maker)):
                 result = b.emit(maker.op, *self._local(b, maker.args, known, depth + 1))
             else:
