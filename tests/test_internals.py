@@ -1,4 +1,4 @@
-"""The seams that other features build on: an operator's facts, effective weights, and who is blamed for a failure."""
+"""The seams that other features build on: an operator's facts, and who is blamed for a failure."""
 
 import importlib
 import re
@@ -14,8 +14,7 @@ from flax import nnx
 from parity import DATA, assert_close, normal
 
 import converters
-from converters import ConversionError, export_weights, int8_scales, load_model
-from converters.effective import effective_value, with_effective_weights
+from converters import ConversionError, int8_scales, load_model
 from converters.interface import PRIVATE_NAMES
 from converters.ops.facts import outputs_on_axis
 from converters.ops.registry import OPERATORS, operator
@@ -90,33 +89,6 @@ def test_its_facts_are_all_that_an_operator_with_a_weight_needs(torch, monkeypat
     assert sorted(param.shape for param in jax.tree.leaves(nnx.state(model, nnx.Param))) == [(2, 3, 4), (4,)]
     (scale,) = int8_scales(model).values()
     assert_close(scale.values, 1 / source.weight.detach().abs().amax((0, 1)))
-
-
-class Doubled(nnx.Param):
-    pass
-
-
-effective_value.register(Doubled, lambda variable: 2 * variable.get_value())
-
-
-def test_every_reader_sees_a_weight_s_effective_value(torch, rng):
-    class Net(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.fc = torch.nn.Linear(3, 4)
-
-        def forward(self, x):
-            return self.fc(x), self.fc.weight.sum(1)
-
-    source, x = Net(), normal(rng, 5, 3)
-    model = load_model(source, x)
-    model.fc.kernel = Doubled(model.fc.kernel[...], origin=model.fc.kernel.origin)
-    source.fc.weight.data *= 2
-    by_layer, by_graph = (y.detach() for y in source(torch.tensor(x)))
-    assert_close(with_effective_weights(model.fc, {})(x), by_layer)
-    assert_close(model(x)[1], by_graph)
-    assert_close(export_weights(model, "torch")["fc.weight"], source.fc.weight.detach())
-    assert_close(int8_scales(model)["fc.weight"].values, 1 / source.fc.weight.detach().abs().amax(1))
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 15), reason="jaxtyping's import hook does not work there yet")

@@ -3,6 +3,7 @@
 | File | Job |
 |---|---|
 | `layers.py` | The layers that add a low-rank update to their result |
+| `loose.py` | The adapters of weights that no layer holds |
 | `targets.py` | Which weights get an adapter |
 | `uses.py` | How the graphs use the weights that no layer holds |
 | `output_layers.py` | Which layers give the model's outputs, and so get none by default |

@@ -9,8 +9,10 @@ from flax import nnx
 from jax.sharding import NamedSharding
 from jaxtyping import Array
 
-from converters.adapters.layers import Site, attach
+from converters.adapters.layers import Site, adapt
+from converters.adapters.loose import LooseAdapter, connect_adapters, put_beside
 from converters.adapters.targets import find_targets
+from converters.interface import GraphModule
 from converters.runtime.variables import origin_of
 from fusedops.checks import check_positive
 
@@ -64,6 +66,19 @@ def add_lora(
         if (origin := origin_of(site.weight)) and origin.part.pieces > 1:
             a = shared.setdefault((parents.get(id(site.owner), 0), origin.name), a)
         attach(site, a, b, alpha)
+    connect_adapters(model)
+
+
+def attach(site: Site, a: nnx.LoRAParam, b: nnx.LoRAParam, alpha: float, dropout: nnx.Dropout | None = None) -> None:
+    """Gives a weight an adapter with these factors. Call `connect_adapters` after the last."""
+    adapter = site.owner
+    if isinstance(site.owner, GraphModule):
+        adapter = LooseAdapter(a, b, alpha, site.transposed)
+        put_beside(site, adapter)
+    else:
+        adapt(adapter, a, b, alpha)
+    if dropout is not None:
+        adapter.lora_dropout = dropout
 
 
 def _new_factors(site: Site, rank: int, key: Array) -> tuple[nnx.LoRAParam, nnx.LoRAParam]:

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from converters.adapters.adding import placed_factors
+from converters.adapters.adding import attach, placed_factors
 from converters.adapters.baseline import remember_baseline
-from converters.adapters.layers import attach
+from converters.adapters.loose import connect_adapters
 from converters.adapters.targets import sites_of_tensors
+from converters.layers import Dropout
 from converters.runtime.variables import origin_of
 
 
@@ -57,5 +58,6 @@ def finish_conversion(model: nnx.Module, adapters: SourceAdapters, rngs: nnx.Rng
             columns = np.split(adapter.b, origin.part.pieces, axis=1)[origin.part.piece]
             a, b = placed_factors(site, jnp.asarray(adapter.a), jnp.asarray(columns))
             shared_a = a if shared_a is None else shared_a
-            dropout = nnx.Dropout(adapter.dropout, deterministic=True, rngs=rngs) if adapter.dropout else None
+            dropout = Dropout(adapter.dropout, deterministic=True, rngs=rngs) if adapter.dropout else None
             attach(site, shared_a, b, adapter.alpha, dropout)
+    connect_adapters(model)

@@ -3,17 +3,15 @@
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Dtype
 from jaxtyping import Array
 
-from converters.adapters.layers import Adapted, LowRank, Site, low_rank_of
-from converters.effective import effective_value
+from converters.adapters.layers import Adapted, Site, merged_weight, remove_adapter
+from converters.adapters.loose import loose_adapters_of, remove_loose_adapters
 from converters.errors import ConversionError, printable
-from converters.interface import GraphModule
-from converters.trees import Path, follow, walk
-from converters.watching import change_class
+from converters.trees import walk
+from converters.wrappers import change_class
 
 Module = TypeVar("Module", bound=nnx.Module)
 
@@ -30,15 +28,7 @@ class Adapter(NamedTuple):
         return self.b.shape[-2]
 
     def merged(self) -> Array:
-        """The adapted weight, in the wider of its own dtype and that of the factors."""
-        weight = effective_value(self.site.weight)
-        layout = jax.typeof(weight).sharding
-        sharding = layout if any(layout.spec) else None  # only explicit axes show in a type
-        # The leading axes are a convolution's window, or those of a stack of layers from `nnx.vmap`.
-        subscripts = "ir,ro->oi" if self.site.transposed else "...ir,...ro->...io"
-        b = jnp.expand_dims(self.b[...], range(self.b.ndim - 2, self.a.ndim - 2))
-        update = jnp.einsum(subscripts, self.a[...], b, precision="highest", out_sharding=sharding)
-        return weight + self.alpha / self.rank * update
+        return merged_weight(self.site, self.a, self.b, self.alpha)
 
 
 def _adapters_of(node: Any) -> dict[str, Adapter]:
@@ -50,12 +40,9 @@ def _adapters_of(node: Any) -> dict[str, Adapter]:
         return {"kernel": _unscaled(node, node.lora)}
     if _wraps_linear(node):
         return {"base_module.kernel": _unscaled(node.base_module, node)}
-    if not isinstance(node, GraphModule):
-        return {}
-    found = {name: low_rank for name in vars(node) if (low_rank := low_rank_of(node, name))}
     return {
         name: Adapter(Site(node, name, each.transposed), each.lora_a, each.lora_b, each.lora_alpha, _dropout_rate(each))
-        for name, each in found.items()
+        for name, each in loose_adapters_of(node).items()
     }
 
 
@@ -85,16 +72,6 @@ def adapters_in(module: nnx.Module) -> dict[str, Adapter]:
                 )
             )
     return found
-
-
-def weight_at(module: nnx.Module, path: Path) -> tuple[nnx.Variable, Array]:
-    """The Variable at `path`, and its value with any adapter. This is for code that reads a weight directly."""
-    owner = follow(module, path[:-1])
-    variable = follow(owner.base_module if _wraps_linear(owner) else owner, path[-1:])
-    for adapter in _adapters_of(owner).values():
-        if adapter.site.weight is variable:
-            return variable, adapter.merged()
-    return variable, effective_value(variable)
 
 
 def merge_lora(model: nnx.Module, *, dtype: Dtype | None = None) -> None:
@@ -139,6 +116,7 @@ def _merge(model: nnx.Module, dtype: Dtype | None) -> None:
         weight, merged = adapter.site.weight, adapter.merged()
         merged = merged if dtype is None else merged.astype(dtype)
         weight.set_value(_placed_like(merged, weight.get_value()))
+    remove_loose_adapters(model)
     for _, node in list(walk(model)):
         _remove_adapter(node)
 
@@ -160,10 +138,7 @@ def _check_weights_are_private(model: nnx.Module, adapters: dict[str, Adapter]) 
 
 def _remove_adapter(node: Any) -> None:
     if isinstance(node, Adapted):
-        del node.lora_a, node.lora_b, node.lora_alpha
-        if hasattr(node, "lora_dropout"):
-            del node.lora_dropout
-        change_class(node, node.plain_class)
+        remove_adapter(node)
     elif isinstance(node, nnx.LoRALinear):
         del node.lora
         change_class(node, nnx.Linear)
@@ -171,5 +146,3 @@ def _remove_adapter(node: Any) -> None:
         for name, child in list(vars(node).items()):
             if _wraps_linear(child):
                 vars(node)[name] = child.base_module
-            elif isinstance(child, LowRank):
-                delattr(node, name)

@@ -7,17 +7,19 @@ from collections.abc import Collection, Iterator, Sequence
 
 from flax import nnx
 
-from converters.adapters.layers import ADAPTED_CLASSES, Site
+from converters.adapters.layers import ADAPTABLE, Site
 from converters.adapters.merging import adapters_in
 from converters.adapters.output_layers import output_weights
 from converters.adapters.uses import has_stacked_experts, is_linear_layer, other_readers, products_in
 from converters.errors import ConversionError, ConversionWarning, closest_names, printable
 from converters.int8.layers import Rounded
 from converters.interface import GraphModule
+from converters.layers import TiedLinear
 from converters.runtime.variables import origin_of
+from converters.ties import members_of
 from converters.trees import walk
 
-_LAYERS = nnx.Linear | nnx.Conv | nnx.ConvTranspose | nnx.Embed
+_LAYERS = nnx.Linear | nnx.Conv | nnx.ConvTranspose | nnx.Embed | TiedLinear
 _PROJECTIONS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 _EXPERTS_LEFT_OUT = (
     "The experts and their router get no adapters here, though PEFT's `all-linear` would give them some. To adapt only "
@@ -109,7 +111,7 @@ class _Weights:
             return "its weight is tied to another layer's, which merging would change too"
         if isinstance(layer, GraphModule):
             return None
-        if type(layer) not in ADAPTED_CLASSES:
+        if type(layer) not in ADAPTABLE:
             return f"{type(layer).__name__} layers are not supported"
         if self.sites[key].weight.ndim != 2 + len(getattr(layer, "kernel_size", ())):
             return "it is a stack of layers. Call `add_lora` on one layer, inside the function that `nnx.vmap` maps"
@@ -153,5 +155,5 @@ def _matches(target: str, name: str) -> bool:
 def _shared(model: nnx.Module) -> set[int]:
     """The Variables that several modules hold."""
     modules = (module for _, module in nnx.iter_modules(model))
-    holders = collections.Counter(id(value) for module in modules for value in vars(module).values())
+    holders = collections.Counter(id(value) for module in modules for value in members_of(module).values())
     return {key for key, count in holders.items() if count > 1}

@@ -6,7 +6,7 @@ from typing import Any
 
 from flax import nnx
 
-from converters.adapters.layers import PRODUCTS, Site
+from converters.adapters.layers import Site
 from converters.graph.dataflow import only_rearranges
 from converters.graph.nodes import Graph, Node, Ref, leaves
 from converters.interface import GraphModule, graphs_of, member_names
@@ -14,6 +14,9 @@ from converters.ops.python import PYTHON
 from converters.ops.tensors import QUERIES
 from converters.runtime.variables import Member, Weight
 from converters.trees import follow
+
+PRODUCTS = {"linear": True, "fusedops.affine": False}
+"""The graph operators whose weight can get an adapter, and whether each takes that weight transposed."""
 
 
 def product_site(module: nnx.Module, node: Node) -> Site | None:

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int8
 
-from converters.effective import effective_value
 from converters.graph.dataflow import argument, operator_of
 from converters.interface import GraphModule, graphs_of
 from converters.layers import FluidGRU, FluidLSTM
@@ -31,14 +30,14 @@ class Kernel(NamedTuple):
     """A recurrent layer adds two products, so its input weight leaves room for the hidden one."""
 
     def _channels(self) -> Float[Array, "rest channels"]:
-        weight = effective_value(self.variable)
+        weight = self.variable.get_value()
         if self.axis is None:
             return jnp.concatenate(unpack_gru(weight), 1)
         return jnp.moveaxis(weight, self.axis, -1).reshape(-1, weight.shape[self.axis])
 
     def scales(self) -> Float[Array, " channels"]:
         if (origin := origin_of(self.variable)) and origin.rounding:
-            return jnp.asarray(origin.rounding.scales(origin.layout.to_source(effective_value(self.variable))))
+            return jnp.asarray(origin.rounding.scales(origin.layout.to_source(self.variable.get_value())))
         return scale_of(jnp.concatenate([kernel._channels() for kernel in (self, self.partner) if kernel]), -1)[0]
 
     def spread_scales(self) -> Float[Array, "..."]:
@@ -55,7 +54,7 @@ class Kernel(NamedTuple):
         return fake_quantize(weight, self.spread_scales())
 
     def integers(self) -> Int8[Array, "..."]:
-        weight = effective_value(self.variable)
+        weight = self.variable.get_value()
         if (origin := origin_of(self.variable)) and origin.rounding:  # a source may also use -128
             return jnp.round(127 * self.spread_scales() * self.round(weight)).astype(jnp.int8)
         return to_int8(weight, self.spread_scales())

@@ -10,7 +10,6 @@ from flax import nnx
 from jaxtyping import ArrayLike, Float
 
 from converters.adapters.merging import with_merged_adapters
-from converters.effective import effective_value
 from converters.errors import ConversionError, closest_names, printable
 from converters.export.weights import Entry, entries
 from converters.int8.flow import Flow, Value
@@ -135,7 +134,7 @@ def _scales_of_rounded_weights(model: Model, source: Source, stored: Mapping[str
     for name, entry in entries(model, source.framework).items():
         origin = origin_of(variable := entry.pieces[0].variable)
         if origin and origin.rounding:
-            scales[name] = Scale(origin.rounding.scales(origin.layout.to_source(effective_value(variable))))
+            scales[name] = Scale(origin.rounding.scales(origin.layout.to_source(variable.get_value())))
         elif name in stored:
             scales[name] = stored[name]
     return scales

@@ -1,4 +1,4 @@
-"""Thin subclasses of stock layers, for what PyTorch's and Paddle's can do and Flax's cannot."""
+"""Thin subclasses of stock layers, for what PyTorch's and Paddle's can do and Flax's cannot, or for a faster kernel."""
 
 from typing import Any
 
@@ -10,6 +10,8 @@ from jaxtyping import Array, Float, Int
 
 from converters.ties import Borrower
 from fusedops.kernels.linear import project
+from fusedops.kernels.normalization import layer_norm
+from fusedops.stochastic import draw_dropout
 
 
 class Embed(Borrower, nnx.Embed):
@@ -61,6 +63,33 @@ class PaddedConv(nnx.Conv):
     def __call__(self, inputs: Array, *args: Any, **kwargs: Any) -> Array:
         widths = [(0, 0)] * (inputs.ndim - len(self.margins) - 1) + [*self.margins, (0, 0)]
         return super().__call__(jnp.pad(inputs, widths, self.mode), *args, **kwargs)
+
+
+class LayerNorm(nnx.LayerNorm):
+    """Runs our kernel, unless it has options that only Flax's code knows."""
+
+    def __call__(self, x: Float[Array, "*shape"], *, mask: Array | None = None) -> Float[Array, "*shape"]:
+        is_plain = self.reduction_axes == self.feature_axes == -1 and self.axis_name is None and mask is None
+        if not is_plain or jnp.shape(x)[-1:] != (self.num_features,):
+            return super().__call__(x, mask=mask)
+        scale, bias = (None if param is None else param[...] for param in (self.scale, self.bias))
+        x, scale, bias = self.promote_dtype((x, scale, bias), dtype=self.dtype)
+        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        return layer_norm(wide, scale, bias, self.epsilon).astype(x.dtype)
+
+
+class Dropout(nnx.Dropout):
+    """Draws its mask by our hash, which is faster than `jax.random.bernoulli` and which fused attention can draw."""
+
+    def __call__(self, inputs: Array, *, deterministic: bool | None = None, rngs: Any = None) -> Array:
+        is_off = self.deterministic if deterministic is None else deterministic
+        if is_off is not False or rngs is not None or not self.can_draw:
+            return super().__call__(inputs, deterministic=deterministic, rngs=rngs)
+        return draw_dropout(self.rngs, self.rate)(inputs) if self.rate else inputs
+
+    @property
+    def can_draw(self) -> bool:
+        return isinstance(self.rngs, nnx.RngStream) and not self.broadcast_dims
 
 
 class Identity(nnx.Module):

@@ -12,7 +12,7 @@ from converters.graph.layers import stored_like
 from converters.graph.nodes import Argument, Callee, Graph, Node, Ref, Training
 from converters.graph.placement import Placement
 from converters.graph.units import Binding, Layer, Tensor, Unit
-from converters.layers import Embed, PaddedConv, TiedLinear
+from converters.layers import Dropout, Embed, LayerNorm, PaddedConv, TiedLinear
 from converters.ops.arguments import per_axis
 from converters.ops.convolution import margins
 from converters.ops.padding import MODES
@@ -77,7 +77,7 @@ def _norm(cls: type, weight: Tensor, bias: Tensor | None, eps: float, **options:
 
 
 def _layer_norm(x: Argument, weight: Tensor, bias: Tensor | None, eps: float, **_: Any) -> Found | None:
-    return Found(_norm(nnx.LayerNorm, weight, bias, eps), x) if weight.array.ndim == 1 else None
+    return Found(_norm(LayerNorm, weight, bias, eps), x) if weight.array.ndim == 1 else None
 
 
 def _rms_norm(x: Argument, weight: Tensor, eps: float | None, **_: Any) -> Found | None:
@@ -131,7 +131,7 @@ def recover_layers(graph: Graph, unit: Unit, placement: Placement) -> Graph:
     def rule(b: Builder, node: Node) -> Argument:
         if node.op in ("dropout", "dropout_") and isinstance(node.args[2], Training) and is_constant(node.args[1]):
             x, rate = node.args[:2]
-            dropped = b.call(Callee(placement.dropout(unit, Layer.of(nnx.Dropout, rate=rate))), x)
+            dropped = b.call(Callee(placement.dropout(unit, Layer.of(Dropout, rate=rate))), x)
             return dropped if node.op == "dropout" else b.copy_(x, dropped)
         if node.op not in _RULES:
             return KEEP

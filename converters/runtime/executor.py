@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from converters.adapters.layers import PRODUCTS, LowRank, low_rank_of
-from converters.adapters.merging import weight_at
+from converters.effective import weight_at
 from converters.errors import ConversionError, InputError, UnknownSize, printable
 from converters.graph.nodes import (
     Argument,
@@ -28,6 +27,7 @@ from converters.graph.nodes import (
     stem,
 )
 from converters.interface import GraphModule, back_end_of, graphs_of, source_of
+from converters.layers import Dropout
 from converters.runtime import dispatch, scores, wide_integers
 from converters.runtime.control import operators
 from converters.runtime.control.branches import run_branch
@@ -41,12 +41,12 @@ from converters.runtime.padding import call_and_check_padding
 from converters.runtime.remat import REMAT, run_remat, with_remat_nodes
 from converters.runtime.run import Run, to_arrays, to_inputs, write_weight
 from converters.runtime.signature import FORWARD, as_the_source_binds, bind, variant_for, without_idle_options
-from converters.runtime.stock import dropout_of, faster_call
 from converters.runtime.variables import Member, Weight
 from converters.trees import Path, follow
 from converters.watching import own_class, through_watcher
 from fusedops import MultiHeadAttention
 from fusedops.kernels.backends import preferring
+from fusedops.stochastic import draw_dropout
 
 _CALLER: contextvars.ContextVar[Run | None] = contextvars.ContextVar("caller", default=None)
 """The run that has called a module of the user's, which may in turn call a converted one."""
@@ -145,9 +145,6 @@ class Frame:
                 return self.values[name]
             case tuple():
                 return (list if isinstance(argument, Items) else tuple)(map(self.evaluate, argument))
-            case Member(path) if self._low_rank(argument):
-                merged = weight_at(self.module, path)[1]
-                return Handle(merged.astype(self.module.dtype or merged.dtype))
             case Member(path):
                 return self.run.open(self._follow(path), self.module.dtype)
             case Weight(paths, layout, axis):
@@ -176,20 +173,7 @@ class Frame:
     def _keywords(self, node: Node) -> dict[str, Any]:
         return {name: self.evaluate(value) for name, value in node.kwargs.items()}
 
-    def _low_rank(self, weight: Argument) -> LowRank | None:
-        return low_rank_of(self._follow(weight.path[:-1]), weight.path[-1]) if isinstance(weight, Member) else None
-
-    def _adapted_product(self, node: Node, low_rank: LowRank) -> Handle:
-        """The merged weight is never built, since its gradient would be as large."""
-        x, *rest = self.evaluate((node.args[0], *node.args[2:]))
-        weight = self.run.open(self._follow(node.args[1].path), self.module.dtype)
-        y = self._dispatch(node.op, (x, weight, *rest), self._keywords(node)).read()
-        result = Handle(y + low_rank(to_arrays(x), self.module.dtype).astype(y.dtype))
-        return result if self.run.with_gradients else dispatch.without_gradients(result)
-
     def _operator(self, node: Node) -> Any:
-        if node.op in PRODUCTS and len(node.args) > 1 and (low_rank := self._low_rank(node.args[1])):
-            return self._adapted_product(node, low_rank)
         args, kwargs = self.evaluate(node.args), self._keywords(node)
         return operators.apply(node.op, args, kwargs, self._dispatch, self.place)
 
@@ -206,18 +190,16 @@ class Frame:
             if isinstance(module, GraphModule) and not is_wrapped:
                 frame = Frame(self.run, module, self.path + callee.module)
                 return through_watcher(module, functools.partial(frame.call, callee.method))(*args, **kwargs)
-            if isinstance(module, nnx.Dropout) and not is_wrapped and module.deterministic:
+            if type(module) in (Dropout, nnx.Dropout) and not is_wrapped and module.deterministic:
                 return args[0]  # the same tensor, as in PyTorch: a later write reaches both names
             if isinstance(module, nnx.Embed):
                 args = wide_integers.as_indices(args)
-            if scores.are_weights(args[0] if args else None) and (draw := dropout_of(module)):
-                return through_watcher(module, lambda weights: scores.dropped(weights, draw()))(args[0])
+            is_our_dropout = own_class(module) is Dropout and not is_wrapped and module.can_draw
+            if is_our_dropout and scores.are_weights(args[0] if args else None):
+                return through_watcher(module, functools.partial(_dropped_weights, module))(args[0])
             if _takes_structured_mask(module, kwargs):
                 kwargs["attn_mask"] = structured_argument(kwargs["attn_mask"])
-            if not FORWARD.fullmatch(callee.method):
-                function = _method(module, callee.method)
-            else:
-                function = module if is_wrapped else faster_call(module)
+            function = module if FORWARD.fullmatch(callee.method) else _method(module, callee.method)
             with _calling_from(self.run):
                 if callee.channel_axis is not None:
                     result = _channels_last(function, args[0], callee.channel_axis)
@@ -345,6 +327,10 @@ def _calling_from(run: Run) -> Iterator[None]:
         yield
     finally:
         _CALLER.reset(token)
+
+
+def _dropped_weights(layer: Dropout, weights: Handle) -> Handle:
+    return scores.dropped(weights, draw_dropout(layer.rngs, layer.rate) if layer.rate else None)
 
 
 def _takes_structured_mask(module: Any, kwargs: dict[str, Any]) -> bool:

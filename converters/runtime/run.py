@@ -9,7 +9,6 @@ import numpy as np
 from flax import nnx
 
 from converters.arrays import to_numpy
-from converters.effective import effective_value
 from converters.errors import ConversionError
 from converters.frameworks import framework_of
 from converters.graph.nodes import Node
@@ -66,7 +65,7 @@ class Run:
 
     def open(self, variable: nnx.Variable, dtype: Any) -> Any:
         if id(variable) not in self.opened:
-            value = effective_value(variable)
+            value = variable.get_value()
             if dtype is not None and isinstance(variable, nnx.Param):
                 value = value.astype(dtype)
             plain = nested_map(lambda leaf: leaf.value if isinstance(leaf, Static) else leaf, value)

@@ -14,8 +14,10 @@ from flax import nnx
 
 import fusedops
 from converters import interface, layers
-from converters.adapters.layers import ADAPTED_CLASSES, LowRank, Site, attach
+from converters.adapters.layers import Adapted, Site, adapt
+from converters.adapters.loose import LooseAdapter
 from converters.model import Model
+from converters.wrappers import wrapped_class
 from fusedops import mmdnn
 from fusedops.recurrent import CellParams
 
@@ -109,6 +111,8 @@ _WINDOW = f"{_PRODUCT} kernel_size strides padding kernel_dilation mask"
 _CONV = f"{_WINDOW} input_dilation feature_group_count conv_general_dilated"
 _EMBED = f"num_embeddings features {_DTYPES}"
 _NORM = f"epsilon {_DTYPES} use_scale axis_name axis_index_groups use_fast_variance"
+_LAYER_NORM = f"num_features {_NORM} use_bias reduction_axes feature_axes"
+_DROPOUT = "rate broadcast_dims rng_collection"
 _OUR_NORM = "num_features axis epsilon dtype"
 _AFFINE = {"use_scale": lambda get: get("scale") is not None, "use_bias": lambda get: get("bias") is not None}
 _OPTIONS = f"implementation {_DTYPES} precision"
@@ -126,15 +130,17 @@ CONSTRUCTORS = {
     "PaddedConv": Constructor(layers.PaddedConv, f"{_CONV} margins mode"),
     "FluidGRU": Constructor(layers.FluidGRU, f"{_FLUID} origin_mode"),
     "FluidLSTM": Constructor(layers.FluidLSTM, f"{_FLUID} peepholes"),
+    "Dropout": Constructor(layers.Dropout, _DROPOUT),
+    "LayerNorm": Constructor(layers.LayerNorm, _LAYER_NORM),
     "nnx.RngStream": Constructor(nnx.RngStream, "tag", build=lambda tag, rngs: nnx.RngStream(0, tag=tag)),
     "nnx.Sequential": Constructor(nnx.Sequential, build=lambda rngs: nnx.Sequential()),
-    "nnx.Dropout": Constructor(nnx.Dropout, "rate broadcast_dims rng_collection"),
+    "nnx.Dropout": Constructor(nnx.Dropout, _DROPOUT),
     "nnx.Linear": Constructor(nnx.Linear, f"{_PRODUCT} dot_general"),
     "nnx.Conv": Constructor(nnx.Conv, _CONV),
     "nnx.ConvTranspose": Constructor(nnx.ConvTranspose, f"{_WINDOW} transpose_kernel"),
     "nnx.Embed": Constructor(nnx.Embed, _EMBED),
     "nnx.BatchNorm": Constructor(nnx.BatchNorm, f"num_features {_NORM} use_bias axis momentum"),
-    "nnx.LayerNorm": Constructor(nnx.LayerNorm, f"num_features {_NORM} use_bias reduction_axes feature_axes"),
+    "nnx.LayerNorm": Constructor(nnx.LayerNorm, _LAYER_NORM),
     "nnx.RMSNorm": Constructor(nnx.RMSNorm, f"num_features {_NORM} reduction_axes feature_axes"),
     "nnx.InstanceNorm": Constructor(nnx.InstanceNorm, f"num_features {_NORM} use_bias feature_axes"),
     "nnx.GroupNorm": Constructor(
@@ -191,13 +197,13 @@ def _adapted(cls: type, lora_rank: int, lora_alpha: float, **options: Any) -> An
     layer = cls(**options)
     *inputs, outputs = Site.of_layer(layer).weight.shape
     a, b = jnp.zeros((*inputs, lora_rank)), jnp.zeros((lora_rank, outputs))
-    attach(Site.of_layer(layer), nnx.LoRAParam(a), nnx.LoRAParam(b), lora_alpha)
+    adapt(layer, nnx.LoRAParam(a), nnx.LoRAParam(b), lora_alpha)
     return layer
 
 
-def _low_rank(inputs: int, lora_rank: int, outputs: int, lora_alpha: float, transposed: bool, rngs: Any) -> LowRank:
+def _low_rank(inputs: int, lora_rank: int, outputs: int, lora_alpha: float, transposed: bool, rngs: Any) -> Any:
     a, b = jnp.zeros((inputs, lora_rank)), jnp.zeros((lora_rank, outputs))
-    return LowRank(nnx.LoRAParam(a), nnx.LoRAParam(b), lora_alpha, transposed)
+    return LooseAdapter(nnx.LoRAParam(a), nnx.LoRAParam(b), lora_alpha, transposed)
 
 
 _RANK = {"lora_rank": lambda get: get("lora_b").shape[0]}
@@ -207,14 +213,20 @@ CONSTRUCTORS["nnx.LoRA"] = Constructor(nnx.LoRA, f"in_features out_features {_DT
 CONSTRUCTORS["nnx.LoRALinear"] = Constructor(
     nnx.LoRALinear, CONSTRUCTORS["nnx.Linear"].attributes, build=functools.partial(nnx.LoRALinear, lora_rank=1)
 )
-CONSTRUCTORS["LowRank"] = Constructor(LowRank, "lora_alpha transposed", _RANK | _SIDES, build=_low_rank)
+CONSTRUCTORS["LowRank"] = Constructor(LooseAdapter, "lora_alpha transposed", _RANK | _SIDES, build=_low_rank)
+_ADAPTED = {
+    "AdaptedLinear": CONSTRUCTORS["nnx.Linear"],
+    "AdaptedConv": CONSTRUCTORS["nnx.Conv"],
+    "AdaptedPaddedConv": CONSTRUCTORS["PaddedConv"],
+    "AdaptedFlaxEmbed": CONSTRUCTORS["nnx.Embed"],
+    "AdaptedEmbed": CONSTRUCTORS["Embed"],
+}
 CONSTRUCTORS |= {
-    ADAPTED_CLASSES[plain.cls].__name__: Constructor(
-        ADAPTED_CLASSES[plain.cls],
+    name: Constructor(
+        wrapped_class(Adapted, plain.cls),
         f"{plain.attributes} lora_alpha",
         _RANK,
         build=functools.partial(_adapted, plain.cls),
     )
-    for plain in CONSTRUCTORS.values()
-    if plain.cls in ADAPTED_CLASSES
+    for name, plain in _ADAPTED.items()
 }

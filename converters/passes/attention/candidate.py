@@ -106,7 +106,7 @@ def is_scaling(node: Node) -> bool:
 
 
 def dropout_rate(node: Node) -> float | None:
-    if node.op == "call" and (layer := node.args[0].module.layer) and layer.cls is nnx.Dropout:
+    if node.op == "call" and (layer := node.args[0].module.layer) and issubclass(layer.cls, nnx.Dropout):
         return dict(layer.arguments)["rate"]
     return number(node.args[1]) if node.op == "dropout" and isinstance(node.args[2], Training) else None
 

@@ -25,7 +25,7 @@ from converters.runtime.padding import trials
 from converters.runtime.padding.comparing import OTHER_CODE, find_difference
 from converters.runtime.padding.stand_ins import stand_in
 from converters.trees import nested_map
-from converters.watching import change_class, own_class
+from converters.watching import unwatch
 from fusedops.kernels.boundaries import exporting, is_exporting
 
 Call = Callable[[Any, Any], Any]
@@ -120,7 +120,7 @@ def _with_fixed_sizes(x: Any) -> Any:
 def _silence(model: nnx.Module) -> None:
     """Keeps whatever observes the model, as `verify` does, from seeing a trial."""
     for _, module in list(nnx.iter_modules(model)):
-        change_class(module, own_class(module))
+        unwatch(module)
         if isinstance(vars(module).get("rngs"), Rehearsal):
             vars(module)["rngs"] = Rehearsal(lambda kind, rate: None)
 

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
-from converters.effective import effective_value
 from converters.export.onnx.node import node
 from converters.export.onnx.replacements.registry import check_equal, is_traced_float, replaces
 from converters.ops.arguments import along, is_symbolic
@@ -89,7 +88,7 @@ def instance_norm(
 def _promoted(layer: Any, x: Array, *names: str) -> Sequence[Any]:
     """The input and the layer's Variables of those names, in the dtype that it computes in."""
     variables = [getattr(layer, name) for name in names]
-    arrays = [None if variable is None else effective_value(variable) for variable in variables]
+    arrays = [None if variable is None else variable.get_value() for variable in variables]
     return layer.promote_dtype((x, *arrays), dtype=layer.dtype)
 
 
