@@ -3,7 +3,7 @@ site_description: Fine-tune PyTorch and Paddle models in Flax
 strict: true
 use_directory_urls: false  # so that the built site also opens from a folder
 hooks: [scripts/site_hooks.py]
-watch: [README.md, CONTRIBUTING.md, converters, fusedops]
+watch: [README.md, CHANGELOG.md, CONTRIBUTING.md, converters, fusedops]
 
 nav:
   - Home: index.md
@@ -15,6 +15,7 @@ nav:
       - Object detectors: detectors.md
       - Porting by hand: checkpoints.md
       - Training: training.md
+      - Changing a model: editing.md
       - Low-rank adapters: lora.md
       - Large models: large-models.md
       - Generating text: generation.md
@@ -42,6 +43,7 @@ nav:
       - Performance: performance.md
       - Differences: differences.md
       - Untrusted files and limits: limits.md
+      - Changelog: changelog.md
   - Development:
       - Contributing: contributing.md
       - Architecture: architecture.md

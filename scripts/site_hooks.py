@@ -1,4 +1,4 @@
-"""MkDocs hooks that add the README, CONTRIBUTING.md and the notebooks to the site, and typeset its equations.
+"""MkDocs hooks that add the top-level pages and the notebooks to the site, and typeset its equations.
 
 Links in the repository are relative to their file, so that they also work without the site. These hooks point them to
 the site's pages. A notebook is shown with its results if `$EXECUTED_NOTEBOOKS` is a folder with a copy that has run.
@@ -16,7 +16,7 @@ from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 
 ROOT = Path(__file__).parents[1]
-TOP_PAGES = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md"}
+TOP_PAGES = {"README.md": "index.md", "CHANGELOG.md": "changelog.md", "CONTRIBUTING.md": "contributing.md"}
 LINK = re.compile(r"(?<=\]\()(?!\w+:)[\w./-]+(?=(?:#[\w-]+)?\))")
 EQUATION = re.compile(r'<(span|div) class="arithmatex">\\[(\[](.*?)\\[)\]]</\1>', re.DOTALL)
 

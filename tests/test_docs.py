@@ -30,7 +30,7 @@ OPTIONAL = {"torch", "paddle", "onnx", "onnxruntime", "sklearn", "transformers"}
 BLOCK = re.compile(r"^```python\n(.*?)^```(?:\n\n```text output\n(.*?)^```)?", re.MULTILINE | re.DOTALL)
 IMPORTED = {"converters": converters, "fusedops": fusedops, "jax": jax, "jnp": jnp, "nnx": nnx, "np": np}
 """What the API pages say that the docstrings' examples have imported."""
-ALL_PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+ALL_PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = [
     pytest.param(page, marks=pytest.mark.slow if "import transformers" in "".join(code) else ())
     for page in ALL_PAGES
