@@ -18,7 +18,7 @@ from converters.trees import Path, follow
 
 PRIVATE_NAMES = frozenset({
     "_kind", "_order", "_methods", "_used", "_implementation", "_source", "_spare", "_loaded",
-    "_watcher", "_blocks", "_attributes", "_stack", "_ties", "_borrows",
+    "_watcher", "_blocks", "_attributes", "_stack", "_ties", "_borrows", "_namings",
 })  # fmt: skip
 
 Block = tuple[Path, ...]

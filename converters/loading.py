@@ -15,6 +15,7 @@ from converters.adapters.importing import finish_conversion, split_off_adapters
 from converters.assembly import assemble
 from converters.assembly.dtypes import check_param_dtype, may_round_float64, settle_dtypes
 from converters.assembly.freezing import settle_frozen
+from converters.assembly.naming import name_by_place
 from converters.assembly.placing import Disposable, place
 from converters.assembly.shardings import ShardingOption, check_sharding
 from converters.backends import check_implementation, set_implementation
@@ -181,6 +182,7 @@ def _convert(root: Unit, path: Path | None, options: _Conversion, is_live: bool)
         model = assemble(root, nnx.Rngs(dropout=0) if options.rngs is None else options.rngs)
         link_decoding_step(model)
         remember_layers(model)
+        name_by_place(model)
         return model
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from converters.arrays import to_numpy
 from converters.assembly.dtypes import HALF_PRECISION, check_param_dtype
@@ -17,10 +16,9 @@ from converters.assembly.shardings import check_sharding
 from converters.backends import check_implementation
 from converters.errors import ConversionError, printable
 from converters.frameworks import framework_of
-from converters.interface import set_unused_tensors, unused_tensors_of
+from converters.layouts.entries import entries, replace_unused_tensors, unused_tensors
 from converters.loading import load_model
 from converters.model import Model
-from converters.provenance import UnusedTensor
 from converters.runtime.variables import origin_of
 from converters.trees import nested_map
 
@@ -111,9 +109,13 @@ def _widened(value: Any) -> Any:
 
 
 def _restore_source_dtypes(model: Model, dtypes: dict[str, str]) -> None:
-    for _, node in nnx.iter_graph(model):
-        if isinstance(node, nnx.Variable) and (origin := origin_of(node)) and origin.name in dtypes:
-            node.set_metadata(origin=dataclasses.replace(origin, dtype=dtypes[origin.name]))
-        if unused := unused_tensors_of(node):
-            arrays = {x.spec.name: x.array.astype(dtypes.get(x.spec.name, x.spec.dtype)) for x in unused}
-            set_unused_tensors(node, tuple(UnusedTensor.of(name, array) for name, array in arrays.items()))
+    if not dtypes:
+        return
+    for name, entry in entries(model, "torch").items():
+        for variable, *_ in entry.pieces:
+            if name in dtypes and (origin := origin_of(variable)):
+                variable.set_metadata(origin=dataclasses.replace(origin, dtype=dtypes[name]))
+    narrowed = {
+        name: tensor.array.astype(dtypes[name]) for name, tensor in unused_tensors(model, "torch") if name in dtypes
+    }
+    replace_unused_tensors(model, narrowed)

@@ -29,10 +29,12 @@ class UnusedTensor(NamedTuple):
 
     spec: TensorSpec
     data: bytes
+    is_local: bool = False
+    """Whether its name starts at the module that holds it, and not at the whole model."""
 
     @classmethod
-    def of(cls, name: str, array: np.ndarray) -> "UnusedTensor":
-        return cls(TensorSpec.of(name, array), array.tobytes())
+    def of(cls, name: str, array: np.ndarray, is_local: bool = False) -> "UnusedTensor":
+        return cls(TensorSpec.of(name, array), array.tobytes(), is_local)
 
     @property
     def array(self) -> np.ndarray:

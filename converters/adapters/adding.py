@@ -13,6 +13,7 @@ from converters.adapters.layers import Site, adapt
 from converters.adapters.loose import LooseAdapter, connect_adapters, put_beside
 from converters.adapters.targets import find_targets
 from converters.interface import GraphModule
+from converters.layouts.entries import names_by_variable
 from converters.runtime.variables import origin_of
 from fusedops.checks import check_positive
 
@@ -60,11 +61,12 @@ def add_lora(
     # One source tensor may have become several of attention's projections. They share `lora_a`, so that together they
     # are one adapter of that tensor, as in PEFT.
     parents = {id(child): id(node) for _, node in nnx.iter_modules(model) for child in vars(node).values()}
+    names = names_by_variable(model)
     shared: dict[tuple[int, str], nnx.LoRAParam] = {}
     for site in sites:
         a, b = _new_factors(site, rank, rngs.params())
         if (origin := origin_of(site.weight)) and origin.part.pieces > 1:
-            a = shared.setdefault((parents.get(id(site.owner), 0), origin.name), a)
+            a = shared.setdefault((parents.get(id(site.owner), 0), names[id(site.weight)][0]), a)
         attach(site, a, b, alpha)
     connect_adapters(model)
 

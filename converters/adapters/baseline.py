@@ -10,6 +10,7 @@ from flax import nnx
 from jaxtyping import Array, UInt32
 
 from converters.interface import GraphModule, kind_of, set_source, source_of
+from converters.layouts.entries import entries
 from converters.provenance import Pretrained
 from converters.runtime.variables import origin_of
 from converters.trees import walk
@@ -58,14 +59,8 @@ def _is_new_weight(node: Any) -> bool:
 
 def _checksums(model: nnx.Module) -> dict[str, list[int]]:
     """For each tensor of the source, one for each Variable that holds it or a part of it."""
-    variables = {id(node): node for _, node in walk(model) if isinstance(node, nnx.Variable)}
-    found: dict[str, list[int]] = {}
-    for variable in variables.values():
-        if (origin := origin_of(variable)) and not origin.is_constant:
-            checksum = int(_checksum(variable.get_value()))
-            for name in (origin.name, *origin.aliases):
-                found.setdefault(name, []).append(checksum)
-    return {name: sorted(parts) for name, parts in found.items()}
+    found = {name: entry for name, entry in entries(model, "torch").items() if not entry.is_constant}
+    return {name: [int(_checksum(x.variable.get_value())) for x in entry.pieces] for name, entry in found.items()}
 
 
 @jax.jit

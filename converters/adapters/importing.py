@@ -13,6 +13,7 @@ from converters.adapters.baseline import remember_baseline
 from converters.adapters.loose import connect_adapters
 from converters.adapters.targets import sites_of_tensors
 from converters.layers import Dropout
+from converters.layouts.entries import names_by_variable
 from converters.runtime.variables import origin_of
 
 
@@ -43,11 +44,13 @@ def split_off_adapters(module: Any) -> tuple[Any, SourceAdapters]:
 def finish_conversion(model: nnx.Module, adapters: SourceAdapters, rngs: nnx.Rngs | None) -> None:
     """Call it once the weights are placed. It notes them as the baseline, and adds the source's adapters."""
     remember_baseline(model)
-    for _, node in nnx.iter_graph(model):
-        if isinstance(node, nnx.Param) and (origin := origin_of(node)) and origin.name in adapters.frozen:
-            node.set_metadata(origin=dataclasses.replace(origin, is_frozen=True))
-    if not adapters.by_weight:
+    if not (adapters.by_weight or adapters.frozen):
         return
+    names = names_by_variable(model)
+    for _, node in nnx.iter_graph(model):
+        is_frozen = isinstance(node, nnx.Param) and not adapters.frozen.isdisjoint(names[id(node)][:1])
+        if is_frozen and (origin := origin_of(node)):
+            node.set_metadata(origin=dataclasses.replace(origin, is_frozen=True))
 
     rngs = nnx.Rngs(dropout=1) if rngs is None else rngs  # the model's own streams come from seed 0
     for name, sites in sites_of_tensors(model, adapters.by_weight).items():

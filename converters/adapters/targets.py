@@ -15,7 +15,7 @@ from converters.errors import ConversionError, ConversionWarning, closest_names,
 from converters.int8.layers import Rounded
 from converters.interface import GraphModule
 from converters.layers import TiedLinear
-from converters.runtime.variables import origin_of
+from converters.layouts.entries import names_by_variable
 from converters.ties import members_of
 from converters.trees import walk
 
@@ -56,13 +56,13 @@ def sites_of_tensors(model: nnx.Module, names: Collection[str]) -> dict[str, lis
     weights = _Weights(model)
     found: dict[str, list[Site]] = {}
     for key, site in weights.sites.items():
-        if (origin := origin_of(site.weight)) and origin.name in names:
-            weights.check(key)
-            found.setdefault(origin.name, []).append(site)
-    for _, node in nnx.iter_graph(model):
-        origin = origin_of(node) if isinstance(node, nnx.Param) else None
-        if origin and origin.name in names and origin.name not in found:
-            message = f"{origin.name!r} cannot get an adapter: the model's code uses it outside a linear layer."
+        for name in weights.tensors[key][:1]:
+            if name in names:
+                weights.check(key)
+                found.setdefault(name, []).append(site)
+    for name in (tensors[0] for tensors in weights.tensors.values() if tensors):
+        if name in names and name not in found:
+            message = f"{name!r} cannot get an adapter: the model's code uses it outside a linear layer."
             raise ConversionError(printable(f"{message} Call PEFT's `merge_and_unload`, and convert the result."))
     return found
 
@@ -72,10 +72,11 @@ class _Weights:
 
     def __init__(self, model: nnx.Module) -> None:
         self.sites: dict[int, Site] = {}
+        self.tensors = names_by_variable(model)
         self.names = collections.defaultdict[int, list[str]](list)
         for path, site in _sites(model):
             self.sites[id(site.weight)] = site
-            self.names[id(site.weight)] += _names(path, site)
+            self.names[id(site.weight)] += _names(path, site, self.tensors[id(site.weight)])
         for keys, node in nnx.iter_modules(model):  # unlike the source's names, these have a `Sequential`'s "layers"
             if isinstance(node, _LAYERS):
                 self.names[id(Site.of_layer(node).weight)].append(".".join(map(str, keys)))
@@ -97,8 +98,7 @@ class _Weights:
 
     def check(self, key: int) -> None:
         if obstacle := self._obstacle(key):
-            origin = origin_of(self.sites[key].weight)
-            name = origin.name if origin else self.names[key][0]
+            name = [*self.tensors[key], *self.names[key]][0]
             raise ConversionError(printable(f"{name!r} cannot get an adapter: {obstacle}."))
 
     def _obstacle(self, key: int) -> str | None:
@@ -135,9 +135,8 @@ def _is_linear(site: Site) -> bool:
     return is_linear_layer(site.owner) or site.name in _PROJECTIONS
 
 
-def _names(path: str, site: Site) -> list[str]:
-    origin = origin_of(site.weight)
-    tensors = [f"{path}.{site.name}".lstrip("."), *((origin.name, *origin.aliases) if origin else ())]
+def _names(path: str, site: Site, in_source: list[str]) -> list[str]:
+    tensors = [f"{path}.{site.name}".lstrip("."), *in_source]
     if isinstance(site.owner, GraphModule) and not is_linear_layer(site.owner):
         return tensors  # the module's name stands for the layers in it
     return [path, *tensors, *(name.removesuffix(".weight") for name in tensors)]

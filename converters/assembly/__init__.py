@@ -5,12 +5,14 @@ the layer's own layout, is no longer a member of its unit, and graphs that read 
 """
 
 import dataclasses
+import itertools
 from typing import Any
 
 from flax import nnx
 
 from converters.assembly.layers import LayerBuilder
 from converters.assembly.linking import Linker, attribute_name
+from converters.assembly.naming import INLINE_CONSTANT
 from converters.assembly.sharing import keep_first_names
 from converters.assembly.variables import Variables
 from converters.caveats import grouped
@@ -59,6 +61,7 @@ class _Assembly:
         if unit.layer is not None:
             self.build(unit)
             return
+        _number_constants(unit)
         for name, member in unit.members.items():
             if isinstance(member, Unit):
                 self._survey(member, (*path, attribute_name(name)))
@@ -119,6 +122,15 @@ class _Assembly:
             return is_only_in_layers or self._is_inside_layers(inner)
 
         return all(map(is_taken, member.members.values()))
+
+
+def _number_constants(unit: Unit) -> None:
+    """An export numbers them through the whole model, so equal blocks would have members of different names."""
+    serials = itertools.count()
+    unit.members = {
+        f"{INLINE_CONSTANT}_{next(serials)}" if name.startswith(INLINE_CONSTANT) else name: member
+        for name, member in unit.members.items()
+    }
 
 
 def _free_attributes(attributes: Attributes, model: Model) -> Attributes:

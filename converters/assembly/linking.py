@@ -8,6 +8,7 @@ import dataclasses
 from typing import Any
 
 from converters.assembly.layers import Holders
+from converters.assembly.naming import INLINE_CONSTANT
 from converters.assembly.variables import Variables
 from converters.graph.nodes import Argument, Callee, Graph, Rate, canonical, substitute
 from converters.graph.units import WHOLE, State, Tensor, Unit
@@ -76,7 +77,7 @@ class Linker:
         """A path can only lead down. So a target that lies elsewhere in the tree becomes a shared member of `unit`."""
         here = self.paths[unit][0]
         if not self._paths_below(unit, target):
-            name = unit.adopt(_name_for(target), target)
+            name = unit.adopt(_name_for(target, unit), target)
             self.paths[target].append((*here, attribute_name(name)))
         path = self._paths_below(unit, target)[0]
         for depth in range(len(here), len(path)):
@@ -84,6 +85,9 @@ class Linker:
         return path[len(here) :]
 
 
-def _name_for(member: Unit | Tensor | State) -> str:
+def _name_for(member: Unit | Tensor | State, unit: Unit) -> str:
     label = member.name if isinstance(member, Tensor) else getattr(member, "kind", "")
-    return label.rpartition(".")[2].lower() or "shared"
+    name = label.rpartition(".")[2].lower()
+    if name.startswith(INLINE_CONSTANT):  # it continues the numbers of the unit's own
+        return f"{INLINE_CONSTANT}_{sum(other.startswith(INLINE_CONSTANT) for other in unit.members)}"
+    return name or "shared"

@@ -1,7 +1,7 @@
 """A model's adapters as the config and the tensors that Hugging Face's PEFT loads."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +15,10 @@ from converters.adapters.uses import is_linear_layer
 from converters.errors import ConversionError, printable
 from converters.export.configs import config_for
 from converters.export.rounding import for_export
-from converters.export.weights import Entry, entries, tensors_of_entry, unused_tensors
+from converters.export.weights import tensors_of_entry
 from converters.interface import GraphModule
+from converters.layouts.entries import Entry, entries, names_by_variable, unused_tensors
+from converters.layouts.slots import SAME
 from converters.processes import gather
 from converters.provenance import Pretrained
 from converters.runtime.variables import origin_of
@@ -57,7 +59,8 @@ def peft_adapter(model: nnx.Module, pretrained: Pretrained, dtype: Dtype | None)
     def is_stored_whole(name: str) -> bool:
         return any(name.startswith(f"{module}.") for module in whole)
 
-    factors = {name: found for name, found in _by_source_tensor(adapters.values()).items() if not is_stored_whole(name)}
+    by_tensor = _by_source_tensor(adapters.values(), names_by_variable(model))
+    factors = {name: found for name, found in by_tensor.items() if not is_stored_whole(name)}
     if not factors:
         raise ConversionError(
             "The adapted layers' own weights have been trained too, or differ from the checkpoint for another reason, "
@@ -75,7 +78,7 @@ def peft_adapter(model: nnx.Module, pretrained: Pretrained, dtype: Dtype | None)
         tensors[name] = for_export(name, unused[name].array, unused[name].spec.dtype, dtype)
     for name in filter(is_stored_whole, merged):
         tensors |= tensors_of_entry(name, merged[name], dtype)
-    return _config(factors, whole, pretrained), {_PREFIX + name: tensor for name, tensor in tensors.items()}
+    return _config(factors, merged, whole, pretrained), {_PREFIX + name: tensor for name, tensor in tensors.items()}
 
 
 def _module_of(tensor_name: str) -> str:
@@ -97,7 +100,7 @@ def _modules_to_save(
     return sorted(module for module in modules if not any(module.startswith(f"{other}.") for other in modules))
 
 
-def _by_source_tensor(adapters: Collection[Adapter]) -> dict[str, Factors]:
+def _by_source_tensor(adapters: Collection[Adapter], names: Mapping[int, list[str]]) -> dict[str, Factors]:
     """Joins the adapters of layers that were cut from one tensor. A part without an adapter gets zeros."""
     found: dict[str, Factors] = {}
     for adapter in adapters:
@@ -105,11 +108,12 @@ def _by_source_tensor(adapters: Collection[Adapter]) -> dict[str, Factors]:
             continue  # a new layer, which is stored whole
         a, b = gather(adapter.a[...]), gather(adapter.b[...])
         zeros = np.zeros((adapter.rank, b.shape[1] * origin.part.pieces), b.dtype)
-        joined = found.setdefault(origin.name, Factors(a, zeros, adapter.alpha, adapter.dropout, adapter.site))
-        if not np.array_equal(joined.a, a) or joined.alpha != adapter.alpha:
-            message = f"The parts of {origin.name!r} have separate adapters, and PEFT has only one for it. {_WAY_OUT}"
-            raise ConversionError(printable(message))
-        np.split(joined.b, origin.part.pieces, axis=1)[origin.part.piece][...] = b
+        for name in names[id(adapter.site.weight)]:  # several, if its block stands twice
+            joined = found.setdefault(name, Factors(a, zeros, adapter.alpha, adapter.dropout, adapter.site))
+            if not np.array_equal(joined.a, a) or joined.alpha != adapter.alpha:
+                message = f"The parts of {name!r} have separate adapters, and PEFT has only one for it. {_WAY_OUT}"
+                raise ConversionError(printable(message))
+            np.split(joined.b, origin.part.pieces, axis=1)[origin.part.piece][...] = b
     return found
 
 
@@ -137,7 +141,9 @@ def _as_peft_stores(module: str, factors: Factors, dtype: Dtype | None) -> dict[
     return {f"{module}.{name}": np.ascontiguousarray(x, dtype) for name, x in zip(names, (a, b), strict=True)}
 
 
-def _config(factors: dict[str, Factors], whole: list[str], pretrained: Pretrained) -> dict[str, Any]:
+def _config(
+    factors: dict[str, Factors], merged: dict[str, Entry], whole: list[str], pretrained: Pretrained
+) -> dict[str, Any]:
     modules = {_module_of(name): found for name, found in factors.items()}
     packed = [_module_of(name) for name in factors if name.endswith(".in_proj_weight")]
     modules = {
@@ -145,7 +151,8 @@ def _config(factors: dict[str, Factors], whole: list[str], pretrained: Pretraine
     }
     first = next(iter(modules.values()))
     rank = len(first.b)
-    has_conv1d = any(isinstance(each.site.owner, GraphModule) and not each.site.transposed for each in modules.values())
+    linear = {name: found.site for name, found in factors.items() if is_linear_layer(found.site.owner)}
+    has_conv1d = any(merged[name].pieces[0].layout == SAME and not site.transposed for name, site in linear.items())
     (architecture,) = json.loads(pretrained.config)["architectures"]
     return {
         "peft_type": "LORA",

@@ -177,8 +177,8 @@ def canonical(graph: Graph, keeps_stems: bool = False) -> Graph:
     def rename(name: str) -> str:
         if keeps_stems:
             return f"{stem(name)}%{next(serials)}" if "%" in name else name
-        # An export numbers its values through the whole model, as in `view_12`.
-        return inputs.get(name) or f"{stem(name).rstrip('_0123456789')}%{next(serials)}"
+        # An export's names depend on what came before, as in `view_12`, and on whether it traced or copied a block.
+        return inputs.get(name) or f"%{next(serials)}"
 
     return substitute(graph, lambda leaf: Ref(rename(leaf.name)) if isinstance(leaf, Ref) else leaf, rename)
 

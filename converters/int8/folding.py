@@ -12,6 +12,9 @@ from converters.graph.dataflow import Dataflow
 from converters.graph.nodes import Callee, leaves
 from converters.interface import graphs_of, set_unused_tensors, unused_tensors_of
 from converters.layers import Identity
+from converters.layouts.entries import names_by_variable
+from converters.layouts.namings import Naming, namings_of, set_namings
+from converters.layouts.slots import SAME
 from converters.model import Model
 from converters.provenance import UnusedTensor
 from converters.runtime.variables import Member, Weight, origin_of
@@ -27,7 +30,11 @@ def fold_batch_norms(model: Model, ranks: dict[int, set[int]], skipped: Collecti
         # A linear layer's features are last, and an unbatched convolution's are first.
         is_aligned = axis == 1 and ranks.get(id(layer)) == {layer.kernel.ndim}
         if is_aligned and id(layer) not in skipped and id(norm) not in skipped and norm.axis == -1:
-            setattr(follow(owner, norm_call.module[:-1]), norm_call.module[-1], _fold(layer, norm))
+            names = names_by_variable(owner)
+            if layer.bias is None:
+                _keep_name_of_bias(owner, layer, norm, names)
+            identity = _fold(layer, norm, names, ".".join(norm_call.module))
+            setattr(follow(owner, norm_call.module[:-1]), norm_call.module[-1], identity)
 
 
 def _pairs(model: Model) -> Iterator[tuple[Model, Any, Callee]]:
@@ -59,7 +66,15 @@ def _pairs(model: Model) -> Iterator[tuple[Model, Any, Callee]]:
                     yield owner, layer, node.args[0]
 
 
-def _fold(layer: Any, norm: Normalization) -> Identity:
+def _keep_name_of_bias(owner: Model, layer: Any, norm: Any, names: dict[int, list[str]]) -> None:
+    """The layer is about to get the norm's bias, which the source still has in the norm."""
+    if not ((origin := origin_of(norm.bias)) and origin.name):
+        path = next(prefix for prefix, node in walk(owner) if node is layer)
+        naming = Naming((f"{path}bias",), tuple(names[id(norm.bias)]), SAME, rank=1)
+        set_namings(owner, (*namings_of(owner), naming))
+
+
+def _fold(layer: Any, norm: Normalization, names: dict[int, list[str]], path: str) -> Identity:
     """Changes `layer`. What takes the norm's place holds the tensors that make the source's norm do nothing."""
     folded = StaticBatchNorm.fold_into(norm, layer)  # type: ignore[arg-type]
     layer.kernel.set_value(folded.kernel[...])
@@ -73,6 +88,7 @@ def _fold(layer: Any, norm: Normalization) -> Identity:
     for variable, value in neutral:
         if variable is not None and (origin := origin_of(variable)):
             array = origin.layout.to_source(np.full(variable.shape, value, origin.dtype))
-            unused.append(UnusedTensor.of(origin.name, array))
+            name = origin.name or names[id(variable)][0].removeprefix(f"{path}.")
+            unused.append(UnusedTensor.of(name, array, is_local=not origin.name))
     set_unused_tensors(identity, tuple(unused))
     return identity

@@ -11,11 +11,11 @@ from jaxtyping import ArrayLike, Float
 
 from converters.adapters.merging import with_merged_adapters
 from converters.errors import ConversionError, closest_names, printable
-from converters.export.weights import Entry, entries
 from converters.int8.flow import Flow, Value
 from converters.int8.kernels import Kernel, kernels_in_code, kernels_of
 from converters.int8.layers import InputRange, Rounded
 from converters.interface import source_of
+from converters.layouts.entries import Entry, entries
 from converters.model import Model
 from converters.ops.rounding import largest_magnitude
 from converters.processes import gather

@@ -82,6 +82,8 @@ def _attention(layer: MultiHeadAttention, framework: Framework) -> Iterator[Slot
     if framework == "paddle" or not is_square:  # PyTorch's own layer has no other sizes
         return  # the four projections are linear layers with the names of ours
     projections = layer.q_proj, layer.k_proj, layer.v_proj
+    if not all(isinstance(linear, nnx.Linear) for linear in projections):
+        return
     if layer.kdim == layer.vdim == layer.embed_dim:
         yield Slot("in_proj_weight", tuple(linear.kernel for linear in projections), TRANSPOSED)
     else:

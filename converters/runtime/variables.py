@@ -30,6 +30,7 @@ class Origin:
 
     framework: Framework
     name: str
+    """Empty if the name follows from where the Variable is now. `layouts.entries` gives every name."""
     dtype: str
     layout: Layout = SAME
     part: Part = WHOLE

@@ -10,6 +10,7 @@ from flax import nnx
 from converters import interface
 from converters.errors import ConversionError
 from converters.int8.layers import InputRange, Rounded, make_rounded
+from converters.layouts.namings import namings_of, set_namings
 from converters.saving.constructors import Arguments, Constructor
 from converters.ties import members_of, set_ties, ties_of
 
@@ -22,6 +23,7 @@ _RECORDS: dict[str, tuple[Any, Any]] = {
     "loaded": (interface.load_record_of, interface.set_load_record),
     "attributes": (interface.attributes_of, interface.set_source_attributes),
     "stack": (interface.stack_of, interface.set_stack),
+    "namings": (namings_of, set_namings),
     "ties": (ties_of, set_ties),
 }
 

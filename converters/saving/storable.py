@@ -11,6 +11,7 @@ from converters.graph import nodes
 from converters.graph.stacks import Item
 from converters.graph.units import Part
 from converters.int8.layers import InputRange, IntegerRange
+from converters.layouts.namings import Naming
 from converters.layouts.slots import Layout
 from converters.ops.rounding import WeightRounding
 from converters.runtime import variables
@@ -48,6 +49,7 @@ RECORDS = _named(
     *(variables.Member, variables.Weight, variables.Origin, variables.Static, Layout, Part, Pinned),
     *(provenance.Source, provenance.AttentionCall, provenance.Pretrained, provenance.Attributes, Caveat),
     provenance.DecodingStep,
+    Naming,
     *(provenance.StoredRange, provenance.SourceLayer, WeightRounding),
 ) | {
     "Step": provenance.RangeStep,

@@ -12,9 +12,9 @@ from flax import nnx
 
 from converters.arrays import to_numpy
 from converters.errors import ConversionError
-from converters.export.weights import entries
 from converters.frameworks import Framework
 from converters.interface import GraphModule, graphs_of
+from converters.layouts.entries import entries
 from converters.layouts.slots import as_pairs
 from converters.ops.draws import Kind, Rehearsal
 from converters.ops.dtypes import narrow

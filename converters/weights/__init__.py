@@ -12,6 +12,7 @@ from converters.formats.checkpoint import Checkpoint
 from converters.frameworks import Framework
 from converters.interface import load_record_of, set_load_record
 from converters.layouts import is_abstract
+from converters.layouts.entries import replace_unused_tensors
 from converters.provenance import LoadRecord
 from converters.weights.conventions import cautions
 from converters.weights.matching import Match, match
@@ -30,7 +31,7 @@ def load_weights(
     framework: Framework | None = None,
     strict: bool = True,
 ) -> LoadReport:
-    """Loads PyTorch or Paddle weights into a Flax module that you wrote, in place.
+    """Loads PyTorch or Paddle weights into a Flax module that you wrote, or into a converted one, in place.
 
     The module must have the same attribute names as the source. The tensors are transposed and split as Flax's layers
     need. Each Variable keeps its dtype and its sharding. The module's mode does not change, so call `eval()` before you
@@ -79,6 +80,7 @@ def load_weights(
     for layer, bias in result.new_biases:
         if id(bias) in result.values:
             layer.bias, layer.use_bias = bias, True
+    replace_unused_tensors(module, result.kept_aside)
     _remember(module, result.record())
     _seed_abstract_streams(module)
     if any(is_abstract(variable) for variable in _variables(module)):

@@ -11,6 +11,7 @@ from flax import nnx
 from converters.formats.checkpoint import Checkpoint
 from converters.frameworks import Framework
 from converters.layouts import module_slots
+from converters.layouts.entries import unused_in_conversion
 from converters.layouts.reparametrized import Effective, effective, spellings
 from converters.layouts.slots import Slot
 from converters.provenance import LoadRecord, TensorSpec, UnusedTensor
@@ -36,6 +37,8 @@ class Match:
     """For each of the module's names."""
     ties: dict[str, str] = dataclasses.field(default_factory=dict)
     """For each name that went nowhere because it is a second one, the first."""
+    kept_aside: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    """New values for the tensors that a converted model keeps only for its exports."""
 
     def record(self) -> LoadRecord:
         """What `export_weights` needs. A tensor that did not fit is left out, as the module has its own."""
@@ -47,7 +50,7 @@ class Match:
         owners = {found.parts: slot for slot, found in self.filled}
         slots += [(owners[first,], "plain", specs([name])) for name, first in self.ties.items() if (first,) in owners]
         placed = {spec.name for *_, parts in slots for spec in parts}
-        placed |= {self.source_names.get(name, name) for name in self.report.misshapen}
+        placed |= {self.source_names.get(name, name) for name in (*self.report.misshapen, *self.kept_aside)}
         unused = (UnusedTensor.of(name, tensor) for name, tensor in self.tensors.items() if name not in placed)
         return LoadRecord(self.report.framework, tuple(slots), tuple(unused))
 
@@ -68,7 +71,8 @@ def match(
     result.source_names = {name: below[source] for name, source in translated.items()}
     report = result.report
     slots += _old_attention_biases(module, tensors, result)
-    used: set[str] = set()
+    result.kept_aside = {name: tensors[name] for name, _ in unused_in_conversion(module) if name in tensors}
+    used = set(result.kept_aside)
     absent = [slot for slot in slots if not _fill(slot, tensors, used, result)]
     # A tied Variable needs only one of its names.
     needed = [slot for slot in absent if not slot.optional and any(id(v) not in result.values for v in slot.variables)]

@@ -12,6 +12,7 @@ from parity import DATA, assert_close, normal
 
 from converters import ConversionError, load_model, read_checkpoint
 from converters.interface import graphs_of
+from converters.layouts.entries import names_by_variable
 
 PROGRAMS = [DATA / "files/torch_torchscript", DATA / "files/torch_export_pt2"]
 
@@ -32,10 +33,10 @@ def outputs_and_gradients(model, inputs):
         return sum((y * normal(rng, *y.shape)).sum() for y in jax.tree.leaves(outputs)) / 4, outputs
 
     (by_weight, by_input), outputs = nnx.jit(nnx.grad(loss, argnums=(0, 1), has_aux=True))(model, floats)
-    parts = {}
-    for _, gradient in nnx.to_flat_state(by_weight):
-        origin = gradient.origin
-        parts.setdefault(origin.name, {})[origin.part] = origin.layout.to_source(np.asarray(gradient[...]))
+    parts, names, weights = {}, names_by_variable(model), dict(nnx.iter_graph(model))
+    for path, gradient in nnx.to_flat_state(by_weight):
+        origin, name = gradient.origin, min(names[id(weights[path])])
+        parts.setdefault(name, {})[origin.part] = origin.layout.to_source(np.asarray(gradient[...]))
     whole = {name: np.concatenate([found[part] for part in sorted(found)]) for name, found in parts.items()}
     return outputs, by_input, whole
 

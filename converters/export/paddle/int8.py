@@ -7,18 +7,17 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from converters.effective import effective_value
 from converters.errors import ConversionError, ConversionWarning, printable
 from converters.export.paddle.editing import Quantize
 from converters.export.paddle.index import Read, operand_of, result_of
 from converters.export.paddle.layers import Layers
 from converters.export.paddle.writer import Writer
-from converters.export.weights import Entry
 from converters.graph.nodes import Ref, stem
 from converters.int8.flow import ROUNDING
 from converters.int8.kernels import Kernel, kernels_of
 from converters.int8.layers import IntegerRange, Rounded
 from converters.interface import GraphModule, graphs_of
+from converters.layouts.entries import Entry
 from converters.processes import gather
 from converters.trees import follow
 
@@ -75,7 +74,7 @@ def _write_tensors(calibrated: list[Any], layers: Layers, writer: Writer) -> Non
                 raise ConversionError(printable(f"Only a part of {name!r} is rounded. Exclude all of it, or none."))
             _write_weight(writer, name, entry, own)
         elif all(id(variable) in biases for variable in variables):
-            parts = [gather(biases[id(variable)](effective_value(variable))) for variable in variables]
+            parts = [gather(biases[id(variable)](variable.get_value())) for variable in variables]
             writer.tensors[name] = entry.join(parts).astype(entry.dtype)
 
 

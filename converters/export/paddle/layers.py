@@ -14,12 +14,12 @@ from converters.export.paddle.records import family_of, fixed_settings, own_vari
 from converters.export.paddle.shapes import squeezed
 from converters.export.paddle.windows import for_operator, window_of
 from converters.export.paddle.writer import Writer
-from converters.export.weights import Entry, entry_by_origin
 from converters.formats.paddle_program import Operation
 from converters.frontends.paddle.quantization import is_quantizing
 from converters.interface import GraphModule
 from converters.layers import Identity
 from converters.layouts import module_slots
+from converters.layouts.entries import Entry, entry_by_origin
 from converters.provenance import SourceLayer
 from converters.runtime.variables import Origin, origin_of
 from converters.trees import walk

@@ -12,11 +12,12 @@ from converters.export.paddle.layers import Layers
 from converters.export.paddle.writer import Writer
 from converters.export.replacing import make_folder, replacing
 from converters.export.rounding import check_fits_program
-from converters.export.weights import tensors_of_entry, unused_tensors
+from converters.export.weights import tensors_of_entry
 from converters.formats import paddle_desc, paddle_pir, paddle_tensors
 from converters.formats.paddle_program import Program
 from converters.graph.nodes import reads, stem
 from converters.interface import graphs_of, source_of
+from converters.layouts.entries import unused_tensors
 from converters.model import Model
 from converters.processes import write_once
 from converters.provenance import Source
