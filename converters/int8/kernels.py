@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int8
 
 from converters.graph.dataflow import argument, operator_of
 from converters.interface import GraphModule, graphs_of
-from converters.layers import FluidGRU, FluidLSTM
+from converters.layers import FluidGRU, FluidLSTM, TiedLinear
 from converters.ops.facts import Matrix
 from converters.runtime.variables import Member, origin_of
 from converters.trees import follow
@@ -66,10 +66,12 @@ def _recurrent(inputs: nnx.Variable | None, hidden: nnx.Variable, is_packed: boo
 
 
 def kernels_of(layer: Any) -> list[Kernel]:
-    """Empty unless `layer` is one of `LAYERS`."""
+    """Of one of `LAYERS`, or of a tied output layer, whose weight has scales though `quantize` does not round it."""
     match layer:
         case nnx.Linear() | nnx.Conv() | nnx.ConvTranspose():
             return [Kernel(layer.kernel, -2 if getattr(layer, "transpose_kernel", False) else -1)]
+        case TiedLinear():
+            return [Kernel(layer.weight, 0)]
         case Recurrent():
             projections = [Kernel(cell.kernel_hr) for cell in layer.cells if cell.kernel_hr is not None]
             return [*(k for cell in layer.cells for k in _recurrent(cell.kernel_ih, cell.kernel_hh)), *projections]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from flax import nnx
 
 from converters.graph.builder import KEEP, Builder, fresh, rewrite
-from converters.graph.nodes import Argument, Node
+from converters.graph.nodes import Argument, Node, canonical
 from converters.int8.flow import ROUNDING, Flow, Place, Step, Value, first_paths
 from converters.int8.layers import IntegerRange
 from converters.interface import GraphModule, graphs_of, set_graphs
@@ -108,7 +108,8 @@ def _insert(model: GraphModule, sites: Collection[Site], emit: Callable[..., Arg
         module = modules[path]
         graphs = graphs_of(module)
         for method, graph in graphs.items():
-            graphs[method] = rewrite(graph, functools.partial(rule, module, path, method), blocks=True)
+            rewritten = rewrite(graph, functools.partial(rule, module, path, method), blocks=True)
+            graphs[method] = canonical(rewritten, keeps_stems=True)  # so that equal blocks stay equal
         set_graphs(module, graphs)
 
 

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from flax import nnx
 from jaxtyping import ArrayLike, Float
 
 from converters.adapters.merging import with_merged_adapters
 from converters.errors import ConversionError, closest_names, printable
+from converters.int8.activations import Grid, activations_of, key_of, stored_grids
 from converters.int8.flow import Flow, Value
 from converters.int8.kernels import Kernel, kernels_in_code, kernels_of
-from converters.int8.layers import InputRange, Rounded
+from converters.int8.layers import Rounded
 from converters.interface import source_of
 from converters.layouts.entries import Entry, entries
 from converters.model import Model
@@ -73,34 +73,31 @@ def int8_scales(model: Model, given: Mapping[str, ArrayLike | Scale] | None = No
     """
     source, given = whole_source(model), given or {}
     model = with_merged_adapters(model)
-    names, weights = dict(source.names), weight_kernels(model, source)
+    flow, weights = Flow(model), weight_kernels(model, source)
+    names, listed, steps = activations_of(flow, source)
     ranges = {name: _Range(1 / largest) for name, largest in source.thresholds if 0 < largest < math.inf}
-    stored = dict(_stored_scales(model, source))
+    stored = {key: _scale_of(grid) for key, grid in stored_grids(flow).items()}
     ranges |= {key: _Range(float(s.values[0]), s.unsigned) for key, s in stored.items() if s.values.size == 1}
-    calibrated = {names[name]: known for name, known in _calibrated_ranges(model) if name in names}
+    calibrated = {names[name]: known for name, known in _calibrated_ranges(flow) if name in names}
     ranges |= calibrated
     for name, scale in given.items():
         if name not in names:
-            close = closest_names(name, source.listed)
+            close = closest_names(name, listed)
             raise ConversionError(printable(f"`given` has {name!r}, which the model never computes. It has {close}."))
         ranges[names[name]] = _checked(name, scale)
         calibrated.pop(names[name], None)
-    _propagate(source.steps, ranges)
+    _propagate(steps, ranges)
     ranges |= calibrated  # the model rounds to these, whatever the rules make of their neighbours
-    shown = (
-        (name, ranges[key]) for name, key in names.items() if key in ranges and (name in source.listed or name in given)
-    )
+    shown = ((name, ranges[key]) for name, key in names.items() if key in ranges and (name in listed or name in given))
     table = ScaleTable({name: Scale(np.array([scale]), unsigned) for name, (scale, unsigned) in shown})
     table.update({name: Scale(joined_scales(kernels)) for name, (_, kernels) in weights.items()})
     table.update(_scales_of_rounded_weights(model, source, stored))
     return table
 
 
-def _calibrated_ranges(model: Model) -> Iterator[tuple[str, _Range]]:
+def _calibrated_ranges(flow: Flow) -> Iterator[tuple[str, _Range]]:
     """Of the activations that a model from `quantize` rounds, under each name that they have."""
-    if not any(isinstance(node, InputRange) for _, node in walk(model)):
-        return
-    flow, input_ranges = Flow(model), {}
+    input_ranges = {}
     for step in flow.steps:
         is_attention = isinstance(step.layer, MultiHeadAttention)
         readers = [step.layer.q_proj, step.layer.k_proj, step.layer.v_proj] if is_attention else [step.layer]
@@ -113,19 +110,8 @@ def _calibrated_ranges(model: Model) -> Iterator[tuple[str, _Range]]:
             yield name, _Range(1 / largest, unsigned=bool(variable[0] >= 0))
 
 
-def _stored_scales(model: Model, source: Source) -> Iterator[tuple[str, Scale]]:
-    """The ranges of PyTorch's `fake_quantize` operators as they are now, since training may have moved them."""
-    tensors = entries(model, source.framework) if source.stored_ranges else {}
-
-    def read(value: str | tuple[float, ...]) -> np.ndarray:
-        return np.ravel(tensors[value].pieces[0].variable[...] if isinstance(value, str) else value)
-
-    for stored in source.stored_ranges:
-        if any(isinstance(value, str) and value not in tensors for value in (stored.step, stored.zero_point)):
-            continue  # its layer was replaced
-        low, high = stored.low - read(stored.zero_point), stored.high - read(stored.zero_point)
-        scale = Scale(1 / largest_magnitude(low, high, read(stored.step)), unsigned=bool((low >= 0).all()))
-        yield from ((name, scale) for name in stored.tensors)
+def _scale_of(grid: Grid) -> Scale:
+    return Scale(1 / largest_magnitude(grid.low, grid.high, grid.step), unsigned=bool((grid.low >= 0).all()))
 
 
 def _scales_of_rounded_weights(model: Model, source: Source, stored: Mapping[str, Scale]) -> dict[str, Scale]:
@@ -135,8 +121,8 @@ def _scales_of_rounded_weights(model: Model, source: Source, stored: Mapping[str
         origin = origin_of(variable := entry.pieces[0].variable)
         if origin and origin.rounding:
             scales[name] = Scale(origin.rounding.scales(origin.layout.to_source(variable.get_value())))
-        elif name in stored:
-            scales[name] = stored[name]
+        elif key_of(variable) in stored:
+            scales[name] = stored[key_of(variable)]
     return scales
 
 
@@ -150,7 +136,7 @@ def weight_kernels(model: Model, source: Source) -> dict[str, tuple[Entry, list[
     """Each source tensor that has scales, with the kernel of each of its pieces."""
     kernels = {
         id(kernel.variable): kernel
-        for _, module in nnx.iter_modules(model)
+        for _, module in walk(model)
         for kernel in (kernels_in_code(module) if isinstance(module, Model) else kernels_of(module))
     }
     return {
