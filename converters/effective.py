@@ -1,16 +1,10 @@
 """The weight that a layer computes with, for a graph that reads it without calling the layer."""
 
-from typing import Any
-
 from flax import nnx
 from jaxtyping import Array
 
 from converters.trees import Path, follow
 from converters.wrappers import Wrapper
-
-
-def effective_value(variable: nnx.Variable) -> Any:
-    return variable.get_value()
 
 
 def weight_at(module: nnx.Module, path: Path) -> tuple[nnx.Variable, Array]:

@@ -22,7 +22,7 @@ def watch(module: nnx.Module, watcher: Watcher) -> None:
     """From now on `watcher` takes the module's calls, so do this to a copy. A second one stands outside the first."""
     if not isinstance(module, _Watched):
         add_wrapper(module, _Watched)
-    vars(module)["_watcher"] = (*vars(module).get("_watchers", ()), watcher)
+    vars(module)["_watcher"] = (*vars(module).get("_watcher", ()), watcher)
 
 
 def unwatch(module: nnx.Module) -> None:

@@ -126,7 +126,7 @@ class Flow:
         self.tensors: dict[str, Value] = {}
         self._paths = first_paths(model)
         self._stashed: dict[str, Any] = {}
-        forward = graphs_of(model)["forward"]
+        forward = graphs_of(model).get("forward", Graph((), (), None))  # a script need not have one
         scope = {name: Value() for name in forward.inputs}
         self.inputs = {stem(name): value for name, value in scope.items()}
         self.in_root = {stem(name) for node in forward.nodes for name in names(node.target)}

@@ -19,6 +19,7 @@ from converters import (
     quantize,
     save_model,
 )
+from converters.watching import watch
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -125,3 +126,13 @@ def test_int8_leaves_a_tied_table_in_float_and_gives_its_scales(converted, model
     assert_close(export_weights(rounded, "torch")["head.weight"], table, 0)
     assert_close(rounded(IDS), model(IDS), 0.05)
     assert_close(int8_scales(rounded)["head.weight"].values, 1 / table.abs().amax(1))
+
+
+def test_wrappers_compose_in_the_order_in_which_they_were_added(rng):
+    layer, x = nnx.Linear(4, 5, rngs=nnx.Rngs(0)), normal(rng, 3, 4)
+    add_lora(layer, rank=2, rngs=nnx.Rngs(0))
+    layer.lora_b[...] = normal(rng, 2, 5)
+    expected = (x + 1) @ (layer.kernel[...] + layer.lora_a[...] @ layer.lora_b[...]) + layer.bias[...]
+    watch(layer, lambda call, x: 2 * call(x + 1))
+    watch(layer, lambda call, x: call(x) + 3)
+    assert_close(layer(x), 2 * expected + 3)
