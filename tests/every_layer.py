@@ -81,6 +81,9 @@ def build(rng):
     layers["stock_lora_linear"] = nnx.LoRALinear(WIDTH, 4, lora_rank=3, use_bias=False, **rngs)
     factors = (nnx.LoRAParam(jnp.zeros(shape)) for shape in ((WIDTH, 2), (2, 3)))
     layers["low_rank"] = MODULES["LowRank"](*factors, lora_alpha=3.0, transposed=True)
+    layers["tied_linear"] = MODULES["TiedLinear"](WIDTH, 4, use_bias=False, **exact)
+    layers["fast_layer_norm"] = MODULES["LayerNorm"](WIDTH, use_bias=False, **norm)
+    layers["fast_dropout"] = MODULES["Dropout"](0.4, **rngs)
     for _, node in nnx.iter_graph(layers):
         if isinstance(node, nnx.Param | nnx.BatchStat):
             low, high = (0.5, 1.5) if isinstance(node, nnx.BatchStat) else (-1, 1)
@@ -107,6 +110,7 @@ def run(name, layer):
         "match": (sequences, Ragged(x[::-1], [4, 3, 3])),
         "merge": ([x[:, 0]], [sequences]),
         "matcher": (ids, other_ids) * 3,
+        "low_rank": (x, np.zeros((3, 5, 3), np.float32)),
     }.get(name, (x,))
 
     def outputs(layer):

@@ -17,7 +17,7 @@ from converters.saving import folder as files
 from converters.saving.decoder import Decoder, check_keys
 from converters.saving.encoder import Encoder
 
-VERSION = 2
+VERSION = 3
 
 
 def save_model(model: Model, folder: str | os.PathLike[str]) -> None:

@@ -10,9 +10,10 @@ import numpy as np
 from flax import nnx
 
 from converters.errors import ConversionError
+from converters.interface import GraphModule
 from converters.ops.dtypes import narrow
-from converters.saving import version_1
 from converters.saving.constructors import CONSTRUCTORS
+from converters.saving.migrations import version_1, version_2
 from converters.saving.parts import Parts, put_together
 from converters.saving.storable import FUNCTIONS, METADATA, RECORDS, SEQUENCES, STORED_FIELDS, VARIABLES
 
@@ -37,11 +38,17 @@ class Decoder:
     def __init__(self, version: int, tensors: dict[str, np.ndarray]) -> None:
         self._version, self._tensors = version, tensors
         self._objects: list[Any] = []
+        self._migration = version_2.Migration() if version <= 2 else None
+        self._records = RECORDS | version_2.RETIRED_RECORDS if self._migration else RECORDS
 
     def decode_objects(self, entries: list[Json]) -> Any:
         """Returns the last, which holds all others."""
-        for entry in entries:
+        for entry in version_2.with_faster_layers(entries) if self._migration else entries:
             self._objects.append(self._variable(entry) if "variable" in entry else self._module(entry))
+            if self._migration:
+                self._migration.note(self._objects[-1])
+        if self._migration and isinstance(self._objects[-1], GraphModule):
+            self._migration.finish(self._objects[-1])
         return self._objects[-1]
 
     def _decode(self, data: Json) -> Any:
@@ -76,7 +83,7 @@ class Decoder:
             case kind:
                 names = {stored: name for (record, name), stored in STORED_FIELDS.items() if record == kind}
                 fields = self._decode_values({names.get(key, key): item for key, item in data.items() if key != "type"})
-                return RECORDS[kind](**fields)
+                return self._records[kind](**fields)
 
     def _decode_values(self, data: Json) -> dict[str, Any]:
         return {name: self._decode(item) for name, item in data.items()}
@@ -108,6 +115,9 @@ class Decoder:
         else:
             check_keys(entry, ("module", *_PARTS), f"a {name}")
             parts = Parts(**{part: self._decode_values(entry[part]) for part in _PARTS})
+        if self._migration:
+            parts = self._migration.migrate(name, parts)
+        if self._version > 1:
             check_keys(parts.arguments, constructor.names, f"a {name}")
             if missing := [argument for argument in constructor.names if argument not in parts.arguments]:
                 raise ConversionError(f"it has no {missing[0]!r} for a {name}")

@@ -111,8 +111,11 @@ def _assign(module: Any, name: str, value: Any) -> None:
     is_of_the_class = hasattr(type(module), name) and name not in vars(module)
     if is_of_the_class or name in interface.PRIVATE_NAMES or name.startswith("_pytree__"):
         raise ConversionError(f"it would overwrite {name!r} of a {type(module).__name__}")
-    # A `Model`'s own `__setattr__` would warn of each layer that its graphs do not call.
-    nnx.Pytree.__setattr__(module, name, nnx.data(value) if _holds_state(value) else nnx.static(value))
+    if _holds_state(value):
+        value = nnx.data(value)
+    elif value is not None or name in interface.member_names(module):  # a layer's absent bias stays as it was built
+        value = nnx.static(value)
+    nnx.Pytree.__setattr__(module, name, value)  # a `Model` would warn of each layer that its graphs do not call
 
 
 def _restore_record(module: Any, name: str, record: Any) -> None:

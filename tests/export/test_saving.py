@@ -21,6 +21,7 @@ from stored import contents
 import fusedops
 from converters import ConversionError, export_weights, load_model, quantize, save_model
 from converters.saving import constructors
+from converters.saving.migrations import version_2
 from converters.saving.storable import MODULES
 
 FIXTURES = sorted((DATA / "saved").iterdir())
@@ -140,6 +141,8 @@ def test_no_name_that_earlier_versions_saved_is_gone(folder):
     now, then = stored.vocabulary(), json.loads((folder / "vocabulary.json").read_text())
     if folder.name == "version-1":  # it listed attributes, where later ones list arguments
         then |= dict.fromkeys(MODULES.keys() & then.keys(), "")
+    if folder.name in ("version-1", "version-2"):  # `version_2.py` takes these out
+        now |= {name: then.get(name, "") for name in version_2.RETIRED_RECORDS} | {"Model": f"{now['Model']} moved"}
     assert [name for name in then if name not in now or not {*then[name].split()} <= {*now[name].split()}] == []
 
 
@@ -171,7 +174,7 @@ def test_every_listed_type_can_be_stored(tmp_path, folder):
 
 def test_the_docs_list_every_type():
     page = (DATA.parents[1] / "docs/saving.md").read_text("utf-8")
-    inner = {"nnx.RngStream", "CellParams", "PaddedConv", "Identity", "FluidGRU", "FluidLSTM"}
+    inner = {"nnx.RngStream", "CellParams", "PaddedConv", "Identity", "FluidGRU", "FluidLSTM", "LayerNorm", "Dropout"}
     inner |= {name for name in MODULES if name.startswith(("Adapted", "LowRank"))}
     assert not [name for name in MODULES.keys() - inner if f"`{name}`" not in page]
 
@@ -191,8 +194,8 @@ def test_other_modules_are_refused_before_writing(tmp_path, model, head, named):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version": 2', '"version": 3', "format version 3.*upgrade"),
-        ('"version": 2', '"version": 1', "unknown key 'sha256'"),
+        ('"version": 3', '"version": 4', "format version 4.*upgrade"),
+        ('"version": 3', '"version": 1', "unknown key 'sha256'"),
         ('"weights": "weights', '"weights": "../weights', "not in its folder"),
         ('"nnx.Linear"', '"os.system"', "damaged.*os.system"),
         ('"epsilon"', '"eps"', "unknown key 'eps'"),

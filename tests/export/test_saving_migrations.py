@@ -1,0 +1,154 @@
+"""What earlier releases stored, opened today. `scripts/make_earlier_fixtures.py` says what each archive holds."""
+
+import json
+import tarfile
+
+import earlier
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from parity import DATA, assert_close
+from stored import contents
+
+import converters
+from converters import export_weights, load_model, load_weights, save_model
+
+ARCHIVES = sorted(f"{path.parent.name}/{path.name.split('.')[0]}" for path in (DATA / "saved").glob("*/*.tar.xz"))
+
+
+class Stored:
+    def __init__(self, name, folder):
+        with tarfile.open(DATA / "saved" / f"{name}.tar.xz") as archive:
+            archive.extractall(folder, filter="data")
+        self.case, self.folder, self.expected = name.partition("/")[2], folder, dict(np.load(folder / "expected.npz"))
+        self.framework = "paddle" if self.case == "paddle" else "torch"
+        self.x = earlier.inputs_of(self.case)
+        self.tolerance = 3e-2 if self.case == "half" else 1e-4
+
+    def arrays(self, group):
+        return {key.partition(".")[2]: array for key, array in self.expected.items() if key.startswith(f"{group}.")}
+
+    def open(self, name="model"):
+        return load_model(self.folder / name)
+
+    def source(self):
+        pytest.importorskip("transformers" if self.case in earlier.PRETRAINED else self.framework)
+        return earlier.source_of(self.case)
+
+    def trained_source(self):
+        import torch
+
+        source = self.source()
+        source.load_state_dict({name: torch.tensor(array) for name, array in self.arrays("weights").items()})
+        return source
+
+
+@pytest.fixture
+def stored(request, tmp_path):
+    return Stored(request.param, tmp_path / "stored")
+
+
+def for_archives(*cases):
+    names = [name for name in ARCHIVES if not cases or name.partition("/")[2] in cases]
+    return pytest.mark.parametrize("stored", names, indirect=True)
+
+
+output_of = nnx.jit(earlier.output_of)
+
+
+def assert_weights(model, stored, expected, tolerance=1e-5):
+    actual = earlier.arrays_of(export_weights(model, stored.framework))
+    assert actual.keys() == expected.keys()
+    for part in (np.real, np.imag):
+        assert_close(jax.tree.map(part, actual), jax.tree.map(part, expected), tolerance)
+
+
+@for_archives()
+def test_a_folder_computes_exports_and_saves_again(stored, tmp_path):
+    model = stored.open()
+    assert_close(output_of(model, stored.x).astype("float32"), stored.expected["output"], stored.tolerance)
+    assert_weights(model, stored, stored.arrays("weights"), 1e-6)
+    save_model(model, tmp_path / "again")
+    assert contents(load_model(tmp_path / "again")) == contents(model) == contents(stored.open())
+
+
+@for_archives("attention", "bert")
+def test_an_int8_folder_computes_the_same(stored):
+    assert_close(output_of(stored.open("int8"), stored.x), stored.expected["int8"])
+
+
+@for_archives("attention", "traced", "unpacked", "bert", "opt", "gpt2")
+def test_a_folder_takes_weights_by_the_source_s_names(stored):
+    model = stored.open()
+    load_weights(model, stored.arrays("next"), framework="torch")
+    assert_weights(model, stored, stored.arrays("next"), 0)
+
+
+@for_archives("attention", "unpacked", "bert")
+def test_attention_has_its_source_s_layers_again(stored):
+    model = stored.open()
+    paths = {".".join(path[:-1]) for path, _ in nnx.to_flat_state(nnx.state(model, nnx.Param))}
+    assert paths <= {name.rpartition(".")[0] for name in stored.arrays("weights")}
+
+
+@for_archives("noisy", "bert")
+def test_what_borrowed_a_stream_has_its_own(stored):
+    model = stored.open()
+    model.train()
+    step = nnx.jit(nnx.remat(earlier.output_of))  # a counter on the host cannot run under `remat`
+    twin = nnx.clone(model)
+    first, second = step(model, stored.x), step(model, stored.x)
+    assert not np.allclose(first, second)
+    np.testing.assert_array_equal(step(twin, stored.x), first)
+
+
+@for_archives("complex")
+def test_a_complex_weight_descends_as_in_pytorch(stored, torch):
+    model, source = stored.open(), stored.trained_source()
+    earlier.train_step(model, nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param), stored.x)
+    y = source(torch.tensor(stored.x))
+    ((y - torch.arange(y.numel()).sin().reshape(y.shape)) ** 2).mean().backward()
+    torch.optim.SGD(source.parameters(), 0.1).step()
+    assert_weights(model, stored, {name: x.numpy() for name, x in source.state_dict().items()})
+
+
+@for_archives("attention")
+def test_a_submodule_takes_the_source_s_keywords(stored):
+    modulate, (x, a, b) = stored.open().modulate, stored.x
+    expected = np.tanh(b) * jax.nn.sigmoid(a) + 2 * x
+    assert_close(modulate(pair=(a, b), x=x), expected)
+    assert_close(modulate(x, (a, b), gain=2.0), expected)
+    with pytest.raises(TypeError, match="gain"):
+        modulate(x, pair=(a, b), gain=3.0)
+
+
+@for_archives("gpt2", "llama", "opt")
+@pytest.mark.filterwarnings("error")  # as for generating without the cache
+def test_a_folder_generates(stored):
+    tokens = converters.generate(stored.open(), stored.x, max_new_tokens=4)
+    np.testing.assert_array_equal(tokens, stored.expected["tokens"])
+
+
+@for_archives("attention", "bert")
+def test_a_folder_is_verified(stored, torch):
+    model = stored.open()
+    assert converters.verify(stored.trained_source(), torch.tensor(stored.x), model=model).ok
+
+
+@for_archives("gpt2", "bert", "opt")
+def test_a_folder_goes_back_to_transformers(stored, torch, tmp_path):
+    source = stored.source()
+    converters.save_pretrained(stored.open(), tmp_path / "out")
+    logits = type(source).from_pretrained(tmp_path / "out")(torch.tensor(stored.x)).logits
+    assert_close(logits.detach().numpy(), stored.expected["output"], 1e-4)
+
+
+@for_archives("gpt2_adapters", "bert_adapters")
+def test_only_the_adapters_of_a_folder_go_to_peft(stored, torch, tmp_path):
+    peft = pytest.importorskip("peft")
+    converters.save_pretrained(stored.open(), tmp_path / "out", adapter=True)
+    assert not json.loads((tmp_path / "out" / "adapter_config.json").read_text())["modules_to_save"]
+    logits = peft.PeftModel.from_pretrained(stored.source(), tmp_path / "out")(torch.tensor(stored.x)).logits
+    assert_close(logits.detach().numpy(), stored.expected["output"], 1e-4)
