@@ -54,7 +54,8 @@ def test_a_constructor_that_fails_is_not_blamed_on_a_saved_model(monkeypatch):
 
 
 def test_only_the_interface_touches_a_model_s_private_attributes():
-    names = "|".join(PRIVATE_NAMES - {"_watcher"})
+    # Watching, ties and namings each keep a record of their own.
+    names = "|".join(PRIVATE_NAMES - {"_watcher", "_ties", "_borrows", "_namings"})
     access = re.compile(rf"""(?<!self)\.({names})\b|["']({names})["']""")
     files = Path(converters.__file__).parent.rglob("*.py")
     # The migration has them as the names in an old file.

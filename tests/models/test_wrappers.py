@@ -132,7 +132,7 @@ def test_wrappers_compose_in_the_order_in_which_they_were_added(rng):
     layer, x = nnx.Linear(4, 5, rngs=nnx.Rngs(0)), normal(rng, 3, 4)
     add_lora(layer, rank=2, rngs=nnx.Rngs(0))
     layer.lora_b[...] = normal(rng, 2, 5)
-    expected = (x + 1) @ (layer.kernel[...] + layer.lora_a[...] @ layer.lora_b[...]) + layer.bias[...]
+    expected = (x + 1) @ (layer.kernel[...] + layer.lora_a[...] @ layer.lora_b[...]) + layer.bias[...][None]
     watch(layer, lambda call, x: 2 * call(x + 1))
     watch(layer, lambda call, x: call(x) + 3)
     assert_close(layer(x), 2 * expected + 3)
