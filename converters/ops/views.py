@@ -20,6 +20,9 @@ from converters.ops.registry import operator
 
 Sizes = Sequence[int]
 
+MAY_COPY = frozenset({"reshape", "reshape_as", "flatten", "ravel", "contiguous"})
+"""In the source, these share memory with their input only if its strides allow it."""
+
 
 def _library(*arrays: Any) -> Any:
     return np if all(isinstance(array, np.ndarray) for array in arrays) else jnp

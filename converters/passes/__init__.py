@@ -11,11 +11,13 @@ from converters.graph.placement import Placement
 from converters.graph.units import Unit
 from converters.passes.attention import recover_attention
 from converters.passes.attention.core import mark_attention
+from converters.passes.attention.heads import without_repeated_heads
 from converters.passes.batchnorm import recover_batchnorm
 from converters.passes.fluid import recover_fluid
 from converters.passes.layers import recover_layers
 from converters.passes.mmdnn import recover_mmdnn
 from converters.passes.modes import set_norm_modes
+from converters.passes.normal import normalize
 from converters.passes.one_hot import check_one_hot
 from converters.passes.outputs import Taps
 from converters.passes.rates import with_rates_in_layers
@@ -60,6 +62,7 @@ def run_passes(root: Unit, *, outputs: str | Sequence[str] | None, fuse: bool, s
     for unit in root.units():
         unit.methods = {name: check_one_hot(round_loose_weights(graph)) for name, graph in unit.methods.items()}
     check_support(root)
+    normalize(root)
     if fuse:
         _fuse_other_attention(root)
     for unit in root.units():
@@ -70,6 +73,8 @@ def run_passes(root: Unit, *, outputs: str | Sequence[str] | None, fuse: bool, s
 def _fuse_other_attention(root: Unit) -> None:
     counts = collections.Counter(callee for unit in root.units() for callee in unit.calls())
     for unit in root.units():
+        group = functools.partial(without_repeated_heads, shapes=unit.shapes)
+        unit.methods = {name: _in_blocks(group, graph) for name, graph in unit.methods.items()}
         mark = functools.partial(mark_attention, unit=unit, calls=counts)
         unit.methods = {name: _in_blocks(mark, graph) for name, graph in unit.methods.items()}
     calls = []

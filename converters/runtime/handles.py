@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from converters.errors import ConversionError
+from converters.ops.views import MAY_COPY
 from converters.trees import nested_map
 from fusedops.kernels.boundaries import boundary
 
-# These share memory with their input only if its strides allow it.
-_MAY_COPY = frozenset({"reshape", "reshape_as", "flatten", "ravel", "contiguous"})
 _REORDER = frozenset("permute transpose swapaxes swapdims t numpy_T mT movedim moveaxis".split())  # noqa: SIM905
 _DETACH = frozenset({"detach", "data"})
 
@@ -245,7 +244,7 @@ class Handle:
 
     def _shares_memory(self) -> bool | None:
         assert self._base is not None
-        if self._op not in _MAY_COPY:
+        if self._op not in MAY_COPY:
             return True
         if self._root().reordered:
             return None

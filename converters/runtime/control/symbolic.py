@@ -224,6 +224,8 @@ def _on_tensors(op: str, args: tuple, kwargs: dict[str, Any]) -> Any:
     if op in _CASTS and len(list(handles(args))) == 1:
         dtype = OPERATORS[op].function(np.zeros((), dtype), *args[1:], **kwargs).dtype
         return NotImplemented if dtype.kind == "b" else _tensor(operands[0], dtype)
+    if op == "type_as" and (dtype := args[1].shape_and_dtype().dtype).kind != "b":
+        return _tensor(operands[0], dtype)
     if op in ("cat", "stack"):
         join = np.concatenate if op == "cat" else np.stack
         return _tensor(join(operands[0], *operands[1:], *options.values()), dtype)
