@@ -11,8 +11,11 @@ from converters.graph.stacks import Item
 from converters.interface import (
     GraphModule,
     attributes_of,
+    back_end_of,
     kind_of,
     member_names,
+    set_back_end,
+    set_member_names,
     set_stack,
     stack_of,
     stored_graphs,
@@ -169,7 +172,8 @@ def _filled_like(old: GraphModule, layers: Sequence[Any]) -> GraphModule:
 
 def _empty_like(module: GraphModule, names: Sequence[str]) -> GraphModule:
     new = type(module)(kind_of(module), {}, stored_graphs(module), used=used_names(module), rngs=module.rngs)
-    for name in ("deterministic", "use_running_average", "dtype", "precision", "_implementation"):
+    for name in ("deterministic", "use_running_average", "dtype", "precision"):
         setattr(new, name, getattr(module, name))
-    new._order = tuple(names)
+    set_back_end(new, back_end_of(module))
+    set_member_names(new, tuple(names))
     return new

@@ -127,8 +127,16 @@ def member_names(module: Any) -> tuple[str, ...]:
     return _get(module, "_order", ())
 
 
+def set_member_names(module: GraphModule, names: tuple[str, ...]) -> None:
+    module._order = names
+
+
 def used_names(module: Any) -> frozenset[str]:
     return _get(module, "_used", frozenset())
+
+
+def set_used_names(module: GraphModule, names: frozenset[str]) -> None:
+    module._used = names
 
 
 def back_end_of(module: GraphModule) -> str | None:

@@ -54,7 +54,8 @@ class Model(GraphModule):
 
     def __getattribute__(self, name: str) -> Any:
         value = object.__getattribute__(self, name)
-        if isinstance(value, nnx.Module):
+        # NNX reads the second whenever it goes through a module, as in `nnx.iter_modules`.
+        if isinstance(value, nnx.Module) or name == "_pytree__nodes":
             lend(self)
         return value
 

@@ -4,7 +4,7 @@ import collections
 
 from flax import nnx
 
-from converters.interface import GraphModule, used_names
+from converters.interface import GraphModule, set_used_names, used_names
 from converters.ties import Borrower, Tie, set_ties
 from converters.trees import Path, follow, walk
 
@@ -32,4 +32,4 @@ def _mark_as_used(model: GraphModule, path: Path) -> None:
     """The layer that holds the weight may never be called itself. To replace it still has an effect."""
     for depth, name in enumerate(path):
         if isinstance(module := follow(model, path[:depth]), GraphModule):
-            module._used = used_names(module) | {name}
+            set_used_names(module, set_used_names, used_names(module) | {name})
