@@ -92,6 +92,8 @@ class Attributes(NamedTuple):
     """The numbers, the strings and the tuples of them."""
     others: tuple[str, ...] = ()
     """The names of the rest."""
+    code: str = ""
+    """In a model from transformers, a digest of its graphs as they were converted."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,7 +166,9 @@ class Pretrained(NamedTuple):
     resizable: str = "{}"
     """For the number of labels and that of tokens, the weights and their axes that have that size, as JSON."""
     roles: str = "{}"
-    """The source's class or tensor at each path of the converted model, as JSON."""
+    """What ran at each path when the model was converted, as JSON. `export/structure.py` explains it."""
+    altered: tuple[str, ...] = ()
+    """The paths at which a live module already ran other code than its config builds."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

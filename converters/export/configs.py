@@ -2,18 +2,19 @@
 
 import collections
 import functools
+import importlib.util
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from converters.adapters.baseline import replaced_code
 from converters.caveats import listed
 from converters.errors import ConversionError, printable
 from converters.export.rounding import fits_in
+from converters.export.structure import changes_in
 from converters.provenance import Pretrained
 
 Config = dict[str, Any]
@@ -21,8 +22,31 @@ Config = dict[str, Any]
 _WAY_OUT = "Keep this model with `save_model`, or load `export_weights` into a PyTorch model with the same changes."
 
 
-def config_for(model: nnx.Module, shapes: Mapping[str, tuple[int, ...]], pretrained: Pretrained) -> Config:
-    """Follows a new number of labels or of tokens. It refuses any other change to the model's structure."""
+def for_todays_code(model: nnx.Module, pretrained: Pretrained, may_restack: bool = True) -> Pretrained:
+    """Follows a stack of blocks whose length or order has changed. It refuses any other change to the model's code."""
+    changes = changes_in(model, json.loads(pretrained.roles))
+    if changes.replaced:
+        raise _misfit(changes.replaced)
+    if not changes.orders:
+        return pretrained
+    if not may_restack:
+        reason = "PEFT puts adapters on the original blocks. Save the merged model instead, without `adapter=True`"
+    elif not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        reason = "finding the new config needs transformers and PyTorch"
+    else:
+        from converters.frontends.transformers.restacking import restacked
+
+        try:
+            return restacked(pretrained, changes.orders)
+        except ConversionError as error:
+            reason = str(error).removesuffix(".")
+    stacks = listed([f"`{path}`" for path in changes.orders])
+    message = f"The layers in {stacks} have changed in number or order, and the config cannot follow: {reason}."
+    raise ConversionError(printable(f"{message} {_WAY_OUT}"))
+
+
+def config_for(shapes: Mapping[str, tuple[int, ...]], pretrained: Pretrained) -> Config:
+    """Follows a new number of labels or of tokens. It refuses any other change to the shapes of the weights."""
     config = json.loads(pretrained.config)
     expected = json.loads(pretrained.config_shapes or pretrained.shapes)
     if any(".base_layer." in name for name in shapes):
@@ -43,16 +67,22 @@ def config_for(model: nnx.Module, shapes: Mapping[str, tuple[int, ...]], pretrai
 
     actual = {name: list(shape) for name, shape in shapes.items()}
     misfits = [name for name in actual | expected if actual.get(name) != expected.get(name)]
-    if changed := misfits or replaced_code(model, pretrained):
-        names = listed([f"`{name}`" for name in changed])
-        raise ConversionError(
-            printable(
-                f"A replaced layer has changed {names}, so the weights no longer fit the config, and transformers "
-                "would build another model. Only the number of labels, or that of the tokens in all layers, may "
-                f"change. {_WAY_OUT}"
-            )
-        )
+    # A new batch norm has no count of batches, and transformers needs none.
+    misfits = [name for name in misfits if not name.endswith(".num_batches_tracked")]
+    if changed := misfits or pretrained.altered:
+        raise _misfit(changed)
     return config
+
+
+def _misfit(paths: Sequence[str]) -> ConversionError:
+    names = listed([f"`{path}`" for path in paths])
+    return ConversionError(
+        printable(
+            f"An edit has changed {names}, so the weights no longer fit the config, and transformers would build "
+            "another model. Only the number of labels, that of the tokens in all layers, and the number and the order "
+            f"of the blocks may change. {_WAY_OUT}"
+        )
+    )
 
 
 def _labels(count: int) -> Config:

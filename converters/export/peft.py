@@ -13,7 +13,7 @@ from converters.adapters.layers import Site
 from converters.adapters.merging import Adapter, adapters_in, with_merged_adapters
 from converters.adapters.uses import is_linear_layer
 from converters.errors import ConversionError, printable
-from converters.export.configs import config_for
+from converters.export.configs import config_for, for_todays_code
 from converters.export.rounding import for_export
 from converters.export.weights import tensors_of_entry
 from converters.interface import GraphModule
@@ -53,7 +53,8 @@ def peft_adapter(model: nnx.Module, pretrained: Pretrained, dtype: Dtype | None)
     shapes = {name: tensor.spec.shape for name, tensor in unused.items()}
     shapes |= {name: entry.shape for name, entry in merged.items()}
     # PEFT cannot change the model's structure either. It gets its base from the user, who can build that as before.
-    config_for(merged_model, shapes, pretrained._replace(config_shapes=""))
+    for_todays_code(merged_model, pretrained, may_restack=False)
+    config_for(shapes, pretrained._replace(config_shapes="", altered=()))
     whole = _modules_to_save(model, merged, shapes, pretrained)
 
     def is_stored_whole(name: str) -> bool:

@@ -11,7 +11,7 @@ from converters.adapters.baseline import unchanged_weights
 from converters.adapters.merging import with_merged_adapters
 from converters.errors import ConversionError, printable
 from converters.export.checkpoint_layout import as_in_checkpoint
-from converters.export.configs import Config, config_for, reader_dtype, set_everywhere
+from converters.export.configs import Config, config_for, for_todays_code, reader_dtype, set_everywhere
 from converters.export.files import write_safetensors
 from converters.export.fingerprints import fingerprint
 from converters.export.peft import peft_adapter
@@ -37,7 +37,10 @@ def save_pretrained(
     dtype: Dtype | None = None,
     max_shard_size: int = 5 * 10**9,
 ) -> None:
-    """Writes a model as a folder that transformers can load. It needs neither transformers nor PyTorch.
+    """Writes a model as a folder that transformers can load.
+
+    If you have changed the number of labels, tokens or blocks, the config follows. Only a changed stack of blocks needs
+    transformers and PyTorch, to try the new config.
 
     The folder is replaced as a whole. If the disk fills up, an earlier model in it stays intact, and neither a kill nor
     another save at the same time leaves a mixture of two models.
@@ -53,8 +56,8 @@ def save_pretrained(
       max_shard_size: the size in bytes above which the weights are split into several files.
 
     Raises:
-      ConversionError: if the model did not come from transformers, if you replaced a layer by one that its config
-        cannot describe, or if the folder cannot be written.
+      ConversionError: if the model did not come from transformers, if its config cannot describe one of your
+        edits, or if the folder cannot be written.
 
     Examples:
       >>> import transformers
@@ -77,8 +80,9 @@ def save_pretrained(
         return
 
     merged = with_merged_adapters(model)
+    pretrained = for_todays_code(merged, pretrained)
     tensors = export_weights(merged, "torch", dtype=dtype)
-    config = config_for(merged, {name: tensor.shape for name, tensor in tensors.items()}, pretrained)
+    config = config_for({name: tensor.shape for name, tensor in tensors.items()}, pretrained)
     _untie_or_drop(tensors, dict(pretrained.tied), config)
     if pretrained.left_out:  # transformers computes these again, which is right only if they have not been trained
         for name in unchanged_weights(merged, pretrained).intersection(pretrained.left_out):

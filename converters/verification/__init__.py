@@ -1,5 +1,6 @@
 """`verify`: runs the source in its own framework beside the Flax module, and compares them layer by layer."""
 
+import dataclasses
 import math
 import operator
 import os
@@ -15,10 +16,10 @@ from converters.formats import paddle_model
 from converters.formats.blame import blaming
 from converters.formats.unpacking import located
 from converters.frameworks import framework_of
-from converters.interface import graphs_of
+from converters.interface import graphs_of, source_of
 from converters.layouts import is_abstract
 from converters.loading import load_model
-from converters.verification import flax_run, recordings
+from converters.verification import flax_run, parameters, recordings
 from converters.verification.report import VerifyReport, compare
 from converters.verification.results import Results
 from converters.weights.sources import as_checkpoint
@@ -63,7 +64,7 @@ def verify(
     Returns:
       A report that prints as a table. `ok` says whether the two match. If they do not, `first_divergence` names the
       place and `cause` guesses why. `layers`, `outputs`, `gradients` and `buffers` hold the errors, and `random_sites`
-      lists the random draws of each side.
+      lists the random draws of each side. For a converted model, `parameters` has the number of each side's.
 
     Examples:
       >>> import torch
@@ -110,6 +111,9 @@ def verify(
     if arrays is not None:
         recordings.check_paths(theirs, ours, model)
     report = compare(ours, theirs, inputs, tolerance, is_recorded=arrays is not None)
+    # A port may rightly have other parameters, such as one bias for a recurrent layer's two.
+    if theirs.framework and theirs.parameters is not None and source_of(model) and not only_layers:
+        report = dataclasses.replace(report, parameters=parameters.count(model, theirs.framework, theirs.parameters))
     if only_layers and not report.layers:
         raise ConversionError(
             "The model was loaded with `outputs=`, and it has no layer whose result the source reports. Verify the "
@@ -143,7 +147,9 @@ def _run_source(source: Any, inputs: tuple, keywords: tuple[str, ...], model: nn
 
             if paddle_files:
                 return paddle_run.run_program(paddle_files, inputs, keywords, model)
-            return paddle_run.run_layer(source, inputs, keywords, train)
+            results = paddle_run.run_layer(source, inputs, keywords, train)
+            results.parameters = parameters.sizes_in(source)
+            return results
         from converters.verification import torch_run
 
         return torch_run.run(source, inputs, keywords, train)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from converters.display.tables import Tabular
+from converters.verification.parameters import ParameterCounts
 from converters.verification.results import Draw, Results, is_float
 from fusedops.ragged import Ragged
 
@@ -25,6 +26,8 @@ _GAP = 50
 
 _SPREAD = 30
 """A tensor's scale is at most this many times its upper quartile."""
+
+_COUNT = "number of parameters"
 
 
 class RandomSite(NamedTuple):
@@ -45,6 +48,8 @@ class VerifyReport(Tabular):
     buffers: dict[str, float] = dataclasses.field(default_factory=dict)
     """After a step of training. A weight is here too if the forward pass writes to it."""
     random_sites: list[RandomSite] = dataclasses.field(default_factory=list)
+    parameters: ParameterCounts | None = None
+    """For a converted model whose source lists its parameters."""
 
     def _errors(self) -> dict[str, float]:
         outputs = {f"output {index}": error for index, error in enumerate(self.outputs)}
@@ -56,12 +61,14 @@ class VerifyReport(Tabular):
 
     @property
     def first_divergence(self) -> str | None:
-        """The first random site, layer, output or buffer that is off; or, if only gradients are, the worst of those."""
+        """The first random site, layer, output or buffer that is off; else the worst gradient, or else the count."""
         wrong = [name for name, site in self._sites().items() if site.source != site.converted]
         wrong += [name for name, error in self._errors().items() if error > self.tolerance]
         worst = max(self.gradients, key=self.gradients.__getitem__, default="")
         if not wrong and self.gradients.get(worst, 0) > _SLACK * self.tolerance:
             return f"gradient of {worst}"
+        if not wrong and self.parameters and self.parameters.source != self.parameters.converted:
+            return _COUNT
         return wrong[0] if wrong else None
 
     @property
@@ -99,6 +106,9 @@ class VerifyReport(Tabular):
             if self.buffers or self.random_sites:
                 counts += f", buffers: {len(self.buffers)}, random sites: {len(self.random_sites)}"
             return f"The model matches its source within {self.tolerance:.0e} ({counts}).{self._remark_on_jump()}"
+        if self.parameters and self.first_divergence == _COUNT:
+            theirs, ours = self.parameters
+            return f"The results match, but the model has {ours:,} parameters, and its source {theirs:,}."
         if site := self._sites().get(str(self.first_divergence)):
             draws = f"The source draws {site.source or 'nothing'} there, and the model {site.converted or 'nothing'}."
             return f"The model first diverges from its source at `{self.first_divergence}`. {draws}"
@@ -120,6 +130,9 @@ class VerifyReport(Tabular):
         for name, site in self._sites().items():
             remark = "" if site.source == site.converted else f"differs: the source has {site.source or 'nothing'}"
             rows.append((name, site.converted or "nothing", remark))
+        if self.parameters:
+            theirs, ours = self.parameters
+            rows.append((_COUNT, f"{ours:,}", f"differs: the source has {theirs:,}" * (ours != theirs)))
         return self.verdict, [("Tensor", "Error", ""), *rows]
 
 

@@ -42,6 +42,8 @@ class Results:
     """
     state: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     """After a step of training: the buffers, and the weights, which a forward pass may write to."""
+    parameters: dict[str, int] | None = None
+    """The size of each of the source's, by its name."""
     draws: list[Draw] = dataclasses.field(default_factory=list)
     running: list[str] = dataclasses.field(default_factory=lambda: [""])
     """The paths of the calls that are under way, where the framework tells."""

@@ -22,6 +22,7 @@ from converters.formats import read_checkpoint
 from converters.frontends.observing import CAPTURE_LOCK
 from converters.frontends.torch.live.exporting import copy_of, without_drawing
 from converters.frontends.torch.live.inputs import device_of, to_torch
+from converters.verification.parameters import sizes_in
 from converters.verification.results import (
     Results,
     Step,
@@ -69,7 +70,7 @@ def _run_copy(source: Any, inputs: tuple, keywords: tuple[str, ...], train: bool
         leaf.requires_grad_()
     args, kwargs = as_call(pytree.tree_map_only(torch.Tensor, torch.clone, given), keywords)
 
-    results = Results("torch")
+    results = Results("torch", parameters=sizes_in(module))
     rehearsal = Rehearsal(lambda: results.running[-1]) if train else None
     before = {name: to_numpy(w).copy() for name, w in module.named_parameters(remove_duplicate=False) if train}
     with (

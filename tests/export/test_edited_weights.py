@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 from parity import assert_close, to_numpy
 
-from converters import ConversionError, export_weights, load_model, load_weights, save_model
+from converters import ConversionError, export_weights, load_model, load_weights, save_model, verify
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -163,3 +163,19 @@ def test_equal_blocks_run_under_scan():
 def test_the_layers_of_pytorchs_encoder_stack():
     layer = nn.TransformerEncoderLayer(6, 2, 10, batch_first=True)
     assert_stack(list(load_model(randomized(nn.TransformerEncoder(layer, 3)), X).layers))
+
+
+def test_verify_takes_an_edited_model_and_counts_its_parameters(pair):
+    source, model = pair
+    for layers in (source, model):
+        layers[0] = layers[2]
+        del layers[1]
+    report = verify(source, X, model=model)
+    assert report.ok
+    assert report.gradients.keys() == {"input 0", *dict(source.named_parameters())}
+    assert report.parameters == (sum(weight.numel() for weight in source.parameters()),) * 2
+
+    model[1].spare = nnx.Param(jnp.zeros(7))
+    report = verify(source, X, model=model)
+    assert report.first_divergence == "number of parameters"
+    assert f"has {report.parameters.source + 7} parameters" in str(report)

@@ -21,6 +21,7 @@ from converters import (
     ConversionWarning,
     add_lora,
     export_paddle,
+    export_weights,
     int8_weights,
     load_model,
     quantize,
@@ -182,6 +183,30 @@ def test_a_quantised_model_is_written_with_its_rounding(paddle, rng, files, tmp_
 
 
 @slow
+def test_swapped_layers_are_written_swapped(paddle, rng, tmp_path):
+    def block():
+        return paddle.nn.Sequential(paddle.nn.Linear(4, 4), paddle.nn.BatchNorm1D(4), paddle.nn.Tanh())
+
+    source, x = paddle.nn.Sequential(block(), block(), paddle.nn.Linear(4, 3)), normal(rng, 5, 4)
+    source.set_state_dict({name: np.float32(rng.uniform(0.1, 1, w.shape)) for name, w in source.state_dict().items()})
+    source.eval()
+    live = load_model(source, paddle.static.InputSpec([None, 4]))
+    from_file = load_model(export_paddle(live, tmp_path / "original"))
+    swapped = paddle.nn.Sequential(source[1], source[0], source[2])
+    swapped.eval()
+    for model in (live, from_file):
+        model[0], model[1] = model[1], model[0]
+        assert_close(run(model, x), [swapped(paddle.to_tensor(x)).numpy()])
+        assert_exports(paddle, model, x, tmp_path / "swapped")
+        export_weights(model, "paddle", tmp_path / "weights.pdparams")
+        written = paddle.load(str(tmp_path / "weights.pdparams"))
+        for name, weight in swapped.state_dict().items():
+            np.testing.assert_array_equal(np.asarray(written[name]), weight.numpy(), name)
+    report = verify(swapped, x, model=live)
+    assert report.ok
+    assert report.parameters == (71, 71)
+
+
 def test_a_live_layer_is_written_too(paddle, rng, files, tmp_path):
     model = load_model(files["live"], paddle.static.InputSpec([None, 3, None, None]))
     model.fc, x = nnx.Linear(4, 9, rngs=RNGS), normal(rng, 2, 3, 6, 7)

@@ -40,12 +40,16 @@ def converted(tmp_path_factory):
     """Gives a folder with a checkpoint in bfloat16, and a fresh copy of its conversion."""
 
     @functools.cache
-    def convert(kind):
+    def convert(kind, **settings):
         torch.manual_seed(0)
-        tiny_model(kind).bfloat16().save_pretrained(folder := tmp_path_factory.mktemp(kind))
+        tiny_model(kind, **settings).bfloat16().save_pretrained(folder := tmp_path_factory.mktemp(kind))
         return folder, from_pretrained(folder)
 
-    return lambda kind="llama": (convert(kind)[0], nnx.clone(convert(kind)[1]))
+    def fresh(kind="llama", **settings):
+        folder, model = convert(kind, **settings)
+        return folder, nnx.clone(model)
+
+    return fresh
 
 
 def logits(model, inputs=IDS):
@@ -83,6 +87,7 @@ class User:
     """Does to a model what users do, and checks each folder that it writes."""
 
     ACTIONS = ("train_a_layer", "add_adapters", "train_adapters", "resize", "merge", "reload", "save", "save_adapters")
+    EDITS = ("swap_blocks", "delete_a_block", "insert_a_clone", "repeat_a_block", "slice_blocks", "replace_a_layer")
 
     def __init__(self, base, model, folder, rng):
         self.base, self.model, self.folder, self.rng = base, model, folder, rng
@@ -107,6 +112,35 @@ class User:
         rngs = nnx.Rngs(self.size)
         self.model.model.embed_tokens = nnx.Embed(self.size, WIDTH, rngs=rngs)
         self.model.lm_head = nnx.Linear(WIDTH, self.size, use_bias=False, rngs=rngs)
+
+    def _blocks(self):
+        layers = self.model.model.layers
+        return layers, *map(int, self.rng.choice(len(layers), 2, replace=False))
+
+    def swap_blocks(self):
+        layers, first, second = self._blocks()
+        layers[first], layers[second] = layers[second], layers[first]
+
+    def delete_a_block(self):
+        layers, position, _ = self._blocks()
+        if len(layers) > 2:
+            del layers[position]
+
+    def insert_a_clone(self):
+        layers, original, position = self._blocks()
+        layers.insert(position, train(nnx.clone(layers[original]), self.rng))
+
+    def repeat_a_block(self):
+        layers, original, _ = self._blocks()
+        layers.append(layers[original])
+
+    def slice_blocks(self):
+        self.model.model.layers = self.model.model.layers[::-1][:3]
+
+    def replace_a_layer(self):
+        layers, position, _ = self._blocks()
+        mlp = layers[position].mlp
+        mlp.down_proj = nnx.Linear(*mlp.down_proj.kernel.shape, use_bias=False, rngs=nnx.Rngs(position))
 
     def merge(self):
         merge_lora(self.model)
@@ -138,6 +172,79 @@ def test_any_sequence_of_actions_writes_the_model(converted, tmp_path, seed):
     for action in [*rng.permutation(User.ACTIONS), "add_adapters", "save_adapters", "reload", "save"]:
         print(action)  # pytest shows these if the test fails
         getattr(user, action)()
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=slow) for seed in range(1, 4))])
+def test_any_sequence_of_edits_writes_the_model(converted, tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    user = User(*converted(num_hidden_layers=3, tie_word_embeddings=bool(seed % 2)), tmp_path, rng)
+    user.train_a_layer()
+    for action in [*rng.permutation([*User.EDITS, "add_adapters", "resize", "reload", "save"]), "save"]:
+        print(action)
+        getattr(user, action)()
+
+
+def assert_written(model, folder, source_class=transformers.AutoModelForCausalLM, inputs=IDS):
+    save_pretrained(model, folder)
+    source, report = source_class.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not any(report.values())
+    assert_close(logits(source, inputs), logits(model, inputs))
+    return source.config
+
+
+@slow
+def test_adapters_go_with_swapped_blocks_but_not_with_another_depth(converted, rng, tmp_path):
+    base, model = converted(num_hidden_layers=3, tie_word_embeddings=False)
+    layers = adapted(model, rng).model.layers
+    layers[0], layers[2] = layers[2], layers[0]
+    save_pretrained(model, tmp_path, adapter=True)
+    assert_close(logits(with_peft(base, tmp_path)), logits(model))
+    del layers[1]
+    with pytest.raises(ConversionError, match=r"`model\.layers` have changed in number.*PEFT"):
+        save_pretrained(model, tmp_path, adapter=True)
+
+
+@slow
+def test_a_list_of_the_config_follows_its_blocks(rng, tmp_path):
+    model = load_model(tiny_model("qwen2", num_hidden_layers=2, eos_token_id=[2, 5]))
+    model.model.layers.append(train(nnx.clone(model.model.layers[0]), rng))
+    config = assert_written(model, tmp_path)
+    assert (len(config.layer_types), config.eos_token_id) == (3, [2, 5])
+
+
+@slow
+@pytest.mark.parametrize(("kind", "settings"), [("resnet", {"depths": [2, 3]}), ("vit", {"num_hidden_layers": 3})])
+def test_the_depth_of_an_image_model_is_written(rng, tmp_path, kind, settings):
+    model = load_model(source := tiny_model(kind, **settings))
+    stacks = (path for path, x in source.named_modules() if path.endswith(("layers", "encoder.layer")) and len(x) == 3)
+    del functools.reduce(getattr, next(stacks).split("."), model)[1]
+    assert_written(model, tmp_path, type(source), {"pixel_values": rng.standard_normal((2, 3, 16, 16), np.float32)})
+
+
+@slow
+def test_gpt2_with_new_layers_and_blocks_that_know_their_position(tmp_path):
+    model = load_model(tiny_model("gpt2", n_layer=3, scale_attn_by_inverse_layer_idx=True))
+    blocks = model.transformer.h
+    blocks[0].attn.c_proj = nnx.Linear(WIDTH, WIDTH, rngs=nnx.Rngs(0))
+    blocks[1].ln_1 = nnx.LayerNorm(WIDTH, epsilon=1e-5, rngs=nnx.Rngs(0))
+    blocks[1].mlp.dropout.rate = 0.3
+    model.lm_head = nnx.Linear(WIDTH, VOCABULARY, use_bias=False, rngs=nnx.Rngs(1))
+    del blocks[2]
+    config = assert_written(model, tmp_path)
+    assert (config.n_layer, config.tie_word_embeddings) == (2, False)
+
+    blocks[0], blocks[1] = blocks[1], blocks[0]
+    with pytest.raises(ConversionError, match=r"`transformer\.h` have changed in number or order"):
+        save_pretrained(model, tmp_path)
+
+
+@slow
+def test_code_that_was_replaced_in_pytorch_is_refused(tmp_path):
+    source = tiny_model("llama")
+    source.model.layers[0].mlp.act_fn = torch.nn.ReLU()
+    source.model.norm.variance_epsilon = 0.1
+    with pytest.raises(ConversionError, match=r"act_fn.*model\.norm.*no longer fit the config"):
+        save_pretrained(load_model(source), tmp_path)
 
 
 def test_only_the_weights_that_have_outgrown_their_dtype_get_a_wider_one(converted, rng, tmp_path):
@@ -226,15 +333,26 @@ def test_changes_that_the_config_cannot_describe_are_refused(converted, rng, tmp
     def a_bias(block):
         block.mlp.down_proj = nnx.Linear(*block.mlp.down_proj.kernel.shape, rngs=nnx.Rngs(0))
 
-    def swapped_layers(block):
-        block.mlp.up_proj, block.mlp.gate_proj = block.mlp.gate_proj, block.mlp.up_proj
+    def another_epsilon(block):
+        block.input_layernorm.epsilon = 0.1
 
-    for change in (another_activation, a_bias, swapped_layers):
+    def another_norm(block):
+        block.input_layernorm = nnx.LayerNorm(WIDTH, epsilon=1e-6, use_bias=False, rngs=nnx.Rngs(0))
+
+    def a_wrapper(block):
+        block.mlp.down_proj = nnx.Sequential(block.mlp.down_proj, nnx.relu)
+
+    for change in (another_activation, a_bias, another_epsilon, another_norm, a_wrapper):
         model = adapted(converted()[1], rng)
         change(model.model.layers[0])
         for adapter in (False, True):
-            with pytest.raises(ConversionError, match=r"mlp.*no longer fit the config"):
+            with pytest.raises(ConversionError, match=r"layers\.0\..*no longer fit the config"):
                 save_pretrained(model, tmp_path, adapter=adapter)
+
+    model = converted()[1]
+    model.model.rotary_emb.inv_freq[...] /= 2
+    with pytest.raises(ConversionError, match=r"inv_freq.*no longer fit the config"):
+        save_pretrained(model, tmp_path)
     assert not list(tmp_path.iterdir())
 
 

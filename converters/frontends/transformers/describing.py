@@ -23,7 +23,8 @@ def describe(module: Any) -> Pretrained:
     generation_config = getattr(module, "generation_config", None) if module.can_generate() else None
     name = str(module.name_or_path)
     is_local = os.path.isdir(name)
-    shapes, config_shapes = _shapes(module), _shapes_from_config(module)
+    rebuilt = _rebuilt(module)
+    shapes, config_shapes = _shapes(module), _shapes_from_config(module, rebuilt)
     resizable = {setting: _axes_set_by(setting, module, config_shapes) for setting in ("num_labels", "vocab_size")}
     return Pretrained(
         config=json.dumps(json.loads(config.to_json_string(), object_hook=_without_path)),
@@ -37,6 +38,7 @@ def describe(module: Any) -> Pretrained:
         layout=record_layout(module),
         left_out=tuple(sorted(module._keys_to_ignore_on_save or ())),
         resizable=json.dumps(resizable),
+        altered=_altered(module, rebuilt),
     )
 
 
@@ -49,16 +51,41 @@ def _shapes(module: Any) -> Shapes:
     return {name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
 
 
-def _shapes_from_config(module: Any, **changes: int) -> Shapes:
-    """Builds the model anew, without memory for its weights. If it cannot be built, the module's own shapes stand."""
-    own = _shapes(module)
+def without_weights(cls: type, config: Any) -> Any:
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        return cls(config)
+
+
+def _rebuilt(module: Any, **changes: int) -> Any:
+    """The model that its config builds. If that fails, the module itself stands for it."""
     config = copy.deepcopy(module.config)
     try:
         config.update(changes)
-        with torch.random.fork_rng(devices=[]), torch.device("meta"):
-            built = _shapes(type(module)(config))
+        return without_weights(type(module), config)
     except Exception:
-        return own
+        return module
+
+
+def is_about_dropout(module: Any, attribute: str) -> bool:
+    """A config need not reproduce these, as they have no effect in eval mode. Stochastic depth at rate 0 is absent."""
+    return "drop" in f"{type(module).__name__} {attribute}".lower()
+
+
+def _altered(module: Any, rebuilt: Any) -> tuple[str, ...]:
+    """Where the user has put a module of another class, or changed a number such as an epsilon, before converting."""
+    expected = dict(rebuilt.named_modules())
+
+    def differs(own: Any, built: Any) -> bool:
+        if type(own).__name__ != type(built).__name__:
+            return not all(is_about_dropout(x, "") or isinstance(x, torch.nn.Identity) for x in (own, built))
+        numbers = {name: x for name, x in vars(built).items() if type(x) is float and not is_about_dropout(own, name)}
+        return any(repr(vars(own).get(name)) != repr(number) for name, number in numbers.items())
+
+    return tuple(path for path, own in module.named_modules() if path in expected and differs(own, expected[path]))
+
+
+def _shapes_from_config(module: Any, rebuilt: Any) -> Shapes:
+    own, built = _shapes(module), _shapes(rebuilt)
     # Further arguments of the constructor, such as `add_pooling_layer`, add or remove weights without the config.
     parameters = inspect.signature(type(module)).parameters.values()
     if any(parameter.default is not parameter.empty for parameter in parameters):
@@ -70,7 +97,7 @@ def _axes_set_by(setting: str, module: Any, shapes: Shapes) -> list[tuple[str, i
     """The weights and their axes that grow by one when that setting of the config does."""
     if not isinstance(size := getattr(module.config, setting, None), int):
         return []
-    grown = _shapes_from_config(module, **{setting: size + 1})
+    grown = _shapes_from_config(module, _rebuilt(module, **{setting: size + 1}))
     return [
         (name, axis)
         for name, shape in shapes.items()
