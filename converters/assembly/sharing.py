@@ -32,4 +32,4 @@ def _mark_as_used(model: GraphModule, path: Path) -> None:
     """The layer that holds the weight may never be called itself. To replace it still has an effect."""
     for depth, name in enumerate(path):
         if isinstance(module := follow(model, path[:depth]), GraphModule):
-            set_used_names(module, set_used_names, used_names(module) | {name})
+            set_used_names(module, used_names(module) | {name})
