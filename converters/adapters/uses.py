@@ -65,6 +65,8 @@ def is_linear_layer(module: Any) -> bool:
 
 
 def _belongs_in_linear_layer(node: Node) -> bool:
+    if node.op == "call":
+        return node.args[0].module == ("weight_lora",)  # its own adapter
     return only_rearranges(node) or node.op in PRODUCTS or node.op in PYTHON
 
 
