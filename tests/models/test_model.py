@@ -196,7 +196,7 @@ def test_functional_batch_norm(torch, rng):
     inputs = normal(rng, 2, 4, 3), normal(rng, 4), rng.uniform(1, 2, 4).astype(np.float32)
     for form in ("traced", "exported"):
         model = convert(source, inputs, form)
-        assert (type(model.weight), type(model.mean)) == (nnx.Param, nnx.BatchStat)
+        assert (type(model.weight), len(model)) == (nnx.Param, 0)
         model.train()
         assert_same(source, model, *inputs)
 

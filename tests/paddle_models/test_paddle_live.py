@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 from capturing import strictly
 from flax import nnx
-from paddle_checks import assert_matches, modules, run
+from paddle_checks import assert_matches, run
 from parity import normal, randomize
 
 from converters import ConversionError, ConversionWarning, export_weights, load_model
+from converters.display.tree import attention_calls
 from fusedops import GRU, BatchNorm, MultiHeadAttention, StaticBatchNorm
 
 paddle = pytest.importorskip("paddle")
@@ -80,8 +81,8 @@ def test_a_frozen_batch_norm_stays_frozen(rng):
 def test_packed_attention(rng):
     layer, x = randomize(Packed(), rng), normal(rng, 4, 5, 6)
     model = load_model(layer, x[:1])
-    assert len(modules(model, MultiHeadAttention)) == 1
-    assert "Param" not in str(model)
+    assert [type(child) for child in model] == [nnx.Linear] * 2
+    assert "uses the fused kernel" in attention_calls(model)[1]
     assert_trains_alike(layer, model, x)
 
 
