@@ -4,7 +4,6 @@
 """
 
 import contextlib
-import dataclasses
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -102,12 +101,12 @@ def check_example(model: GraphModule, example: Example, may_round: bool, runs_mo
 def declare_int32_inputs(model: GraphModule, example: Example) -> None:
     """Arithmetic on int32 wraps around in the source. Only its example tells which inputs of a trace are such."""
     source, graph = source_of(model), graphs_of(model).get("forward")
-    if source is None or source.inputs or graph is None:
+    if source is None or source.signature.inputs or graph is None:
         return
     given = zip(graph.inputs, example.args, strict=False)
     arrays = {name: _as_array(x) for name, x in given if isinstance(x, np.ndarray) or framework_of(x)}
     specs = (TensorSpec(name, "int32", (-1,) * x.ndim) for name, x in arrays.items() if x.dtype == np.int32)
-    set_source(model, dataclasses.replace(source, inputs=tuple(specs)))
+    set_source(model, source.with_signature(inputs=tuple(specs)))
 
 
 def _as_array(tensor: Any) -> np.ndarray:

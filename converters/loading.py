@@ -158,7 +158,7 @@ def load_model(
 
 def _warn_of_caveats(model: Model) -> None:
     source = source_of(model)
-    for caveat in source.caveats if source else ():
+    for caveat in source.notes.caveats if source else ():
         with CAPTURE_LOCK:  # a capture in another thread would silence it
             warnings.warn(str(caveat), ConversionWarning, stacklevel=3)
 
@@ -177,7 +177,7 @@ def _convert(root: Unit, path: Path | None, options: _Conversion, is_live: bool)
         run_passes(root, outputs=options.outputs, fuse=options.fuse, static_batchnorm=options.static_batchnorm)
         if root.source and options.outputs is not None:
             names = [options.outputs] if isinstance(options.outputs, str) else options.outputs
-            root.source = dataclasses.replace(root.source, outputs=tuple(names))
+            root.source = root.source.with_signature(outputs=tuple(names))
         settle_frozen(root, is_live)
         model = assemble(root, nnx.Rngs(dropout=0) if options.rngs is None else options.rngs)
         link_decoding_step(model)

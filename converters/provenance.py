@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
@@ -10,6 +10,11 @@ import numpy as np
 from converters.caveats import Caveat
 from converters.frameworks import Framework
 from converters.graph.nodes import Graph
+
+if TYPE_CHECKING:
+    from converters.runtime.variables import Origin
+
+Plain = bool | int | float | str | tuple["Plain", ...] | None
 
 
 class TensorSpec(NamedTuple):
@@ -70,7 +75,7 @@ class SourceLayer(NamedTuple):
     path: str
     family: str
     settings: tuple[tuple[str, str], ...]
-    origins: tuple[tuple[str, Any], ...]
+    origins: tuple[tuple[str, "Origin"], ...]
     """The `Origin` of each of its own Variables, by the attribute's name."""
     window: str = ""
     """A convolution's strides and padding."""
@@ -88,7 +93,7 @@ class AttentionCall(NamedTuple):
 class Attributes(NamedTuple):
     """Those of a live module that are neither tensors nor submodules. Its graphs hold only for what they were."""
 
-    values: tuple[tuple[str, Any], ...] = ()
+    values: tuple[tuple[str, Plain], ...] = ()
     """The numbers, the strings and the tuples of them."""
     others: tuple[str, ...] = ()
     """The names of the rest."""
@@ -171,45 +176,78 @@ class Pretrained(NamedTuple):
     """The paths at which a live module already ran other code than its config builds."""
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Source:
-    """What a whole converted model remembers of its source."""
+class CallSignature(NamedTuple):
+    """What the source takes and returns."""
 
-    framework: Framework
-    records: tuple[TensorSpec, ...] = ()
-    """What a `.pdiparams` for its program holds, in order."""
-    structured_names: tuple[tuple[str, str], ...] = ()
-    """For each of those, its name in the state dict of the layer that the program was exported from."""
-    program: bytes = b""
-    """The file of its Paddle program, compressed."""
-    layers: tuple[SourceLayer, ...] = ()
-    is_encoded: bool = False
-    """Whether its program reads weights as Paddle-Lite's int16."""
-    steps: tuple[RangeStep, ...] = ()
-    names: tuple[tuple[str, str], ...] = ()
-    """Each name of a computed tensor, with the one that `steps` use for it."""
-    listed: frozenset[str] = frozenset()
-    """The names that a table of scales shows."""
-    thresholds: tuple[tuple[str, float], ...] = ()
-    """The largest magnitudes that the file records."""
-    stored_ranges: tuple[StoredRange, ...] = ()
-    caveats: tuple[Caveat, ...] = ()
-    attention: tuple[AttentionCall, ...] = ()
-    blind_spots: str = ""
-    """One line on what a file of its kind cannot know about training."""
     parameters: tuple[str, ...] = ()
     """The positional parameters of a live module's `forward`, with those that the example inputs left out."""
-    pretrained: Pretrained | None = None
     inputs: tuple[TensorSpec, ...] = ()
     """As the file declares them, if it does. A size that may vary is -1."""
     outputs: tuple[str, ...] = ()
     """Their names, if the source has any apart from the keys of what it returns."""
+
+
+class Notes(NamedTuple):
+    """What the conversion has to tell the user. A printed model shows it."""
+
+    caveats: tuple[Caveat, ...] = ()
+    attention: tuple[AttentionCall, ...] = ()
+    blind_spots: str = ""
+    """One line on what a file of its kind cannot know about training."""
+
+
+class PaddleProgram(NamedTuple):
+    """What a model needs to go back to Paddle. It is empty for one from PyTorch."""
+
+    data: bytes = b""
+    """The program's file, compressed."""
+    records: tuple[TensorSpec, ...] = ()
+    """What a `.pdiparams` for it holds, in order."""
+    structured_names: tuple[tuple[str, str], ...] = ()
+    """For each of those, its name in the state dict of the layer that the program was exported from."""
+    layers: tuple[SourceLayer, ...] = ()
+    is_encoded: bool = False
+    """Whether it reads weights as Paddle-Lite's int16."""
+
+
+class Ranges(NamedTuple):
+    """The source's computed tensors and what is known of their ranges, for the table of int8 scales."""
+
+    steps: tuple[RangeStep, ...] = ()
+    names: tuple[tuple[str, str], ...] = ()
+    """Each name of a computed tensor, with the one that `steps` use for it."""
+    listed: frozenset[str] = frozenset()
+    """The names that the table shows."""
+    thresholds: tuple[tuple[str, float], ...] = ()
+    """The largest magnitudes that the file records."""
+    stored: tuple[StoredRange, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Source:
+    """What a whole converted model remembers of its source. Each feature has a record of its own."""
+
+    framework: Framework
+    signature: CallSignature = dataclasses.field(default_factory=CallSignature)
+    notes: Notes = dataclasses.field(default_factory=Notes)
+    program: PaddleProgram = dataclasses.field(default_factory=PaddleProgram)
+    ranges: Ranges = dataclasses.field(default_factory=Ranges)
+    pretrained: Pretrained | None = None
     file: str = dataclasses.field(default="", compare=False)
     """For errors. It is not saved."""
 
+    def with_signature(self, **changes: Any) -> "Source":
+        return dataclasses.replace(self, signature=self.signature._replace(**changes))
+
+    def with_notes(self, **changes: Any) -> "Source":
+        return dataclasses.replace(self, notes=self.notes._replace(**changes))
+
+    def with_program(self, **changes: Any) -> "Source":
+        return dataclasses.replace(self, program=self.program._replace(**changes))
+
     @functools.cached_property
     def _hash(self) -> int:  # `jit` asks at every call
-        return hash((self.records, self.steps, self.names))
+        return hash((self.program.records, self.ranges))
 
     def __hash__(self) -> int:
         return self._hash

@@ -4,7 +4,6 @@ The layers are built first, because what they hold decides what becomes of each 
 the layer's own layout, is no longer a member of its unit, and graphs that read it are pointed into the layer.
 """
 
-import dataclasses
 import itertools
 from typing import Any
 
@@ -31,9 +30,9 @@ def assemble(root: Unit, rngs: nnx.Rngs) -> Model:
     assert root.source is not None
     model = _Assembly(root, rngs).build(root)
     keep_first_names(model)
-    if root.source.blind_spots:
+    if root.source.notes.blind_spots:
         _give_attention_streams(model, rngs)
-    set_source(model, dataclasses.replace(root.source, caveats=grouped(root.caveats)))
+    set_source(model, root.source.with_notes(caveats=grouped(root.caveats)))
     return model
 
 

@@ -33,7 +33,7 @@ def settle_dtypes(model: GraphModule, dtype: Dtype | None, param_dtype: Dtype | 
     weights = {path[:-1]: node.dtype.name for path, node in walk(model) if isinstance(node, nnx.Param)}
     source = source_of(model)
     if not (has_64_bits() or may_round_float64(dtype, param_dtype)):
-        _check_float64(weights, source.inputs if source and not is_saved else ())
+        _check_float64(weights, source.signature.inputs if source and not is_saved else ())
 
     narrow = HALF_PRECISION.intersection(weights.values())
     if narrow and param_dtype is None and not is_saved:

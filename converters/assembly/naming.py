@@ -15,7 +15,6 @@ from converters.interface import GraphModule, set_unused_tensors, source_of, sta
 from converters.layouts import module_slots
 from converters.layouts.namings import Naming, namings_of, set_namings
 from converters.layouts.slots import Slot
-from converters.provenance import Source
 from converters.runtime.variables import Origin, origin_of
 from converters.trees import walk
 
@@ -26,7 +25,7 @@ INLINE_CONSTANT = "lifted_tensor"
 def name_by_place(model: nnx.Module) -> None:
     """For a whole model whose tensors still have their full names. A Paddle program's file keeps its own."""
     source = source_of(model)
-    if source is None or source.records:
+    if source is None or source.program.records:
         return
     tree = _Tree(model)
     slots = collections.defaultdict[int, list[Slot]](list)
@@ -38,7 +37,7 @@ def name_by_place(model: nnx.Module) -> None:
         origin = _origin(variables[0])
         if not origin.is_constant:
             _record_exceptions(tree, variables, slots[id(variables[0])])
-        elif not _has_place(tree, variables[0], source):
+        elif not _has_place(tree, variables[0]):
             continue
         for variable in variables:
             variable.set_metadata(origin=dataclasses.replace(_origin(variable), name="", aliases=()))
@@ -50,6 +49,7 @@ class _Tree:
 
     def __init__(self, model: nnx.Module) -> None:
         self.nodes = {path: node for path, node in walk(model) if isinstance(node, nnx.Module | nnx.Variable)}
+        self.modules = {path: node for path, node in self.nodes.items() if isinstance(node, nnx.Module)}
         self._paths = collections.defaultdict[int, list[str]](list)
         for path, node in self.nodes.items():
             self._paths[id(node)].append(path)
@@ -59,7 +59,7 @@ class _Tree:
 
     def around(self, *paths: str) -> list[str]:
         """The paths of the modules that hold all of these, from the innermost to the whole model."""
-        return [start for start in _shared_starts(*paths) if isinstance(self.nodes.get(start), nnx.Module)]
+        return [start for start in _shared_starts(*paths) if start in self.modules]
 
 
 def _shared_starts(first: str, *others: str) -> list[str]:
@@ -86,11 +86,9 @@ def _tensors(tree: _Tree) -> Iterator[tuple[nnx.Variable, ...]]:
             yield tuple(variables)
 
 
-def _has_place(tree: _Tree, constant: nnx.Variable, source: Source) -> bool:
+def _has_place(tree: _Tree, constant: nnx.Variable) -> bool:
     """The weights of a frozen script have none, and the int8 table knows them by their names."""
     name = _origin(constant).name
-    if any(name in (stored.step, stored.zero_point) for stored in source.stored_ranges):
-        return False
     return f"{name}." in tree.paths(constant) or name.rpartition(".")[2].startswith(INLINE_CONSTANT)
 
 
@@ -118,8 +116,8 @@ def _record_exceptions(tree: _Tree, variables: tuple[nnx.Variable, ...], slots: 
             layout=origin.layout,
             rank=variables[0].ndim,
         )
-        if naming not in (known := namings_of(tree.nodes[holder])):
-            set_namings(tree.nodes[holder], (*known, naming))
+        if naming not in (known := namings_of(tree.modules[holder])):
+            set_namings(tree.modules[holder], (*known, naming))
 
 
 def _nearness(path: str, name: str, taken: list[str]) -> tuple[int, bool, bool]:
@@ -145,7 +143,7 @@ def _below(holder: str, paths: Iterable[str]) -> tuple[str, ...]:
 
 def _move_unused_tensors(tree: _Tree) -> None:
     """Gives each to the innermost module that its name leads through."""
-    modules = {id(node): node for node in tree.nodes.values() if isinstance(node, nnx.Module)}
+    modules = {id(module): module for module in tree.modules.values()}
     kept = {key: [x for x in unused_tensors_of(module) if x.is_local] for key, module in modules.items()}
     for tensor in [x for module in modules.values() for x in unused_tensors_of(module) if not x.is_local]:
         holder = tree.around(tensor.spec.name)[0]

@@ -49,8 +49,8 @@ class _Widening:
         return self._with_casts(substitute(graph, self._literal)).replace(defaults=defaults)
 
     def source(self, source: Source) -> Source:
-        inputs = (spec._replace(dtype=self._code(spec.dtype)) for spec in source.inputs)
-        source = dataclasses.replace(source, inputs=tuple(inputs))
+        inputs = (spec._replace(dtype=self._code(spec.dtype)) for spec in source.signature.inputs)
+        source = source.with_signature(inputs=tuple(inputs))
         if not (source.pretrained and (step := source.pretrained.decoding_step) and step.graph):
             return source
         step = step._replace(graph=self.graph(step.graph))

@@ -83,7 +83,7 @@ def _examples(model: Any, shapes: list[str], arrays: Path | None) -> tuple[tuple
     if arrays:
         return recordings.inputs(as_checkpoint(arrays), model), {}
     record, forward = source_of(model), graphs_of(model).get("forward", Graph((), (), None))
-    declared = {spec.name: spec for spec in record.inputs} if record else {}
+    declared = {spec.name: spec for spec in record.signature.inputs} if record else {}
     ragged = {node.args[1] for node in forward.nodes if node.op == "ragged.accept"}
     if not shapes:
         if not declared:

@@ -67,7 +67,7 @@ def tree(model: nnx.Module) -> str:
 
 def attention_calls(model: nnx.Module) -> list[str]:
     source = source_of(model)
-    if source is None or not source.attention:
+    if source is None or not source.notes.attention:
         return []
     outcomes = {
         "layer": "a MultiHeadAttention",
@@ -76,7 +76,7 @@ def attention_calls(model: nnx.Module) -> list[str]:
     }
     lines = (
         f"- {path or 'the model'}: {outcomes[fusion]}{reason and f', because {reason}'}"
-        for path, fusion, reason in source.attention
+        for path, fusion, reason in source.notes.attention
     )
     return ["Attention:", *map(printable, lines)]
 
@@ -85,8 +85,9 @@ def differences(model: nnx.Module) -> list[str]:
     """What the source does that the model does not, and what its file cannot know."""
     if (source := source_of(model)) is None:
         return []
-    lines = ["Differs from its source:", *(f"- {caveat}" for caveat in source.caveats)] if source.caveats else []
-    return [*lines, printable(source.blind_spots)] if source.blind_spots else lines
+    notes = source.notes
+    lines = ["Differs from its source:", *(f"- {caveat}" for caveat in notes.caveats)] if notes.caveats else []
+    return [*lines, printable(notes.blind_spots)] if notes.blind_spots else lines
 
 
 def summary(model: nnx.Module) -> list[str]:

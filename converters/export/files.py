@@ -39,9 +39,9 @@ def write_safetensors(tensors: Tensors, path: Path, framework: Framework) -> Non
 
 def _as_state_dict(tensors: Tensors, source: Source | None) -> Tensors:
     """A program has other names for its weights than its layer, whose `set_state_dict` skips those in silence."""
-    if source is None or not source.records:
+    if source is None or not source.program.records:
         return tensors
-    if not (names := dict(source.structured_names)):
+    if not (names := dict(source.program.structured_names)):
         warnings.warn(
             "The model had no `.pdiparams.info`, so the keys of this `.pdparams` are the program's variable names, "
             "such as `linear_0.w_0`, and not the layer's attribute paths. Load it with `set_state_dict(state, "
@@ -58,23 +58,23 @@ def _write_state_dict(tensors: Tensors, path: Path) -> None:
 
 
 def _records(tensors: Tensors, source: Source | None) -> list[np.ndarray]:
-    if source is None or not source.records:
+    if source is None or not source.program.records:
         raise ConversionError(
             "A `.pdiparams` holds the weights of a Paddle program, and this model did not come from a program's file. "
             "Write a `.pdparams` instead."
         )
-    if source.is_encoded:
+    if source.program.is_encoded:
         raise ConversionError(
             "This model's program is fused for the XPU, and holds the scales of its int16 weights. Convert and "
             "fine-tune the unfused program, and run Paddle-Lite's optimizer on the result."
         )
-    if lost := [o.name for o in source.records if o.name not in tensors or tensors[o.name].shape != o.shape]:
+    if lost := [o.name for o in source.program.records if o.name not in tensors or tensors[o.name].shape != o.shape]:
         raise ConversionError(
             printable(
                 f"The program needs {lost}, whose layers were replaced or resized. A `.pdiparams` must have the same "
                 "tensors as the original. Use `export_paddle`, which writes the program too."
             )
         )
-    for spec in source.records:
+    for spec in source.program.records:
         check_fits_program(spec.name, tensors[spec.name], spec.dtype)
-    return [tensors[spec.name].astype(spec.dtype, copy=False) for spec in source.records]
+    return [tensors[spec.name].astype(spec.dtype, copy=False) for spec in source.program.records]

@@ -21,5 +21,5 @@ def program_name(name: str, source: Source, taken: Collection[str]) -> str:
         return name
     default, others = _ROLES[role]
     pattern = re.compile(rf"{re.escape(layer)}_({default}|({others})(_0)?)")
-    replaced = (spec.name for spec in source.records if spec.name not in taken)
+    replaced = (spec.name for spec in source.program.records if spec.name not in taken)
     return next((old for old in replaced if pattern.fullmatch(old.replace(".", "_"))), f"{layer}.{default}")

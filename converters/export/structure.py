@@ -44,7 +44,7 @@ _SETTINGS = """
 def stamp_code(model: nnx.Module) -> None:
     """Gives each module a digest of its graphs. It stays when they are later rewritten, as for another dtype."""
     for _, module in nnx.iter_modules(model):
-        if graphs := stored_graphs(module):
+        if isinstance(module, GraphModule) and (graphs := stored_graphs(module)):
             digest = hashlib.sha256(repr(graphs).encode()).hexdigest()[:16]
             set_source_attributes(module, (attributes_of(module) or Attributes())._replace(code=digest))
 

@@ -62,9 +62,9 @@ def export_weights(
         if not entry.is_constant:
             tensors |= tensors_of_entry(name, entry, dtype)
     source = source_of(module)
-    if source and source.records and not source.structured_names:
+    if source and source.program.records and not source.program.structured_names:
         # Paddle will look these up by its variables' names, and passes over any other in silence.
-        known = {spec.name for spec in source.records}
+        known = {spec.name for spec in source.program.records}
         tensors = {name if name in known else program_name(name, source, tensors): x for name, x in tensors.items()}
     if path is not None:
         write_once(module, lambda: files.write(tensors, Path(path).expanduser(), framework, source))

@@ -30,7 +30,7 @@ def link_decoding_step(model: GraphModule) -> None:
     source = source_of(model)
     if not (source and source.pretrained and (step := source.pretrained.decoding_step)):
         return
-    if source.outputs:
+    if source.signature.outputs:
         step = None
     elif step.graph:
         try:

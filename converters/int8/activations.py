@@ -34,7 +34,7 @@ def key_of(tensor: Value | nnx.Variable) -> str:
 def activations_of(flow: Flow, source: Source) -> Activations:
     """A Paddle program also names the tensors inside fused layers, so its names are those noted at conversion."""
     if source.framework == "paddle":
-        return Activations(dict(source.names), source.listed, source.steps)
+        return Activations(dict(source.ranges.names), source.ranges.listed, source.ranges.steps)
     shown = flow.layers | flow.inputs
     taken = set(shown.values())
     in_root = [name for name, value in flow.tensors.items() if value not in taken and name in flow.in_root]

@@ -75,7 +75,7 @@ def int8_scales(model: Model, given: Mapping[str, ArrayLike | Scale] | None = No
     model = with_merged_adapters(model)
     flow, weights = Flow(model), weight_kernels(model, source)
     names, listed, steps = activations_of(flow, source)
-    ranges = {name: _Range(1 / largest) for name, largest in source.thresholds if 0 < largest < math.inf}
+    ranges = {name: _Range(1 / largest) for name, largest in source.ranges.thresholds if 0 < largest < math.inf}
     stored = {key: _scale_of(grid) for key, grid in stored_grids(flow).items()}
     ranges |= {key: _Range(float(s.values[0]), s.unsigned) for key, s in stored.items() if s.values.size == 1}
     calibrated = {names[name]: known for name, known in _calibrated_ranges(flow) if name in names}

@@ -124,7 +124,7 @@ def entries(module: nnx.Module, framework: Framework) -> dict[str, Entry]:
 def names_by_variable(module: nnx.Module) -> dict[int, list[str]]:
     """For each Variable's id, its names in the source's state dict, or in PyTorch's if there is no source."""
     origins = (origin_of(node) for _, node in walk(module) if isinstance(node, nnx.Variable))
-    framework = next((origin.framework for origin in origins if origin), "torch")
+    framework: Framework = next((origin.framework for origin in origins if origin), "torch")
     names = collections.defaultdict[int, list[str]](list)
     for slot in filter(_is_named_by_place, module_slots(module, framework)):
         for variable in slot.variables:
@@ -139,7 +139,7 @@ def _variables_of_program(source: Source, prefix: str) -> dict[str, Origin]:
     """By path, the variable of a Paddle program that was put there. A layer that is moved there takes its name."""
     return {
         prefix + f"{layer.path}.{role}.".lstrip("."): origin
-        for layer in source.layers
+        for layer in source.program.layers
         for role, origin in layer.origins
     }
 

@@ -1,7 +1,6 @@
 """From graph to graph. A pass rewrites only what it has proved equal, and whatever it leaves still runs."""
 
 import collections
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
@@ -84,7 +83,7 @@ def _fuse_other_attention(root: Unit) -> None:
             AttentionCall(".".join(path), *call) for call in ([("layer", "")] if is_layer else unit.attention_calls)
         ]
     assert root.source is not None
-    root.source = dataclasses.replace(root.source, attention=tuple(calls))
+    root.source = root.source.with_notes(attention=tuple(calls))
 
 
 def _in_blocks(step: Callable[[Graph], Graph], graph: Graph) -> Graph:

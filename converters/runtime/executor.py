@@ -62,8 +62,8 @@ _NEEDS_VALUES = (
 def run_method(module: GraphModule, method: str, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Runs one of a module's graphs on a user's inputs."""
     source = source_of(module)
-    if source and source.parameters and method == "forward":
-        args, kwargs = as_the_source_binds(source.parameters, graphs_of(module)[method].inputs, args, kwargs)
+    if source and source.signature.parameters and method == "forward":
+        args, kwargs = as_the_source_binds(source.signature.parameters, graphs_of(module)[method].inputs, args, kwargs)
     if source and source.pretrained and method == "forward":
         kwargs = without_idle_options(source.pretrained, graphs_of(module)[method].inputs, kwargs)
     if method == "forward":
@@ -79,7 +79,7 @@ def _run(method: str, module: GraphModule, inputs: tuple[tuple, dict[str, Any]])
         run.taps = caller.taps
     args, kwargs = wrap(to_inputs(inputs, module.dtype))
     if source and method == "forward":
-        mark_int32(source.inputs, dict(zip(graphs_of(module)[method].inputs, args, strict=False)) | kwargs)
+        mark_int32(source.signature.inputs, dict(zip(graphs_of(module)[method].inputs, args, strict=False)) | kwargs)
     output = to_arrays(wide_integers.as_outputs(Frame(run, module).call(method, *args, **kwargs)))
     run.close()
     return output
@@ -266,7 +266,7 @@ class Frame:
     def _input_names(self, node: Node) -> list[str]:
         """The names that `outputs=` has for a node's inputs. Only a Paddle program names all of its values."""
         source = source_of(self.module)
-        known = source.listed if source and source.framework == "paddle" else ()
+        known = source.ranges.listed if source and source.framework == "paddle" else ()
         own_inputs = graphs_of(self.module)["forward"].inputs if known else ()
         return [stem(name) for name in reads(node) if stem(name) in known and name not in own_inputs]
 

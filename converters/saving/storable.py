@@ -50,6 +50,7 @@ RECORDS = _named(
     *(provenance.Source, provenance.AttentionCall, provenance.Pretrained, provenance.Attributes, Caveat),
     provenance.DecodingStep,
     Naming,
+    *(provenance.CallSignature, provenance.Notes, provenance.PaddleProgram, provenance.Ranges),
     *(provenance.StoredRange, provenance.SourceLayer, WeightRounding),
 ) | {
     "Step": provenance.RangeStep,

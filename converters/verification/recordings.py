@@ -46,7 +46,7 @@ def check_paths(recorded: Results, ours: Results, model: nnx.Module) -> None:
     """Refuses a path that the source cannot have had, and warns of a layer that the Flax module gives no result for."""
     source = source_of(model)
     known = {prefix.removesuffix(".") for prefix, node in walk(model) if isinstance(node, nnx.Module)}
-    known |= {path for path, _ in ours.layers} | set(dict(source.names) if source else ())
+    known |= {path for path, _ in ours.layers} | set(dict(source.ranges.names) if source else ())
     paths = [path for path, _ in recorded.layers]
     if unknown := [path for path in paths if path not in known]:
         close = closest_names(unknown[0], known)

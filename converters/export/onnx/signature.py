@@ -72,7 +72,9 @@ def _parameters(model: Any) -> list[str]:
     if isinstance(model, GraphModule):
         source = source_of(model)
         graph = next((graph for name, graph in graphs_of(model).items() if name.startswith("forward")), None)
-        return list(source.parameters if source and source.parameters else graph.inputs if graph else ())
+        if source and source.signature.parameters:
+            return list(source.signature.parameters)
+        return list(graph.inputs if graph else ())
     parameters = inspect.signature(model).parameters.values()
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
@@ -97,7 +99,7 @@ def describe_call(model: nnx.Module, args: tuple, kwargs: Mapping[str, Any]) -> 
     args, kwargs = nested_map(_with_dicts, (args, {name: kwargs[name] for name in order}))
     names = [*parameters, *(f"input_{index}" for index in range(len(parameters), len(args)))][: len(args)]
     source, is_converted = source_of(model), _is_converted(model)
-    recorded = {spec.name: spec.dtype for spec in source.inputs} if source else {}
+    recorded = {spec.name: spec.dtype for spec in source.signature.inputs} if source else {}
 
     inputs, examples, batches = [], [], {}
     for name, leaf in _leaves(dict(zip(map(stem, names), args, strict=True)) | kwargs, ""):
@@ -163,7 +165,7 @@ def describe_outputs(
 
     ports, taken = [], {port.name for port in call.inputs}
     for (keys, _), dtype in zip(outputs, dtypes, strict=True):
-        name = _output_name(keys, source.outputs if source else ())
+        name = _output_name(keys, source.signature.outputs if source else ())
         while name in taken:
             name += "_out"
         taken.add(name)

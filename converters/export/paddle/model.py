@@ -58,8 +58,8 @@ def export_paddle(
     """
     source = _paddle_source(model)
     model = with_merged_adapters(model)
-    writer = Writer(source)
-    layers = Layers(model, source.layers, writer)
+    writer = Writer(source.program)
+    layers = Layers(model, source.program.layers, writer)
     writer.tensors |= {writer.program_name(name): unused.array for name, unused in unused_tensors(model, "paddle")}
     writer.tensors = {name: array for name, array in writer.tensors.items() if name in writer.program.variables}
     for name, entry in layers.entries.items():
@@ -82,7 +82,7 @@ def _paddle_source(model: Model) -> Source:
         )
     if source.framework != "paddle":
         raise ConversionError("This model came from PyTorch, so it has no Paddle program. Use `export_onnx`.")
-    if not source.program:
+    if not source.program.data:
         raise ConversionError(
             "This model has no program to write: it came from a file that Paddle-Lite has optimised, or was saved by "
             "an earlier version. Convert the inference model itself, and copy the weights with `nnx.update`."

@@ -1,6 +1,5 @@
 """Notes where a new model holds the tensors of its program, so that layers can be matched once they are replaced."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,7 +40,7 @@ def own_variables(module: Any) -> Iterator[tuple[str, nnx.Variable]]:
 
 def remember_layers(model: GraphModule) -> None:
     source = source_of(model)
-    if source is None or not source.program:
+    if source is None or not source.program.data:
         return
     layers = []
     for prefix, module in walk(model):
@@ -51,4 +50,4 @@ def remember_layers(model: GraphModule) -> None:
             if isinstance(module, nnx.Conv | nnx.ConvTranspose):
                 layer = layer._replace(window=repr(window_of(module)), kernel_size=tuple(module.kernel_size))
             layers.append(layer)
-    set_source(model, dataclasses.replace(source, layers=tuple(layers)))
+    set_source(model, source.with_program(layers=tuple(layers)))

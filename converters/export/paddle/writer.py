@@ -14,12 +14,12 @@ from converters.export.paddle.shapes import declared_shapes, squeezed
 from converters.formats import paddle_pir
 from converters.formats.paddle_program import Operation, walk
 from converters.frontends.paddle.control import written
-from converters.provenance import Source
+from converters.provenance import PaddleProgram
 
 
 class Writer:
-    def __init__(self, source: Source) -> None:
-        data = zlib.decompress(source.program)
+    def __init__(self, source: PaddleProgram) -> None:
+        data = zlib.decompress(source.data)
         self.editor: Editor = PirEditor(data) if paddle_pir.is_program(data[:256]) else DescEditor(data)
         self.program = self.editor.program
         self.index = Index(self.program)

@@ -1,6 +1,5 @@
 """The front end for Paddle: a program of either dialect becomes one flat graph of ATen operators."""
 
-import dataclasses
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -47,7 +46,7 @@ def convert(program: Program, add_training: Refinement | None = None, allow_part
     graph = translator.translate(allow_partial)
     if add_training:
         graph = add_training(graph, translator, tensors)
-    source = dataclasses.replace(describe(program, runs), blind_spots=_blind_spots(program))
+    source = describe(program, runs).with_notes(blind_spots=_blind_spots(program))
     root = Unit("Program", methods={"forward": graph}, source=source)
     root.left_out = translator.report()
     root.shapes, root.lengths = translator.shapes, translator.lengths

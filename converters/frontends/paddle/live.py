@@ -210,7 +210,7 @@ def _name_as_state_dict(root: Unit, state: Mapping[str, Any]) -> None:
             tensor.kind = "constant"
     root.unused = tuple(UnusedTensor.of(name, to_numpy(state[name])) for unused in names.values() for name in unused)
     assert root.source is not None
-    root.source = dataclasses.replace(root.source, records=())
+    root.source = root.source.with_program(records=())
 
 
 def _with_training(layer: Any, inputs: tuple[tuple, dict], specs: list, evaluated: _Export) -> Unit:
@@ -305,5 +305,5 @@ def capture(
         root.caveats += _lost_by_exporting(layer, root, nests, examples)
     assert root.source is not None
     parameters = positional_parameters(signature, list(inputs))
-    root.source = dataclasses.replace(root.source, blind_spots="", parameters=parameters)
+    root.source = root.source.with_notes(blind_spots="").with_signature(parameters=parameters)
     return root

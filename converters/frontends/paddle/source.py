@@ -10,7 +10,7 @@ from converters.frontends.paddle.quantization import stored_ranges
 from converters.frontends.paddle.rules import rule_for
 from converters.ops.facts import RangeRule
 from converters.ops.registry import OPERATORS
-from converters.provenance import RangeStep, Source, TensorSpec
+from converters.provenance import CallSignature, PaddleProgram, Ranges, RangeStep, Source, TensorSpec
 
 _COUNTERPARTS = {
     **dict.fromkeys(("transpose", "transpose2", "fused_transpose", "fused_transpose2"), "permute"),
@@ -75,16 +75,20 @@ def describe(program: Program, runs: Program) -> Source:
     """`runs` is `program` with Paddle-Lite's fused operators spelled out."""
     computed = [name for name in {**runs.variables, **program.variables} if name not in program.weights]
     is_for_paddle = runs is program and not program.is_encoded and program.format != "paddle-lite"
+    inputs = tuple(_input(name, program.variables[name]) for name in program.inputs)
     return Source(
         "paddle",
-        records=tuple(TensorSpec.of(name, program.weights[name]) for name in sorted(program.weights)),
-        structured_names=tuple(program.structured_names.items()),
-        program=zlib.compress(program.data, 1) if is_for_paddle else b"",
-        is_encoded=program.is_encoded,
-        steps=tuple(_steps(runs)),
-        names=tuple((name, name) for name in computed),
-        listed=frozenset(computed),
-        thresholds=(*_thresholds(runs), *stored_ranges(runs)),
-        inputs=tuple(_input(name, program.variables[name]) for name in program.inputs),
-        outputs=program.outputs,
+        signature=CallSignature(inputs=inputs, outputs=program.outputs),
+        program=PaddleProgram(
+            data=zlib.compress(program.data, 1) if is_for_paddle else b"",
+            records=tuple(TensorSpec.of(name, program.weights[name]) for name in sorted(program.weights)),
+            structured_names=tuple(program.structured_names.items()),
+            is_encoded=program.is_encoded,
+        ),
+        ranges=Ranges(
+            steps=tuple(_steps(runs)),
+            names=tuple((name, name) for name in computed),
+            listed=frozenset(computed),
+            thresholds=(*_thresholds(runs), *stored_ranges(runs)),
+        ),
     )

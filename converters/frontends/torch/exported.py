@@ -23,7 +23,7 @@ from converters.graph.outlining import outline
 from converters.graph.units import Shape, Tensor, Unit, constant
 from converters.ops.dtypes import CODES
 from converters.ops.registry import canonical_name
-from converters.provenance import Source, TensorSpec
+from converters.provenance import CallSignature, Source, TensorSpec
 
 Json = dict[str, Any]
 
@@ -93,7 +93,8 @@ class ExportedModel:
         body = outline(root, run, output)
         root.methods["forward"] = entry.replace(nodes=entry.nodes + body.nodes, output=body.output)
         root.kind = run.kind
-        root.source = Source("torch", inputs=_declared_inputs(entry.inputs, self._module["graph"]["tensor_values"]))
+        inputs = _declared_inputs(entry.inputs, self._module["graph"]["tensor_values"])
+        root.source = Source("torch", CallSignature(inputs=inputs))
         root.caveats += caveats
         _restore_order(root, [call["fqn"] for call in calls])
         return root

@@ -1,7 +1,5 @@
 """The front end's last step. It takes out what is PyTorch's own, so that the passes need not know of it."""
 
-import dataclasses
-
 from converters.caveats import Caveat
 from converters.frontends.torch.fast_paths import expand_fast_paths
 from converters.frontends.torch.modes import COUNTER, follow_modes
@@ -33,7 +31,7 @@ def lower(root: Unit, *, fuse: bool, static_batchnorm: bool) -> None:
     for unit in root.units():
         unit.methods = {name: lower_packed(graph) for name, graph in unit.methods.items()}
     assert root.source is not None
-    root.source = dataclasses.replace(root.source, blind_spots=follow_modes(root))
+    root.source = root.source.with_notes(blind_spots=follow_modes(root))
 
     for path, unit in root.walk():
         if root.settings.get("is_live"):

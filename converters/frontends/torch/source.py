@@ -9,7 +9,7 @@ from converters.graph.builder import bound_inputs
 from converters.graph.dataflow import argument, number, operator_of
 from converters.graph.nodes import Graph, Node, Ref, Target, leaves, reads, stem, substitute
 from converters.graph.units import Unit
-from converters.provenance import RangeStep, Source, StoredRange
+from converters.provenance import CallSignature, Ranges, RangeStep, Source, StoredRange
 
 
 def _step(node: Node, outputs: tuple[str, ...]) -> RangeStep | None:
@@ -87,11 +87,10 @@ def describe(root: Unit) -> Source:
     shown = flat.layers | inputs
     taken, own = set(shown.values()), {stem(name) for node in forward.nodes for name in leaves(node.target)}
     listed = {*shown, *(name for name in own & flat.tensors.keys() if flat.tensors[name] not in taken)}
-    return Source(
-        "torch",
+    ranges = Ranges(
         steps=tuple(flat.steps),
         names=tuple((flat.tensors | shown).items()),
         listed=frozenset(listed),
-        inputs=root.source.inputs if root.source else (),
-        stored_ranges=tuple(flat.ranges),
+        stored=tuple(flat.ranges),
     )
+    return Source("torch", signature=root.source.signature if root.source else CallSignature(), ranges=ranges)

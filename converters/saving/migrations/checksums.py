@@ -8,6 +8,7 @@ from flax import nnx
 
 from converters.adapters.baseline import remember_baseline
 from converters.interface import GraphModule, set_source, source_of
+from converters.provenance import Pretrained
 from converters.runtime.variables import origin_of
 
 
@@ -30,9 +31,10 @@ class StoredWeights:
         old = json.loads(source.pretrained.checksums)
         unchanged = {name for name, arrays in self._arrays.items() if sorted(map(_checksum, arrays)) == old.get(name)}
         remember_baseline(model)
-        new = json.loads(source_of(model).pretrained.checksums)  # type: ignore[union-attr]
+        renewed: Pretrained = source_of(model).pretrained  # type: ignore[union-attr, assignment]
+        new = json.loads(renewed.checksums)
         checksums = json.dumps({name: value for name, value in new.items() if name in unchanged})
-        set_source(model, dataclasses.replace(source, pretrained=source.pretrained._replace(checksums=checksums)))
+        set_source(model, dataclasses.replace(source, pretrained=renewed._replace(checksums=checksums)))
 
 
 def _checksum(array: np.ndarray) -> int:

@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 from flax import nnx
 
 from converters.adapters.loose import connect_adapters
+from converters.assembly.naming import name_by_place
+from converters.frameworks import Framework
 from converters.interface import GraphModule
+from converters.provenance import CallSignature, Notes, PaddleProgram, Pretrained, Ranges, Source
 from converters.saving.migrations import fused_attention
 from converters.saving.migrations.checksums import StoredWeights
 from converters.saving.migrations.complex_weights import store_as_pairs
@@ -23,7 +26,17 @@ class HostStream(NamedTuple):
     calls: int
 
 
-RETIRED_RECORDS = {"Signature": Signature, "HostStream": HostStream}
+def _grouped_source(framework: Framework, pretrained: Pretrained | None = None, **flat: Any) -> Source:
+    """The fields of all features used to lie side by side."""
+    renamed = {"program": "data", "stored_ranges": "stored"}
+    flat = {renamed.get(name, name): value for name, value in flat.items()}
+    kinds = CallSignature, Notes, PaddleProgram, Ranges
+    groups: list[Any] = [kind(**{name: flat.pop(name) for name in kind._fields if name in flat}) for kind in kinds]
+    signature, notes, program, ranges = groups
+    return Source(framework, signature, notes, program, ranges, pretrained, **flat)
+
+
+RETIRED_RECORDS: dict[str, Any] = {"Source": _grouped_source, "Signature": Signature, "HostStream": HostStream}
 
 _FASTER = {"nnx.LayerNorm": "LayerNorm", "nnx.Dropout": "Dropout"}
 """The executor used to swap our kernels into these layers of Flax. Now subclasses hold them."""
@@ -93,4 +106,5 @@ class Migration:
         connect_adapters(model)
         give_streams(model, self._seed)
         store_as_pairs(model)
+        name_by_place(model)
         self._weights.renew_checksums(model)

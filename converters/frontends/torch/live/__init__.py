@@ -19,7 +19,6 @@
 | `operators.py`, `functions.py` | Record what the exporter cannot: packed sequences, and custom backward passes |
 """
 
-import dataclasses
 import inspect
 import io
 import zipfile
@@ -118,7 +117,7 @@ def _from_module(module: Any, args: tuple, kwargs: dict[str, Any], dynamic_shape
         root.caveats += fixed_sizes(module, evaluated, training.export)
     assert root.source is not None
     parameters = positional_parameters(inspect.signature(module.forward), root.methods["forward"].inputs)
-    root.source = dataclasses.replace(root.source, parameters=parameters)
+    root.source = root.source.with_signature(parameters=parameters)
     return root
 
 
