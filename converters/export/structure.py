@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, UInt32
 
+from converters.adapters.loose import LooseAdapter
 from converters.adapters.uses import is_linear_layer
 from converters.interface import (
     GraphModule,
@@ -57,7 +58,7 @@ def _role(node: Any) -> str:
     if isinstance(node, nnx.Variable):  # transformers computes a constant again, so its values are part of the code
         origin = origin_of(node)
         return f"constant {checksum(node.get_value())}" if origin and origin.is_constant else ""
-    if not isinstance(node, nnx.Module):
+    if not isinstance(node, nnx.Module) or isinstance(node, LooseAdapter):
         return ""
     if callable(node) and not type(node).__call__.__module__.startswith(_OWN_PACKAGES):
         return type(node).__qualname__ + " of the user"

@@ -103,8 +103,8 @@ class Migration:
         return source
 
     def finish(self, model: GraphModule) -> None:
-        connect_adapters(model)
         give_streams(model, self._seed)
         store_as_pairs(model)
         name_by_place(model)
-        self._weights.renew_checksums(model)
+        self._weights.renew_checksums(model)  # it also notes the model's code, which must be without adapters
+        connect_adapters(model)
