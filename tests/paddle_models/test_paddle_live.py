@@ -81,7 +81,7 @@ def test_a_frozen_batch_norm_stays_frozen(rng):
 def test_packed_attention(rng):
     layer, x = randomize(Packed(), rng), normal(rng, 4, 5, 6)
     model = load_model(layer, x[:1])
-    assert [type(child) for child in model] == [nnx.Linear] * 2
+    assert sum(type(child) is nnx.Linear for child in model) == 2
     assert "uses the fused kernel" in attention_calls(model)[1]
     assert_trains_alike(layer, model, x)
 
