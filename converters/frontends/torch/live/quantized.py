@@ -52,7 +52,9 @@ def _rounding_of(inner: Any) -> Callable[[Any], Any]:
 def fixed_ranges(module: Any) -> Iterator[list[Caveat]]:
     """`FakeQuantize` branches on its buffers, whose values the exporter hides. So they are read beforehand."""
     plain = torch.ao.quantization.FakeQuantize
-    found = {path: inner for path, inner in module.named_modules() if type(inner).forward is plain.forward}
+    found = {
+        path: inner for path, inner in module.named_modules() if getattr(type(inner), "forward", None) is plain.forward
+    }
     observing = [path for path, inner in found.items() if type(inner) is plain and inner.observer_enabled.any()]
     with contextlib.ExitStack() as patches:
         for inner in found.values():

@@ -118,7 +118,7 @@ def _hold_batch_norms(modules: Any) -> set[str]:
             norm.training = False
 
     for inner in modules.values():
-        if type(inner).forward is _BatchNorm.forward:
+        if getattr(type(inner), "forward", None) is _BatchNorm.forward:
             inner.register_forward_pre_hook(hold)
     return would_train
 
