@@ -23,7 +23,7 @@ def only_rearranges(node: Node) -> bool:
 
 def is_random(node: Node) -> bool:
     operator = operator_of(node)
-    return operator is not None and "rng" in operator.signature.parameters
+    return operator is not None and operator.is_random
 
 
 def is_pure(node: Node) -> bool:

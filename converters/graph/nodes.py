@@ -120,6 +120,16 @@ class Graph:
             for block in node.blocks:
                 yield from block.walk()
 
+    @functools.cached_property
+    def last_uses(self) -> list[list[str]]:
+        """For each node, those of the graph's own names that nothing reads after it."""
+        own = {*self.inputs, *(name for node in self.walk() for name in names(node.target))}
+        last = {name: index for index, node in enumerate(self.nodes) for name in (*reads(node), *names(node.target))}
+        dead: list[list[str]] = [[] for _ in self.nodes]
+        for name in (own & last.keys()).difference(reads(self.output)):
+            dead[last[name]].append(name)
+        return dead
+
     # `jit` hashes and compares a module's graphs at every call. The text also tells 1 from 1.0, and equates NaNs.
     @functools.cached_property
     def _text(self) -> str:

@@ -56,6 +56,10 @@ class Operator:
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.function)
 
+    @property
+    def is_random(self) -> bool:
+        return "rng" in self.signature.parameters
+
     @functools.cached_property
     def positions(self) -> dict[str, int]:
         """Of the parameters that can be passed by position."""

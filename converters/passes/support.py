@@ -30,7 +30,7 @@ def missing_operator(node: Node) -> str | None:
 
 def _refused_arguments(node: Node, operator: Operator) -> str | None:
     keywords = {name: value for name, value in node.kwargs.items() if name not in ("out", scores.MARK)}
-    if "rng" in operator.signature.parameters:
+    if operator.is_random:
         keywords["rng"] = None  # the executor passes it
     try:
         given = operator.signature.bind(*node.args, **keywords).arguments

@@ -28,6 +28,8 @@ _FILLED = {"full": 0, "ones": 0, "zeros": 0, "new_full": 1, "new_ones": 1, "new_
 """Each with the position of its size."""
 _RESHAPES = frozenset("view reshape unsqueeze squeeze contiguous slice".split())  # noqa: SIM905
 _EXPANSIONS = frozenset({"expand", "expand_as", "broadcast_to"})
+STARTS = frozenset({*_FILLED, *_EXPANSIONS})
+"""The operators that may make a mask of a floating-point tensor that is none."""
 
 Compute = Callable[[tuple, dict[str, Any]], Handle]
 """Applies the operator at hand to other arguments."""

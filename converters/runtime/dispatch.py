@@ -1,15 +1,20 @@
-"""Applies one operator to handles: in place or as a view, channels last if it can, and concretely if it is tiny."""
+"""Applies one operator to handles.
+
+Most nodes take only floating-point arrays, and go straight to the operator's function. `apply` has all other cases: a
+write, an integer that may need 64 bits, a part of attention or of a mask, or a tiny tensor that must stay concrete.
+"""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from converters.errors import ConversionError
+from converters.graph.nodes import Node
 from converters.ops.arguments import is_symbolic
 from converters.ops.dtypes import narrow
 from converters.ops.python import ARITHMETIC, PYTHON
@@ -17,6 +22,8 @@ from converters.ops.registry import OPERATORS, Operator, Updates, pure_form
 from converters.ops.strides import STRIDE_QUERIES, storage_offset
 from converters.ops.tensors import QUERIES
 from converters.runtime import bands, scores, wide_integers
+from converters.runtime.control import operators
+from converters.runtime.control.forms import leaves_of
 from converters.runtime.handles import Deferred, Handle, handles, unwrap, wrap
 from converters.runtime.magnitudes import dtype_of, noted
 from converters.runtime.masking import structured_argument
@@ -26,7 +33,43 @@ from converters.trees import nested_map
 from fusedops.attention import StructuredMask
 from fusedops.kernels.boundaries import offer
 
+if TYPE_CHECKING:
+    from converters.runtime.executor import Frame
+
 _MAX_CONCRETE_ROWS, _MAX_CONCRETE_LENGTH = 64, 2**17
+
+_NEVER_PLAIN = frozenset(
+    {"scaled_dot_product_attention", "to", "_to_copy", *STRIDE_QUERIES, *bands.STARTS, *operators.SPECIAL_IF_TRACED}
+)
+"""These need `apply` even on floating-point arrays. A cast may make integers of them."""
+
+
+def run_operator(frame: "Frame", node: Node) -> Any:
+    op, args, kwargs, run = node.op, frame.evaluate(node.args), frame.keywords(node), frame.run
+    if not (run.with_gradients and _is_plain(op, args, kwargs)):
+
+        def usual(op: str, args: tuple, kwargs: dict[str, Any]) -> Any:
+            return apply(op, args, dict(kwargs), frame.module.rngs, run.with_gradients, frame.place)
+
+        return operators.apply(op, args, kwargs, usual, frame.place)
+    if op in QUERIES:
+        return QUERIES[op](args[0].shape_and_dtype(), *args[1:], **kwargs)
+    operator = OPERATORS[op]
+    if operator.view:
+        return _view(op, operator, args, kwargs, in_place=False)
+    if operator.is_random:
+        kwargs["rng"] = frame.module.rngs
+    return noted(_compute(op, operator, args, kwargs), op, operator, args, kwargs)
+
+
+def _is_plain(op: str, args: tuple, kwargs: dict[str, Any]) -> bool:
+    """Whether it is a pure operator on floating-point arrays and Python constants."""
+    if op not in OPERATORS or op in _NEVER_PLAIN or OPERATORS[op].reads_memory or {"out", scores.MARK} & kwargs.keys():
+        return False
+    if not args or (op in PYTHON and not isinstance(args[0], Handle)):
+        return False
+    operands = [leaf for leaf in leaves_of((args, kwargs)) if not isinstance(leaf, int | float | str | None)]
+    return bool(operands) and all(type(leaf) is Handle and leaf.holds_floats for leaf in operands)
 
 
 def is_supported(op: str) -> bool:
@@ -54,7 +97,7 @@ def apply(
     destination = args[0] if name != op else kwargs.pop("out", None)
     if operator.view:
         return noted(_view(name, operator, args, kwargs, in_place=name != op), name, operator, args, kwargs)
-    if "rng" in operator.signature.parameters:
+    if operator.is_random:
         kwargs["rng"] = rng
     if name == "scaled_dot_product_attention":
         args, kwargs = _for_the_kernel(operator, args, kwargs)
@@ -179,7 +222,10 @@ def _compute(name: str, operator: Operator, args: tuple, kwargs: dict[str, Any])
     channels_last &= operator.elementwise or all(len(handle.shape) == rank for handle in movable)
 
     def read(handle: Handle) -> Any:
-        array = handle.read_channels_last(rank) if channels_last and handle in movable else handle.read()
+        if name in ("to", "type_as") and handle is not args[0]:  # it gives only its dtype
+            array = np.zeros((), dtype_of(handle))
+        else:
+            array = handle.read_channels_last(rank) if channels_last and handle in movable else handle.read()
         return narrow(array, "A constant") if isinstance(array, np.ndarray) else array
 
     arrays, options = unwrap((args, kwargs), read)
@@ -197,8 +243,8 @@ def _compute(name: str, operator: Operator, args: tuple, kwargs: dict[str, Any])
     if operator.passes_through and result is arrays[0]:
         return args[0]
 
-    stored = jax.tree.leaves(unwrap((args, kwargs), Handle.stored))  # with the arrays in a `Ragged`
-    if "rng" not in kwargs and not any(isinstance(leaf, jax.Array) or is_symbolic(leaf) for leaf in stored):
+    operands = jax.tree.leaves((arrays, options))  # with the arrays in a `Ragged`
+    if "rng" not in kwargs and not any(isinstance(leaf, jax.Array) or is_symbolic(leaf) for leaf in operands):
         result = _concretely(run, result)
     return wrap(result, channels_last=channels_last, reordered=_is_reordered(operator, movable, inputs, rank))
 

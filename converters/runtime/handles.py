@@ -111,6 +111,11 @@ class Handle:
         return not any(isinstance(handle._array, jax.core.Tracer | Deferred) for handle in self.lineage())
 
     @property
+    def holds_floats(self) -> bool:
+        """Whether it is a JAX array of floats, with nothing deferred about it."""
+        return isinstance(self._array, jax.Array) and jnp.issubdtype(self._array.dtype, jnp.floating)
+
+    @property
     def deferred(self) -> Deferred | None:
         array = self._current()
         return array if isinstance(array, Deferred) else None

@@ -48,6 +48,11 @@ def call_on_auto_axes(call: Callable[[Any, Any], Any], module: nnx.Module, input
         return nested_map(functools.partial(_map_arrays, like_the_inputs), outputs)
 
 
+def is_under_jit() -> bool:
+    """Only then does an operation without traced operands give a tracer."""
+    return isinstance(jax.lax.iota("int32", 1), jax.core.Tracer)
+
+
 @contextlib.contextmanager
 def at_trace_time() -> Iterator[None]:
     """Computes constants at once. That needs no mesh, and JAX cannot do it on the mesh of a `shard_map`."""

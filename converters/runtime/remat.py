@@ -46,17 +46,17 @@ def paths_in(node: Node) -> Iterator[Path]:
                 yield from paths
 
 
-def with_remat_nodes(graph: Graph, module: GraphModule) -> Sequence[Node]:
-    """The graph's nodes, with those of each of the module's blocks moved into a `remat` node."""
+def with_remat_nodes(graph: Graph, module: GraphModule) -> Graph:
+    """The graph with the nodes of each of the module's blocks moved into a `remat` node."""
     if not blocks_of(module) or is_exporting():
-        return graph.nodes
+        return graph
     nodes = list(graph.nodes)
     for start, stop in reversed(_spans(graph.nodes, module)):
         inside = tuple(nodes[start:stop])
         read_later = set(reads((*nodes[stop:], graph.output)))
         results = tuple(name for node in inside for name in names(node.target) if name in read_later)
         nodes[start:stop] = [Node(REMAT, (Graph((), inside, tuple(map(Ref, results))),), {}, results)]
-    return nodes
+    return graph.replace(nodes=tuple(nodes))
 
 
 class _Use(NamedTuple):

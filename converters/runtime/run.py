@@ -60,6 +60,8 @@ class Run:
         """The loops that could not be compiled."""
         self.optional_loops = 0
         """How many loops are being compiled now that would be unrolled if that failed."""
+        self.repeats: Any = None
+        """What `repeats.py` has found out and traced."""
         self.opened: dict[int, tuple[nnx.Variable, Any, Any]] = {}
         """For each Variable that was read: itself, its value now, and what that held at first."""
 

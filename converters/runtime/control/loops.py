@@ -8,15 +8,14 @@ simply unrolled.
 import logging
 from typing import TYPE_CHECKING, Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 
 from converters.graph.nodes import Node
 from converters.ops.arguments import is_symbolic
 from converters.runtime.control.compiled import CompiledLoop
 from converters.runtime.control.numbers import NeedsValue, Scheduled, TracedNumber, is_traced
 from converters.runtime.handles import unwrap
+from converters.runtime.meshes import is_under_jit
 from converters.watching import is_watched
 
 if TYPE_CHECKING:
@@ -33,7 +32,7 @@ _ATTEMPTS_OUTSIDE_JIT = (1_000,)
 def run_loop(frame: "Frame", node: Node) -> Any:
     count, going, carried = frame.evaluate(node.args[:3])
     body, run = node.args[3], frame.run
-    attempts = _ATTEMPTS_UNDER_JIT if _is_under_jit() else _ATTEMPTS_OUTSIDE_JIT
+    attempts = _ATTEMPTS_UNDER_JIT if is_under_jit() else _ATTEMPTS_OUTSIDE_JIT
     if is_symbolic(count):
         count = TracedNumber(jnp.asarray(count))
     index = 0
@@ -62,8 +61,3 @@ def run_loop(frame: "Frame", node: Node) -> Any:
         frame.bind(body.inputs, (index, *carried))
         going, *carried = frame.block(body)
         index += 1
-
-
-def _is_under_jit() -> bool:
-    """Only then does an operation without traced operands give a tracer."""
-    return isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer)

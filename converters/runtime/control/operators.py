@@ -64,6 +64,8 @@ _TO_NUMBER: dict[str, Callable[[Array], Array]] = {
     "float": lambda x: x.astype(float),
 }
 
+SPECIAL_IF_TRACED = frozenset({*_TO_NUMBER, "tolist", "unbind"})
+
 _AS_IN_PYTHON = (
     "sub mul neg eq ne lt le gt ge abs floordiv floor_divide remainder __and__ __or__ __xor__ __derive_index"
 )
@@ -168,7 +170,7 @@ def _scheduled(op: str, args: tuple, kwargs: dict[str, Any], usual: Apply) -> An
 
     operands = leaves_of((args, kwargs))
     loops = {operand.turns for operand in operands if isinstance(operand, Scheduled)}
-    is_random = name in OPERATORS and "rng" in OPERATORS[name].signature.parameters
+    is_random = name in OPERATORS and OPERATORS[name].is_random
     needs_device = any(isinstance(operand, Handle) and not is_on_host(operand) for operand in operands)
     if len(loops) > 1 or is_random or needs_device or name != op or "out" in kwargs:
         return NotImplemented
