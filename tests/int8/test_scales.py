@@ -52,7 +52,7 @@ def test_thresholds_in_the_program_are_given_scales(monkeypatch, tmp_path, name)
 def test_tensors_inside_fused_attention_keep_their_entries(name):
     path, _ = stored.read(f"files/{name}")
     program = paddle_model.read_program(paddle_model.Files(path))
-    steps = describe(program, program).steps
+    steps = describe(program, program).ranges.steps
     (query,) = next(
         step for step in steps if step.kind == "keep" and step.inputs[0].startswith(("linear", "add"))
     ).inputs

@@ -178,6 +178,7 @@ def test_any_sequence_of_actions_writes_the_model(converted, tmp_path, seed):
 def test_any_sequence_of_edits_writes_the_model(converted, tmp_path, seed):
     rng = np.random.default_rng(seed)
     user = User(*converted(num_hidden_layers=3, tie_word_embeddings=bool(seed % 2)), tmp_path, rng)
+    assert len({nnx.graphdef(block) for block in user.model.model.layers}) == 1
     user.train_a_layer()
     for action in [*rng.permutation([*User.EDITS, "add_adapters", "resize", "reload", "save"]), "save"]:
         print(action)
@@ -206,10 +207,14 @@ def test_adapters_go_with_swapped_blocks_but_not_with_another_depth(converted, r
 
 @slow
 def test_a_list_of_the_config_follows_its_blocks(rng, tmp_path):
-    model = load_model(tiny_model("qwen2", num_hidden_layers=2, eos_token_id=[2, 5]))
-    model.model.layers.append(train(nnx.clone(model.model.layers[0]), rng))
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "intermediate_size": 40, "initializer_range": 0.2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    tokens = {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": [2, 5]}
+    config = transformers.SmolLM3Config(num_hidden_layers=2, no_rope_layers=[1, 0], **sizes, **heads, **tokens)
+    model = load_model(transformers.SmolLM3ForCausalLM(config).eval())
+    model.model.layers.insert(0, train(nnx.clone(model.model.layers[1]), rng))
     config = assert_written(model, tmp_path)
-    assert (len(config.layer_types), config.eos_token_id) == (3, [2, 5])
+    assert (config.no_rope_layers, len(config.layer_types), config.eos_token_id) == ([0, 1, 0], 3, [2, 5])
 
 
 @slow
@@ -217,7 +222,9 @@ def test_a_list_of_the_config_follows_its_blocks(rng, tmp_path):
 def test_the_depth_of_an_image_model_is_written(rng, tmp_path, kind, settings):
     model = load_model(source := tiny_model(kind, **settings))
     stacks = (path for path, x in source.named_modules() if path.endswith(("layers", "encoder.layer")) and len(x) == 3)
-    del functools.reduce(getattr, next(stacks).split("."), model)[1]
+    blocks = functools.reduce(getattr, next(stacks).split("."), model)
+    assert nnx.graphdef(blocks[1]) == nnx.graphdef(blocks[2])
+    del blocks[1]
     assert_written(model, tmp_path, type(source), {"pixel_values": rng.standard_normal((2, 3, 16, 16), np.float32)})
 
 

@@ -5,6 +5,7 @@
 | `reading.py` | Has transformers read the model |
 | `peft_layers.py` | Takes PEFT's adapters out of it |
 | `describing.py`, `checkpoint_layout.py` | Note what `save_pretrained` will need |
+| `restacking.py` | Finds the config for a changed stack of blocks |
 | `examples.py` | Makes example inputs |
 | `stand_ins.py` | Finds the value that is as good as leaving out a mask or the token types |
 | `defaults.py` | Writes the graphs that fill in the inputs that a call leaves out |
