@@ -78,7 +78,9 @@ def int8_scales(model: Model, given: Mapping[str, ArrayLike | Scale] | None = No
     ranges = {name: _Range(1 / largest) for name, largest in source.ranges.thresholds if 0 < largest < math.inf}
     stored = {key: _scale_of(grid) for key, grid in stored_grids(flow).items()}
     ranges |= {key: _Range(float(s.values[0]), s.unsigned) for key, s in stored.items() if s.values.size == 1}
-    calibrated = {names[name]: known for name, known in _calibrated_ranges(flow) if name in names}
+    by_value = dict(_calibrated_ranges(flow))
+    calibrated = {key_of(value): known for value, known in by_value.items()}
+    calibrated |= {names[name]: by_value[x] for name, x in flow.named.items() if x in by_value and name in names}
     ranges |= calibrated
     for name, scale in given.items():
         if name not in names:
@@ -95,8 +97,8 @@ def int8_scales(model: Model, given: Mapping[str, ArrayLike | Scale] | None = No
     return table
 
 
-def _calibrated_ranges(flow: Flow) -> Iterator[tuple[str, _Range]]:
-    """Of the activations that a model from `quantize` rounds, under each name that they have."""
+def _calibrated_ranges(flow: Flow) -> Iterator[tuple[Value, _Range]]:
+    """Of the activations that a model from `quantize` rounds."""
     input_ranges = {}
     for step in flow.steps:
         is_attention = isinstance(step.layer, MultiHeadAttention)
@@ -104,10 +106,10 @@ def _calibrated_ranges(flow: Flow) -> Iterator[tuple[str, _Range]]:
         for layer, value in zip(readers, step.inputs, strict=False):
             if isinstance(layer, Rounded) and isinstance(value, Value):
                 input_ranges[value] = layer.input_range
-    for name, value in flow.named.items():
+    for value in {*input_ranges, *flow.named.values(), *(step.result for step in flow.steps)}:
         variable = input_ranges.get(value) if value.rounded_to is None else value.rounded_to
         if variable is not None and (largest := float(abs(variable[...]).max())):
-            yield name, _Range(1 / largest, unsigned=bool(variable[0] >= 0))
+            yield value, _Range(1 / largest, unsigned=bool(variable[0] >= 0))
 
 
 def _scale_of(grid: Grid) -> Scale:
