@@ -15,7 +15,7 @@ Watcher = Callable[..., Any]
 
 class _Watched(Wrapper):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return through_watcher(self, super().__call__)(*args, **kwargs)  # type: ignore[misc]
+        return through_watcher(self, super().__call__)(*args, **kwargs)
 
 
 def watch(module: nnx.Module, watcher: Watcher) -> None:

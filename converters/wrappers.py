@@ -32,9 +32,6 @@ class _MadeOnDemand(ModuleMeta):
     """Pickle would look for such a class by its name, so it is told to make the class again."""
 
 
-copyreg.pickle(_MadeOnDemand, lambda cls: (wrapped_class, cls.__bases__))
-
-
 @functools.cache
 def wrapped_class(wrapper: Any, cls: type) -> type:
     def call(self: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
@@ -44,6 +41,9 @@ def wrapped_class(wrapper: Any, cls: type) -> type:
     members = {"__call__": call, "inner_class": cls, "__module__": wrapper.__module__}
     metaclass = _MadeOnDemand if issubclass(_MadeOnDemand, type(cls)) else type(cls)
     return metaclass(wrapper.name_prefix + cls.__name__, (wrapper, cls), members)
+
+
+copyreg.pickle(_MadeOnDemand, lambda cls: (wrapped_class, cls.__bases__))
 
 
 def add_wrapper(layer: nnx.Module, wrapper: type[Wrapper]) -> None:

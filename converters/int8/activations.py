@@ -57,7 +57,7 @@ def _range_step(step: Step) -> RangeStep | None:
 
 def stored_grids(flow: Flow) -> dict[str, Grid]:
     """By the key of each activation and weight that is so rounded. Training may have moved them since conversion."""
-    grids = {}
+    grids: dict[str, Grid] = {}
     for step in flow.steps:
         if step.operator is None or "fake_quant" not in step.op or "quant_min" not in step.operator.positions:
             continue

@@ -217,6 +217,11 @@ class Flow:
                 return record[record.keys.index(key)]
             case "getitem", (tuple() as items, int(index)) if type(items) is tuple and index < len(items):
                 return items[index]
+            # What is left of `x += y`, and of an activation that works in place.
+            case "type_as", (Value(maker=Step() as maker) as result, x) if values_in(maker.inputs[:1]) == [x]:
+                return result
+            case "copy_", (x, Value(maker=Step() as maker) as result) if maker.rectifier_limit and maker.inputs[0] is x:
+                return result
             case "stash", (name, value):
                 self._stashed[name] = value
                 return None

@@ -37,7 +37,7 @@ class Rounded(Wrapper):
         return stand_in(self, weights).call_in_float(self._round_input(x), *args, **kwargs)
 
     def call_in_float(self, x: Array | Ragged, *args: Any, **kwargs: Any) -> Any:
-        return super().__call__(x, *args, **kwargs)  # type: ignore[misc]
+        return super().__call__(x, *args, **kwargs)
 
     @property
     def float_class(self) -> type:

@@ -19,11 +19,17 @@ call = nnx.jit(lambda model, x: model(x))
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.conv, self.norm, self.act = nn.Conv2d(4, 4, 3, padding=1, bias=False), nn.BatchNorm2d(4), nn.ReLU()
+        self.conv, self.norm, self.act = (
+            nn.Conv2d(4, 4, 3, padding=1, bias=False),
+            nn.BatchNorm2d(4),
+            nn.ReLU(inplace=True),
+        )
         self.mix = nn.Conv2d(4, 4, 1)
 
     def forward(self, x):
-        return self.mix(self.act(self.norm(self.conv(x)))) + x
+        y = self.mix(self.act(self.norm(self.conv(x))))
+        y += x
+        return y
 
 
 class Stem(nn.Module):
