@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from converters.ops.registry import register_operator
     from converters.pretrained import from_pretrained
     from converters.saving import save_model
+    from converters.saving.migrations.checkpoints import restore_checkpoint
     from converters.verification import verify
     from converters.weights import load_weights
 
@@ -45,6 +46,7 @@ __all__ = [
     "quantize",
     "read_checkpoint",
     "register_operator",
+    "restore_checkpoint",
     "rounding_errors",
     "save_model",
     "save_pretrained",
@@ -69,6 +71,7 @@ _NEED_JAX = {
     "merge_lora": "adapters.merging",
     "quantize": "int8.calibration",
     "register_operator": "ops.registry",
+    "restore_checkpoint": "saving.migrations.checkpoints",
     "rounding_errors": "int8.report",
     "save_model": "saving",
     "save_pretrained": "export.pretrained",

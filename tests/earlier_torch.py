@@ -94,6 +94,27 @@ class Noisy(nn.Module):
         return x + self.extra(x) + 1e-3 * torch.randn_like(x) if self.training else x
 
 
+class Functional(nn.Module):
+    """It uses its weights through functions, in modules that also do other things."""
+
+    def __init__(self):
+        super().__init__()
+        self.in_weight, self.in_bias = nn.Parameter(torch.ones(24, 8)), nn.Parameter(torch.ones(24))
+        self.norms = nn.ParameterDict({name: torch.ones(5) for name in "abcd"})
+        for name in ("first_mean", "first_var", "second_mean", "second_var"):
+            self.register_buffer(name, torch.ones(5))
+        self.same, self.dropout = nn.Identity(), nn.Dropout(0.3)
+
+    def forward(self, x):
+        k, v, q = (functional.linear(x, self.in_weight[at : at + 8], self.in_bias[at : at + 8]) for at in (0, 8, 16))
+        weights = self.dropout((self.same(heads(q)) @ heads(k).transpose(2, 3) / 2).softmax(-1))
+        x = (weights @ heads(v)).transpose(1, 2).flatten(2) * torch.tensor([1.0, 2, 3, 4, 5, 6, 7, 8])
+        x = functional.batch_norm(x, self.second_mean, self.second_var, self.norms.d, self.norms.a, self.training)
+        return functional.batch_norm(
+            x.tanh(), self.first_mean, self.first_var, self.norms.b, self.norms.c, self.training
+        )
+
+
 class Complex(nn.Module):
     def __init__(self):
         super().__init__()
@@ -116,4 +137,10 @@ class Half(nn.Module):
 
 
 MODELS = dict.fromkeys(["attention", "adapted", "traced"], Attention)
-MODELS |= {"unpacked": Twice, "noisy": Noisy, "complex": Complex, "half": Half}
+MODELS |= {
+    "unpacked": Twice,
+    "functional": lambda: nn.Sequential(Functional()),
+    "noisy": Noisy,
+    "complex": Complex,
+    "half": Half,
+}

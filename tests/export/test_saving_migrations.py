@@ -13,7 +13,15 @@ from parity import DATA, assert_close
 from stored import contents
 
 import converters
-from converters import export_weights, load_model, load_weights, save_model
+from converters import (
+    ConversionError,
+    ConversionWarning,
+    export_weights,
+    load_model,
+    load_weights,
+    restore_checkpoint,
+    save_model,
+)
 
 ARCHIVES = sorted(f"{path.parent.name}/{path.name.split('.')[0]}" for path in (DATA / "saved").glob("*/*.tar.xz"))
 
@@ -152,3 +160,84 @@ def test_only_the_adapters_of_a_folder_go_to_peft(stored, torch, tmp_path):
     assert not json.loads((tmp_path / "out" / "adapter_config.json").read_text())["modules_to_save"]
     logits = peft.PeftModel.from_pretrained(stored.source(), tmp_path / "out")(torch.tensor(stored.x)).logits
     assert_close(logits.detach().numpy(), stored.expected["output"], 1e-4)
+
+
+def start(stored, model=None):
+    model = earlier.convert(stored.case, stored.source()) if model is None else model
+    return model, earlier.optimizer_for(stored.case, model)
+
+
+def assert_goes_on(stored, model, optimizer):
+    """As the release that wrote the checkpoint did."""
+    assert_weights(model, stored, stored.arrays("weights"), 1e-6)
+    assert optimizer.step[...] == 2
+    model.eval()
+    earlier.train_step(model, optimizer, stored.x)
+    assert_weights(model, stored, stored.arrays("next"), 4e-3 if stored.case == "half" else 1e-5)
+
+
+@for_archives(*{*earlier.CASES} - {"complex"})
+def test_a_checkpoint_resumes_in_a_new_conversion(stored):
+    model, optimizer = start(stored)
+    restore_checkpoint((model, optimizer), stored.folder / "checkpoint")
+    assert_goes_on(stored, model, optimizer)
+
+
+@for_archives("adapted", "functional", "paddle", "gpt2")
+def test_a_checkpoint_resumes_in_the_folder_that_was_saved_with_it(stored):
+    model, optimizer = start(stored, stored.open())
+    restore_checkpoint((model, optimizer), stored.folder / "checkpoint")
+    assert_goes_on(stored, model, optimizer)
+
+
+@for_archives("functional", "half", "gpt2")
+def test_dropout_goes_on_with_the_same_masks(stored):
+    model, optimizer = start(stored)
+    restore_checkpoint((model, optimizer), stored.folder / "checkpoint")
+    model.train()
+    assert_close(nnx.jit(earlier.loss_of)(model, stored.x), stored.expected["training_loss"], stored.tolerance)
+
+
+@for_archives("complex")
+def test_the_moments_of_a_complex_weight_lead_down_the_loss(stored):
+    model, optimizer = start(stored)
+    with pytest.warns(ConversionWarning, match="second moment"):
+        restore_checkpoint((model, optimizer), stored.folder / "checkpoint")
+    assert_weights(model, stored, stored.arrays("weights"), 0)
+    gradients, moments = nnx.grad(earlier.loss_of)(model, stored.x), optimizer.opt_state[0]
+    for gradient, mean, square in zip(*map(jax.tree.leaves, (gradients, moments.mu, moments.nu)), strict=True):
+        # After two small steps, these are the moments of a gradient that has hardly changed.
+        assert np.linalg.norm(mean / (1 - 0.9**2) - gradient) < 0.25 * np.linalg.norm(gradient)
+        assert np.isclose(square.sum() / (1 - 0.999**2), (gradient**2).sum(), rtol=0.4)
+
+
+@for_archives("attention")
+def test_what_has_no_place_is_named_and_nothing_changes(stored):
+    model, _ = start(stored)
+    model.first.proj = nnx.Linear(8, 8, use_bias=False, rngs=nnx.Rngs(0))
+    model.second.packed.kernel = nnx.Param(np.ones((8, 27), np.float32))
+    model.extra = nnx.Param(np.ones(2, np.float32))
+    target = model, earlier.optimizer_for(stored.case, model)
+    before = contents(target)
+    names = r"(?s)missing.*0\.extra.*without a place.*0\.first\.attention\.out_proj\.bias.*misshapen.*packed\.kernel"
+    with pytest.raises(ConversionError, match=names):
+        restore_checkpoint(target, stored.folder / "checkpoint")
+    assert contents(target) == before
+    with pytest.warns(ConversionWarning, match=names):
+        restore_checkpoint(target, stored.folder / "checkpoint", strict=False)
+    assert_close(model.first.qkv.kernel[...], stored.arrays("weights")["first.qkv.weight"].T, 0)
+    with pytest.raises(ConversionError, match="no Orbax checkpoint"):
+        restore_checkpoint(target, stored.folder)
+
+
+@for_archives("attention")
+def test_the_state_of_a_model_alone_is_restored_into_its_shards(stored, tmp_path, torch):
+    ocp = pytest.importorskip("orbax.checkpoint")
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "alone", checkpointer.restore(stored.folder / "checkpoint")["0"])
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "devices")
+    model = load_model(stored.source(), torch.tensor(stored.x), sharding=mesh)
+    shardings = jax.tree.map(lambda array: array.sharding, nnx.state(model))
+    restore_checkpoint(model, tmp_path / "alone")
+    assert_weights(model, stored, stored.arrays("weights"), 0)
+    assert jax.tree.map(lambda array: array.sharding, nnx.state(model)) == shardings
