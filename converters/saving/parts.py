@@ -10,22 +10,12 @@ from flax import nnx
 from converters import interface
 from converters.errors import ConversionError
 from converters.int8.layers import InputRange, Rounded, make_rounded
-from converters.layouts.namings import namings_of, set_namings
 from converters.saving.constructors import Arguments, Constructor
-from converters.ties import members_of, set_ties, ties_of
+from converters.saving.records import records_of, restore_record
+from converters.ties import members_of
 
 MODE_FLAGS = ("deterministic", "use_running_average")
 """These are not stored, because a model always loads in eval mode."""
-
-_RECORDS: dict[str, tuple[Any, Any]] = {
-    "source": (interface.source_of, interface.set_source),
-    "unused": (interface.unused_tensors_of, interface.set_unused_tensors),
-    "loaded": (interface.load_record_of, interface.set_load_record),
-    "attributes": (interface.attributes_of, interface.set_source_attributes),
-    "stack": (interface.stack_of, interface.set_stack),
-    "namings": (namings_of, set_namings),
-    "ties": (ties_of, set_ties),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,9 +54,7 @@ def _fits(value: Any, built: Any) -> bool:
 def take_apart(module: Any, constructor: Constructor) -> Parts:
     arguments = constructor.arguments_of(module)
     as_built, attributes = _attributes(constructor.abstract(arguments)), _attributes(module)
-    records = {name: record for name, (read, _) in _RECORDS.items() if (record := read(module))}
-    if interface.stack_of(module) == ():
-        records["stack"] = ()
+    records = records_of(module)
     if isinstance(module, Rounded):
         records["input_range"] = attributes.pop("input_range")
 
@@ -121,8 +109,5 @@ def _assign(module: Any, name: str, value: Any) -> None:
 def _restore_record(module: Any, name: str, record: Any) -> None:
     if name == "input_range" and isinstance(record, InputRange | None):
         make_rounded(module, record)
-    elif name in _RECORDS:
-        _, write = _RECORDS[name]
-        write(module, record)
     else:
-        raise ConversionError(f"it gives a {type(module).__name__} the unknown record {name!r}")
+        restore_record(module, name, record)

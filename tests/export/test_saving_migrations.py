@@ -87,7 +87,7 @@ def test_an_int8_folder_computes_the_same(stored):
     assert_close(output_of(stored.open("int8"), stored.x), stored.expected["int8"])
 
 
-@for_archives("attention", "traced", "unpacked", "bert", "opt", "gpt2")
+@for_archives("attention", "traced", "unpacked", "bert", "opt", "gpt2", "complex", "functional")
 def test_a_folder_takes_weights_by_the_source_s_names(stored):
     model = stored.open()
     load_weights(model, stored.arrays("next"), framework="torch")

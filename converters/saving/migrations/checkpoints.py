@@ -135,6 +135,7 @@ class _Restoration:
             path, weight = tuple(map(str, keys)), _Weight(variable, places.get(id(variable)))
             if not isinstance(variable, nnx.OptState):
                 self._own.setdefault(start + path, (start, weight))
+            if isinstance(variable, nnx.Param):
                 self._by_end.setdefault(path, []).append(weight)
 
     def restore(self, keys: Sequence[Any], node: Any) -> Any:
