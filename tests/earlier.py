@@ -25,7 +25,19 @@ PRETRAINED = {
 }
 PRETRAINED |= {f"{case}_adapters": PRETRAINED[case] for case in ("gpt2", "bert")}  # only their adapters are trained
 TARGETS = {"gpt2_adapters": ["c_attn", "c_fc"], "bert_adapters": ["query"], "adapted": ["qkv", "to_k", "proj"]}
-CASES = [*PRETRAINED, "attention", "adapted", "traced", "unpacked", "functional", "noisy", "complex", "half", "paddle"]
+CASES = [
+    *PRETRAINED,
+    "attention",
+    "adapted",
+    "traced",
+    "unpacked",
+    "functional",
+    "shared",
+    "noisy",
+    "complex",
+    "half",
+    "paddle",
+]
 
 
 def source_of(case):

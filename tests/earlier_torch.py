@@ -103,16 +103,30 @@ class Functional(nn.Module):
         self.norms = nn.ParameterDict({name: torch.ones(5) for name in "abcd"})
         for name in ("first_mean", "first_var", "second_mean", "second_var"):
             self.register_buffer(name, torch.ones(5))
+        self.cell = nn.ParameterList(torch.ones(shape) for shape in [(24, 8), (24, 8), 24, 24])
         self.same, self.dropout = nn.Identity(), nn.Dropout(0.3)
 
     def forward(self, x):
         k, v, q = (functional.linear(x, self.in_weight[at : at + 8], self.in_bias[at : at + 8]) for at in (0, 8, 16))
         weights = self.dropout((self.same(heads(q)) @ heads(k).transpose(2, 3) / 2).softmax(-1))
         x = (weights @ heads(v)).transpose(1, 2).flatten(2) * torch.tensor([1.0, 2, 3, 4, 5, 6, 7, 8])
+        x = torch.gru(x, x.new_zeros(1, x.shape[0], 8), list(self.cell), True, 1, 0.0, self.training, False, True)[0]
         x = functional.batch_norm(x, self.second_mean, self.second_var, self.norms.d, self.norms.a, self.training)
         return functional.batch_norm(
             x.tanh(), self.first_mean, self.first_var, self.norms.b, self.norms.c, self.training
         )
+
+
+class Shared(nn.Module):
+    """As in BART, the layer that has the table's first name is never called."""
+
+    def __init__(self):
+        super().__init__()
+        self.shared, self.tokens, self.head = nn.Embedding(7, 8), nn.Embedding(7, 8), nn.Linear(8, 7, bias=False)
+        self.tokens.weight = self.head.weight = self.shared.weight
+
+    def forward(self, x):
+        return self.head(x + self.tokens(x[..., :7].argmax(-1)))
 
 
 class Complex(nn.Module):
@@ -140,6 +154,7 @@ MODELS = dict.fromkeys(["attention", "adapted", "traced"], Attention)
 MODELS |= {
     "unpacked": Twice,
     "functional": lambda: nn.Sequential(Functional()),
+    "shared": Shared,
     "noisy": Noisy,
     "complex": Complex,
     "half": Half,

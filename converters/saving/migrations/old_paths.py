@@ -10,27 +10,15 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from converters.graph.dataflow import argument, operator_of
-from converters.graph.nodes import Node
 from converters.graph.units import WHOLE
 from converters.interface import GraphModule, graphs_of
 from converters.layouts import module_slots
 from converters.layouts.slots import SAME
-from converters.runtime.variables import Member, Origin, Weight, origin_of
+from converters.runtime.variables import Origin, origin_of
 from converters.saving.migrations.attention_sites import Site, Use, in_order, sites_in
+from converters.saving.migrations.old_layers import OldLayer, old_layer
 from converters.ties import members_of
-from converters.trees import Path, follow
-
-_NORM = {"weight": "scale", "bias": "bias"}
-_KERNEL = {"weight": "kernel", "bias": "bias"}
-_OLD_LAYERS = {
-    "batch_norm": ("batch_norm", _NORM | {"running_mean": "mean", "running_var": "var", "batches": "batches"}),
-    "(layer|rms|group|instance)_norm": ("norm", _NORM),
-    "linear|fusedops.affine": ("linear", _KERNEL),
-    r"_?convolution(_mode)?|conv(_transpose)?\dd": ("conv", _KERNEL),
-    "embedding": ("embedding", {"weight": "embedding"}),
-}
-"""For the operators that became layers: the name of such a layer if it was added, and its names for their weights."""
+from converters.trees import Path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -163,33 +151,33 @@ class _Finder:
 
     def find_in_layers(self, path: Path, module: GraphModule) -> None:
         """Some operators that read their weights themselves now were layers, in the weights' module or in a new one."""
-        unplaced = collections.defaultdict[str, dict[int, Any]](dict)
+        unplaced = collections.defaultdict[str, dict[int, OldLayer]](dict)
         for node in (node for graph in graphs_of(module).values() for node in graph.walk()):
-            for pattern, (layer_name, attributes) in _OLD_LAYERS.items():
-                weights = list(_weights_of(module, node, attributes)) if re.fullmatch(pattern, node.op) else []
-                if weights and id(weights[0][0]) not in self.places:
-                    holder = self._paths[id(weights[0][0])][0][:-1]
-                    if (*holder, weights[0][1]) in self._free:
-                        self._put_layer(node, weights, holder)
-                    else:
-                        unplaced[layer_name].setdefault(id(weights[0][0]), (node, weights))
-        for layer_name, uses in unplaced.items():
-            homes = self._added_layers(path, layer_name)
-            if len(homes) == len(uses):
-                for (node, weights), home in zip(uses.values(), homes, strict=True):
-                    self._put_layer(node, weights, home)
+            layer = old_layer(module, node)
+            if layer is None or id((first := layer.weights[0]).variable) in self.places:
+                continue
+            holder = self._paths[id(first.variable)][0][:-1]
+            if holder + first.path in self._free:
+                self._put_layer(layer, holder)
+            else:
+                unplaced[layer.name].setdefault(id(first.variable), layer)
+        for name, layers in unplaced.items():
+            homes = self._added_layers(path, name)
+            if len(homes) == len(layers):
+                for layer, home in zip(layers.values(), homes, strict=True):
+                    self._put_layer(layer, home)
 
-    def _put_layer(self, node: Node, weights: Sequence[tuple[nnx.Variable, str]], home: Path) -> None:
-        for variable, name in weights:
-            is_rearranged = name == "kernel" and node.op != "fusedops.affine"
-            self._put(variable, [(*home, name)], _outputs_first if is_rearranged else None)
+    def _put_layer(self, layer: OldLayer, home: Path) -> None:
+        for variable, path, is_kernel in layer.weights:
+            self._put(variable, [home + path], _outputs_first if is_kernel else None)
 
     def find_in_other_holders(self) -> None:
         """A module that read a tied weight held the other layer, under a name of its own, and may have come first."""
         for variable in self._missing():
             paths = self._paths[id(variable)]
-            holders, names = {path[:-1] for path in paths}, {path[-1] for path in paths}
-            found = [old for old in self._free if old[:-2] in holders and old[-1] in names and old not in self._nodes]
+            holders, names = {path[:-1] for path in paths}, {"embedding", *(path[-1] for path in paths)}
+            below = (old for old in self._free if old[:-1] in holders or old[:-2] in holders)
+            found = [old for old in below if old[-1] in names and old not in self._nodes]
             if len(paths) > 1 and len(found) == 1:
                 self._put(variable, found)
 
@@ -202,23 +190,26 @@ class _Finder:
             weights = (self._nodes.get(each) for each in ((*path, "kernel"), (*path, "embedding"), beside))
             if (place := next(filter(None, map(self.places.get, map(id, weights))), None)) is None:
                 continue
-            homes = [
-                old[:-1] if old[-1] in ("kernel", "embedding") else (*old[:-1], f"{old[-1]}_lora")
-                for old in place.paths
-            ]
-            if homes == [path]:
-                continue
-            # The parts of a weight shared their first factor, which is therefore stored once.
-            first = [(*home, "lora_a") for home in homes if (*home, "lora_a") in self._stored]
-            for name, paths in {
-                "lora_a": first[:1] * (len(first) == 1),
-                "lora_b": [(*home, "lora_b") for home in homes],
-            }.items():
-                self.places.pop(id(factor := self._nodes[*path, name]), None)
-                self._put(factor, paths)
-                self._discard_copy(factor)
-            for name in ("key", "count") if (*path, "lora_dropout", "rngs", "key") in self._nodes else ():
-                self._put(self._nodes[*path, "lora_dropout", "rngs", name], [(*homes[0], "lora_dropout", "rngs", name)])
+            if (homes := list(map(_adapter_of, place.paths))) != [path]:
+                self._put_adapter(path, homes)
+
+    def _put_adapter(self, path: Path, homes: Sequence[Path]) -> None:
+        # The parts of a weight shared their first factor, which is therefore stored once.
+        firsts = [(*home, "lora_a") for home in homes if (*home, "lora_a") in self._stored]
+        factors = {"lora_a": firsts if len(firsts) == 1 else [], "lora_b": [(*home, "lora_b") for home in homes]}
+        for name, paths in factors.items():
+            factor = self._nodes[*path, name]
+            self.places.pop(id(factor), None)  # its own path had a copy that was never trained
+            self._put(factor, paths)
+            self._discard_copy(factor)
+        for end in (("lora_dropout", "rngs", name) for name in ("key", "count")):
+            if path + end in self._nodes:
+                self._put(self._nodes[path + end], [homes[0] + end])
+
+
+def _adapter_of(weight: Path) -> Path:
+    """A layer held its adapter itself, and any other weight had one beside it."""
+    return weight[:-1] if weight[-1] in ("kernel", "embedding") else (*weight[:-1], f"{weight[-1]}_lora")
 
 
 def _shared_start(first: Path, second: Path) -> Path:
@@ -233,15 +224,6 @@ def _parts_of(site: Site) -> dict[int, list[tuple[str, str, Use]]]:
             if use is not None:
                 parts[id(use.variable)].append((name, attribute, use))
     return parts
-
-
-def _weights_of(module: GraphModule, node: Node, attributes: dict[str, str]) -> Iterator[tuple[nnx.Variable, str]]:
-    """The Variables that an operator reads as they are, each with the name that a layer has for it."""
-    operator = operator_of(node)
-    for parameter in (name for name in attributes if operator and name in operator.signature.parameters):
-        match argument(node, parameter):
-            case Member(path) | Weight([path]):
-                yield follow(module, path), attributes[parameter]
 
 
 def _outputs_first(kernel: np.ndarray) -> np.ndarray:
