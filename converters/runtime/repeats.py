@@ -38,7 +38,7 @@ Inputs = tuple[tuple, dict[str, Any]]
 
 
 @dataclasses.dataclass
-class _Repeats:
+class Repeats:
     """For one call of a model."""
 
     is_possible: bool
@@ -56,7 +56,7 @@ def can_share_trace(caller: "Frame", path: Path, inputs: Inputs) -> bool:
     run = caller.run
     if run.repeats is None:
         # Where something is written to, it would matter which of a block's results share memory.
-        run.repeats = _Repeats(is_under_jit() and not is_exporting() and not any(map(_writes, _graphs_in(run.module))))
+        run.repeats = Repeats(is_under_jit() and not is_exporting() and not any(map(_writes, _graphs_in(run.module))))
     if not (path and run.repeats.is_possible and run.with_gradients and all(map(_can_pass, leaves_of(inputs)))):
         return False
     module = caller.follow(path)
@@ -122,10 +122,11 @@ def call_traced_once(frame: "Frame", method: str, inputs: Inputs) -> Any:
     arrays = [leaf.stored() for leaf in given if _is_argument(leaf)]
     types = jax.tree.structure(state), tuple(map(jax.typeof, jax.tree.leaves((state, arrays))))
     key = graphdef, types, method, repr(nesting_of(inputs)), tuple(map(_key_of, given))
-    if key not in frame.run.repeats.traces:
-        frame.run.repeats.traces[key] = _trace(frame, graphdef, method, inputs)
+    assert frame.run.repeats is not None
+    if key not in (traces := frame.run.repeats.traces):
+        traces[key] = _trace(frame, graphdef, method, inputs)
 
-    outputs, changed = frame.run.repeats.traces[key](state, arrays)
+    outputs, changed = traces[key](state, arrays)
     for index, value in changed.items():
         variables[index].set_value(value)
     return outputs.beside(given)

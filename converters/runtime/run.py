@@ -1,7 +1,7 @@
 """One call of a model: its inputs and results, and the state that its graphs share."""
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,9 @@ from converters.runtime.handles import Handle, unwrap, wrap
 from converters.runtime.variables import Static, origin_of
 from converters.trees import nested_map
 from fusedops.ragged import Ragged
+
+if TYPE_CHECKING:
+    from converters.runtime.repeats import Repeats
 
 MAX_TURNS = 100_000
 """Of one compiled loop, and of all unrolled loops in one call together."""
@@ -60,7 +63,7 @@ class Run:
         """The loops that could not be compiled."""
         self.optional_loops = 0
         """How many loops are being compiled now that would be unrolled if that failed."""
-        self.repeats: Any = None
+        self.repeats: Repeats | None = None
         """What `repeats.py` has found out and traced."""
         self.opened: dict[int, tuple[nnx.Variable, Any, Any]] = {}
         """For each Variable that was read: itself, its value now, and what that held at first."""

@@ -40,6 +40,10 @@ def _set_state(frame: "Frame", node: Node) -> None:
         frame.run.opened[id(variable)] = variable, value, frame.run.opened[id(variable)][2]
 
 
+def _is_grad_enabled(frame: "Frame", node: Node) -> bool:
+    return frame.run.with_gradients
+
+
 def _set_grad_enabled(frame: "Frame", node: Node) -> None:
     frame.run.with_gradients = frame.evaluate(node.args[0])
 
@@ -78,7 +82,7 @@ STATEMENTS: dict[str, Callable[["Frame", Node], Any]] = {
     "custom_gradient": _custom_gradient,
     "get_state": lambda frame, node: frame.evaluate(node.args[0]),
     "set_state": _set_state,
-    "is_grad_enabled": lambda frame, node: frame.run.with_gradients,
+    "is_grad_enabled": _is_grad_enabled,
     "set_grad_enabled": _set_grad_enabled,
     "isinstance": _is_instance,
     "stash": _stash,

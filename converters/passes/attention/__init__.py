@@ -1,5 +1,7 @@
 """Recovers `MultiHeadAttention` from products and a softmax, or from `scaled_dot_product_attention`.
 
+That is only for a framework's own attention layer, and for a flat graph, whose projections are no modules.
+
 1. `candidate.py` starts at each softmax, and follows the data back to three projections and on to the second product.
 2. `proof.py` checks that the steps between those split and join the heads as the fused layer does.
 3. This file checks that nothing else depends on the tensors in between, and puts a call of the layer in their place.
@@ -65,13 +67,7 @@ def recover_attention(graph: Graph, unit: Unit, placement: Placement) -> Graph:
             unit.why_no_attention_layer[anchor.target] = str(mismatch) or "other code uses its weights or its tensors"
     nodes = [new for node in graph.nodes for new in replacements.get(node, [node])]
     # What else reads a tensor from inside the attention keeps the nodes that make it.
-    fused = prune(graph.replace(nodes=tuple(nodes)), replaced)
-    # A dropout layer that attention has taken over would look as if its rate still mattered.
-    if taken := {node.args[0].module for node in replaced if node.op == "call" and dropout_rate(node) is not None}:
-        graphs = (fused if other is graph else other for other in unit.methods.values())
-        taken -= {node.args[0].module for each in graphs for node in each.walk() if node.op == "call"}
-        unit.members = {name: member for name, member in unit.members.items() if member not in taken}
-    return fused
+    return prune(graph.replace(nodes=tuple(nodes)), replaced)
 
 
 @contextlib.contextmanager
@@ -86,7 +82,7 @@ def _match(flow: Dataflow, anchor: Node, unit: Unit) -> Match:
     with _because("it has more than linear layers, plain masks and views around it, such as a rotary embedding"):
         found = find_candidate(flow, anchor)
     with _because("the source has layers of its own there"):
-        require(unit.is_standard or not any(branch.projection.node.op == "call" for branch in found.branches))
+        require(unit.is_standard or not any(node.op == "call" for node in found.nodes))
     with _because("its scale, widths or heads differ from those of PyTorch's layer"):
         trials = prove(flow, found, unit.shapes)
     proof = trials[0].proof
