@@ -10,7 +10,7 @@ from typing import Any
 from flax import nnx
 
 from converters.errors import ConversionError, printable
-from converters.graph.nodes import Graph
+from converters.graph.nodes import CACHED, Graph
 from converters.graph.stacks import Item, stacks_in, unrolled
 from converters.provenance import Attributes, LoadRecord, Source, UnusedTensor
 from converters.ties import Borrower
@@ -77,7 +77,7 @@ def stored_graphs(module: Any) -> dict[str, Graph]:
 
 def graphs_of(module: Any) -> dict[str, Graph]:
     """What it runs now: each loop over a stack has become a call of each layer that the stack holds."""
-    graphs = stored_graphs(module)
+    graphs = {name: graph for name, graph in stored_graphs(module).items() if not name.startswith(CACHED)}
     for name, graph in graphs.items():
         if paths := stacks_in(graph):
             graphs[name] = unrolled(graph, tuple(_items_at(module, path) for path in paths))

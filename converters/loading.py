@@ -37,7 +37,6 @@ from converters.frontends import paddle
 from converters.frontends.observing import CAPTURE_LOCK
 from converters.frontends.torch import archives
 from converters.frontends.torch.lowering import lower
-from converters.generation.linking import link_decoding_step
 from converters.graph.units import Unit
 from converters.interface import set_source, source_of
 from converters.model import Model
@@ -133,7 +132,7 @@ def load_model(
     else:
         module, adapters = split_off_adapters(source.module if isinstance(source, Disposable) else source)
         taken = example.map(functools.partial(in_dtype_of, module))
-        root = _capture(module, taken.args, taken.kwargs, dynamic_shapes, allow_partial)
+        root = _capture(module, taken.args, taken.kwargs, dynamic_shapes, allow_partial, outputs)
         model = _convert(root, None, options, is_live=not isinstance(source, Disposable))
         stored = example_of_recording(module)
         declare_int32_inputs(model, stored)
@@ -180,7 +179,6 @@ def _convert(root: Unit, path: Path | None, options: _Conversion, is_live: bool)
             root.source = root.source.with_signature(outputs=tuple(names))
         settle_frozen(root, is_live)
         model = assemble(root, nnx.Rngs(dropout=0) if options.rngs is None else options.rngs)
-        link_decoding_step(model)
         remember_layers(model)
         name_by_place(model)
         return model
@@ -227,11 +225,13 @@ def _read(path: Path, allow_partial: bool) -> tuple[Unit, Example]:
         )
 
 
-def _capture(source: Any, args: tuple, kwargs: dict[str, Any], dynamic_shapes: Any, allow_partial: bool) -> Unit:
+def _capture(
+    source: Any, args: tuple, kwargs: dict[str, Any], dynamic_shapes: Any, allow_partial: bool, outputs: Any
+) -> Unit:
     if is_from_transformers(source):
         from converters.frontends import transformers
 
-        return transformers.capture(source, args, kwargs, dynamic_shapes)
+        return transformers.capture(source, args, kwargs, dynamic_shapes, may_generate=outputs is None)
     if framework_of(source) == "torch":
         from converters.frontends.torch import live
 

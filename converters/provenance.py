@@ -9,7 +9,6 @@ import numpy as np
 
 from converters.caveats import Caveat
 from converters.frameworks import Framework
-from converters.graph.nodes import Graph
 
 if TYPE_CHECKING:
     from converters.runtime.variables import Origin
@@ -101,28 +100,15 @@ class Attributes(NamedTuple):
     """In a model from transformers, a digest of its graphs as they were converted."""
 
 
-@dataclasses.dataclass(frozen=True)
-class SourceTensor:
-    """A tensor in a `DecodingStep` that is not yet linked to a model."""
-
-    name: str
-    reader: str = ""
-    """The path of the module whose code reads it."""
-
-
 class DecodingStep(NamedTuple):
-    """How a model from transformers reads new tokens with a cache of fixed size."""
+    """How a model from transformers generates. Its code for that is in the modules' `_cached_forward` graphs."""
 
-    graph: Graph | None = None
-    """From `tokens`, their `start` in the cache, the `cache` and the `context`, to the last logits and the cache."""
     context: tuple[str, ...] = ()
-    """Which of `attention_mask`, `position_ids` and `encoded` it takes."""
-    cache_sizes: tuple[tuple[int, int, int, int], ...] = ()
-    """For each layer, the number and the width of the heads of its keys, and then those of its values."""
-    modules: tuple[tuple[str, str], ...] = ()
-    """The path of each module whose code the graph holds, with a description by which to tell if it is replaced."""
+    """Which of `attention_mask`, `position_ids` and `encoded` the root's graph takes."""
+    known_modules: tuple[tuple[str, bool], ...] = ()
+    """The kinds of modules that the conversion saw work with a cache, each with whether it has a graph for that."""
     failure: str = ""
-    """Why there is no graph."""
+    """Why it has no cache."""
     refusal: str = ""
     """Why `generate` cannot give the source's tokens, with a cache or without one."""
     needs_prompt: bool = False

@@ -50,11 +50,7 @@ class _Widening:
 
     def source(self, source: Source) -> Source:
         inputs = (spec._replace(dtype=self._code(spec.dtype)) for spec in source.signature.inputs)
-        source = source.with_signature(inputs=tuple(inputs))
-        if not (source.pretrained and (step := source.pretrained.decoding_step) and step.graph):
-            return source
-        step = step._replace(graph=self.graph(step.graph))
-        return dataclasses.replace(source, pretrained=source.pretrained._replace(decoding_step=step))
+        return source.with_signature(inputs=tuple(inputs))
 
     def _literal(self, leaf: Argument) -> Argument:
         return Literal(leaf.values, self._code(leaf.dtype)) if isinstance(leaf, Literal) else leaf

@@ -4,11 +4,13 @@
 |---|---|
 | `settings.py` | Reads the generation config |
 | `prompts.py` | Checks the inputs, and finds the tokens to continue |
+| `attempts.py` | Runs the loop with a cache, and without one if that is wrong for the model |
 | `loop.py` | The compiled loop |
 | `predicting.py` | Gets the next logits from the model |
 | `choosing.py` | Chooses a token from them |
 | `hoisting.py` | Moves out of the loop what does not change in it |
-| `linking.py` | Points the step that `frontends/transformers/decoding.py` captures at a finished model |
+| `cached_model.py` | Makes the model's modules run the graphs that `frontends/transformers/decoding.py` gave them |
+| `comparing.py` | Checks the steps of an edited model against its `forward` |
 """
 
 import json
@@ -25,16 +27,16 @@ from flax import nnx
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
 from converters.adapters.merging import adapters_in, with_merged_adapters
-from converters.errors import ConversionError, ConversionWarning, InputError, printable
+from converters.errors import ConversionError, InputError, printable
+from converters.generation.attempts import continue_prompt
 from converters.generation.choosing import Sampling
-from converters.generation.linking import replaced_module
-from converters.generation.loop import Plan, Progress, decode
-from converters.generation.prompts import check_one_set_of_frequencies, check_room, find_prompt
+from converters.generation.loop import Result
+from converters.generation.prompts import check_room, find_prompt
 from converters.generation.settings import SETTING_NAMES, read_settings
 from converters.interface import source_of
 from converters.model import Model
 from converters.processes import gather
-from converters.provenance import DecodingStep, Pretrained
+from converters.provenance import Pretrained
 from converters.runtime.meshes import call_on_auto_axes
 
 _TOP_K_OF_TRANSFORMERS = 50
@@ -78,7 +80,7 @@ def generate(
 
     Raises:
       ConversionError: if transformers would choose the tokens in a way that is not supported, such as by beam search,
-        or by a `generate` of the model's own.
+        or by a `generate` of the model's own. Also if a module that you added lets tokens see later ones.
 
     Warns:
       ConversionWarning: if the model has to run without a cache.
@@ -105,13 +107,11 @@ def generate(
     with jax.ensure_compile_time_eval():  # so that a prompt can be read under `jit`, unless it is traced
         prompt = find_prompt(model, given, settings, recorded)
         check_room(model, prompt, max_new_tokens)
-        step = _usable_step(model, recorded)
-        if step.graph is None:
-            check_one_set_of_frequencies(prompt, max_new_tokens, step)
 
-    def run(model: Model, inputs: tuple) -> Progress:
-        graphdef, state = nnx.split(model)
-        return decode(Plan(graphdef, step, prompt.name, settings, int(max_new_tokens)), state, *inputs)
+    def run(model: Model, inputs: tuple) -> Result:
+        ids, mask, other_inputs, sampling = inputs
+        placed = prompt._replace(ids=ids, mask=mask, other_inputs=other_inputs)
+        return continue_prompt(model, recorded, placed, settings, sampling, int(max_new_tokens))
 
     result = call_on_auto_axes(run, model, (prompt.ids, prompt.mask, prompt.other_inputs, sampling))
     if isinstance(result.ids, jax.core.Tracer):
@@ -189,15 +189,3 @@ def _key(rngs: Any) -> PRNGKeyArray:
     if isinstance(rngs, numbers.Integral):
         return jax.random.key(int(rngs))
     return rngs() if isinstance(rngs, nnx.Rngs | nnx.RngStream) else rngs
-
-
-def _usable_step(model: Model, step: DecodingStep) -> DecodingStep:
-    """It loses its graph if that no longer holds for the model."""
-    reason = step.failure
-    if path := replaced_module(model, step):
-        reason = f"`{path}` has been replaced, and only linear layers, embeddings and Flax's norms can be"
-    if not reason:
-        return step
-    message = f"The model generates without a cache, which is slow for long texts: {reason}."
-    warnings.warn(printable(message), ConversionWarning, stacklevel=3)
-    return step._replace(graph=None)

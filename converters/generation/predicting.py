@@ -3,19 +3,24 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
+from converters.errors import ConversionError
+from converters.generation.cached_model import run_step, with_cached_graphs
 from converters.generation.choosing import Logits, Tokens
 from converters.interface import graphs_of
 from converters.model import Model
+from converters.ops import decoding
 from converters.provenance import DecodingStep
-from converters.runtime.executor import run_graph
 
-Cache = tuple[tuple[Array, Array], ...]
-"""Each layer's keys and values, as `[batch, length, heads, head_dim]`."""
+Cache = tuple[Array, ...]
+"""The keys and the values of each layer in turn, as `[batch, length, heads, head_dim]`. It starts empty."""
+
+
+class CacheFailure(Exception):
+    """The model, as it is now, cannot run with a cache. The message says why."""
 
 
 class Predictor:
@@ -40,11 +45,12 @@ class Predictor:
         self._step = step
         self.model, self.inputs, self.tokens_name, self.is_token = model, inputs, tokens_name, is_token
 
-    def empty_cache(self) -> Cache:
-        return ()
-
     def __call__(self, ids: Tokens, start: Int[Array, ""], count: int, cache: Cache) -> tuple[Logits, Cache]:
         """Reads `count` more tokens of `ids`, from `start` on, and gives the logits for the one after them."""
+        return self.logits_after(ids, jnp.reshape(start + count - 1, 1))[:, 0], cache
+
+    def logits_after(self, ids: Tokens, places: Int[Array, " count"]) -> Float[Array, "batch count vocabulary"]:
+        """The logits for the token after each of these, from one call of `forward`."""
         taken = graphs_of(self.model)["forward"].inputs
         inputs, is_decoder_only = dict(self.inputs), self.tokens_name == "input_ids"
         if is_decoder_only and not self._step.takes_positions and "attention_mask" in taken:
@@ -60,14 +66,15 @@ class Predictor:
             inputs["position_ids"] = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         # A model that puts an image before the text may have logits for that too.
         logits = _field(self.model(**inputs), "logits", 0)[:, -tokens.shape[1] :]
-        return logits[jnp.arange(len(ids)), start + count - 1 - padding], cache
+        return logits[jnp.arange(len(ids))[:, None], places[None] - padding[:, None]]
 
 
 class CachedPredictor(Predictor):
-    """Runs `step` on the new tokens alone."""
+    """Runs the model's modules on the new tokens alone."""
 
     def __init__(self, step: DecodingStep, *args: Any) -> None:
         super().__init__(step, *args)
+        self._cached_model = with_cached_graphs(self.model)
         self._positions = jnp.maximum(jnp.cumsum(self.is_token, axis=1) - 1, 0)
         self._from_encoder = self._encode() if "encoded" in step.context else {}
 
@@ -81,13 +88,6 @@ class CachedPredictor(Predictor):
             "attention_mask": self.inputs.get("attention_mask", jnp.ones(main_input.shape[:2], int)),
         }
 
-    def empty_cache(self) -> Cache:
-        batch, length = self.is_token.shape
-        return tuple(
-            (jnp.zeros((batch, length, key_heads, key_dim)), jnp.zeros((batch, length, value_heads, value_dim)))
-            for key_heads, key_dim, value_heads, value_dim in self._step.cache_sizes
-        )
-
     def __call__(self, ids: Tokens, start: Int[Array, ""], count: int, cache: Cache) -> tuple[Logits, Cache]:
         is_filled = jnp.arange(ids.shape[1])[None] < start + count
         known = {
@@ -95,20 +95,24 @@ class CachedPredictor(Predictor):
             "position_ids": lax.dynamic_slice_in_dim(self._positions, start, count, axis=1),
             **self._from_encoder,
         }
-        inputs = {
-            "tokens": lax.dynamic_slice_in_dim(ids, start, count, axis=1),
-            "start": start,
-            "cache": _swap_heads_and_length(cache),
-            "context": {name: known[name] for name in self._step.context},
-        }
-        assert self._step.graph is not None
-        logits, cache = run_graph(self.model, self._step.graph, inputs)
-        return logits, _swap_heads_and_length(cache)
+        context = {name: known[name] for name in self._step.context}
+        tokens = lax.dynamic_slice_in_dim(ids, start, count, axis=1)
+        new_cache = decoding.Cache(cache, start, ids.shape[1])
+        try:
+            with decoding.using(new_cache):
+                logits = run_step(self._cached_model, tokens, start, jnp.arange(ids.shape[1]), context)
+        except Exception as error:  # a module of the user's may raise anything
+            raise CacheFailure(f"with one, {_cause_of(error)}") from error
+        return logits, tuple(new_cache.written)
 
 
-def _swap_heads_and_length(cache: Cache) -> Cache:
-    """transformers has the heads first."""
-    return jax.tree.map(lambda x: x.swapaxes(1, 2), cache)
+def _cause_of(error: Exception) -> str:
+    """The executor notes on a foreign error where it arose."""
+    message = str(error).partition("\n")[0].rstrip(".")
+    if isinstance(error, ConversionError):
+        return message
+    place = getattr(error, "__notes__", ["it fails"])[-1].rstrip(".")
+    return f"{place} ({type(error).__name__}: {message})"
 
 
 def _field(outputs: Any, name: str, position: int) -> Array:

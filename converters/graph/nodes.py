@@ -16,6 +16,9 @@ Argument = Any
 Target = str | tuple["Target", ...]
 """The name that a result gets, or names to unpack it into."""
 
+CACHED = "_cached_"
+"""Starts the name of a method that takes the place of another in `generate`, as `_cached_forward` does."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Ref:

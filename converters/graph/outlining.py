@@ -7,6 +7,7 @@ A source may also pass a tensor around the arguments and results, in an attribut
 value is put aside by a `stash` node where it is made, and fetched by a `stashed` node where it is read.
 """
 
+import collections
 from collections.abc import Sequence
 
 from converters.graph.builder import KEEP, Builder, fresh, refs, rewrite
@@ -14,34 +15,47 @@ from converters.graph.calls import Call, Fork, Interface, Step, calls_in, define
 from converters.graph.dataflow import is_pure
 from converters.graph.nests import build, take_apart
 from converters.graph.nodes import Argument, Callee, Graph, Keyed, Node, Ref, leaves, names, reads, substitute
-from converters.graph.units import Tensor, Unit
+from converters.graph.units import Shape, Tensor, Unit
 
 
 def outline(root: Unit, run: Call, output: Argument) -> Graph:
     """Gives the units below `root` their methods, and returns the graph of `run` itself."""
-    outliner = _Outliner(root, run)
+    body, methods = outline_methods(root, run, output, root.shapes)
+    for callee, graph in methods.items():
+        callee.module.methods[callee.method] = graph
+    return body
+
+
+def outline_methods(
+    root: Unit, run: Call, output: Argument, shapes: dict[str, Shape]
+) -> tuple[Graph, dict[Callee, Graph]]:
+    """The graph of `run` itself, and that of each call below it. `shapes` gets those of the values that are added."""
+    outliner = _Outliner(root, run, shapes)
     body = outliner.block(run.steps, output)
     of_inputs = outliner.stash(list(outliner.to_stash))
-    return _without_aliases(body.replace(nodes=(*of_inputs, *body.nodes)))
+    return _without_aliases(body.replace(nodes=(*of_inputs, *body.nodes))), outliner.methods
 
 
 class _Outliner:
     """It goes backwards through the steps, so that it knows of each value whether anything reads it."""
 
-    def __init__(self, root: Unit, run: Call) -> None:
-        self.shapes = root.shapes
+    def __init__(self, root: Unit, run: Call, shapes: dict[str, Shape]) -> None:
+        self.shapes = shapes
         self.keys: dict[str, str] = {}
         """For each name that has been fetched from the stash, its key there."""
         self.to_stash: dict[str, None] = {}
         """Those of them whose makers are yet to come."""
         self.callees: dict[Call, Callee] = {}
+        self.methods: dict[Callee, Graph] = {}
+        counts = collections.Counter[Unit]()
         # The calls of eval mode are named first, so that `forward` is what a user who calls the module expects.
         for call in dict.fromkeys([*calls_in(run.steps, with_training=False), *calls_in(run.steps)]):
             if call.interface or any(nodes_in(call.steps)):
                 unit = root.descend(call.path.split("."))
-                unit.kind, method = call.kind, f"forward{len(unit.methods) or ''}"
-                unit.methods[method] = Graph((), (), None)
-                self.callees[call] = Callee(unit, method)
+                unit.kind = call.kind
+                self.callees[call] = Callee(unit, f"forward{counts[unit] or ''}")
+                self.methods[self.callees[call]] = Graph((), (), None)
+                counts[unit] += 1
 
     def block(self, steps: Sequence[Step], output: Argument) -> Graph:
         needed, kept = set(reads(output)), list[Node]()
@@ -92,7 +106,7 @@ class _Outliner:
         inner = Builder()
         result = build(inner, interface.result)
         body = self.block([*call.steps, *inner.nodes], result)
-        callee.module.methods[callee.method] = _without_aliases(self._with_parameters(body, call, interface))
+        self.methods[callee] = _without_aliases(self._with_parameters(body, call, interface))
 
         before, after = Builder(), Builder()
         args = build(before, interface.args)
@@ -153,10 +167,10 @@ class _Outliner:
         target = results[0] if len(results) == 1 else results
         body = self.block(call.steps, refs(target))
         if not body.nodes:
-            del callee.module.methods[callee.method]
+            del self.methods[callee]
             return []
         inputs = tuple(free_names(body.nodes, body.output))
-        callee.module.methods[callee.method] = body.replace(inputs=inputs)
+        self.methods[callee] = body.replace(inputs=inputs)
         return [Node("call", (callee, *refs(inputs)), {}, target)]
 
 

@@ -9,7 +9,7 @@ from flax.typing import Dtype, PrecisionLike
 from jaxtyping import Array, Float, Int
 
 from converters.ties import Borrower
-from fusedops.kernels.linear import project
+from fusedops.kernels.linear import project_transposed
 from fusedops.kernels.normalization import layer_norm
 from fusedops.stochastic import draw_dropout
 
@@ -48,7 +48,7 @@ class TiedLinear(Borrower):
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         dtype = self.dtype or jnp.result_type(x, self.weight.dtype)
-        y = project(jnp.asarray(x, dtype), self.weight[...].astype(dtype).T, self.precision)
+        y = project_transposed(jnp.asarray(x, dtype), self.weight[...].astype(dtype), self.precision)
         return y if self.bias is None else y + jnp.broadcast_to(self.bias[...].astype(dtype), y.shape)
 
 

@@ -1,41 +1,74 @@
-"""What a step of generation does otherwise than its source, for speed."""
+"""The cache of `generate`, and what else a step of generation does otherwise than its source."""
 
-import math
+import contextlib
+import contextvars
+from collections.abc import Iterator, Sequence
 
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Float, Int
 
+from converters.errors import ConversionError
 from converters.ops.arithmetic import add
 from converters.ops.products import linear
 from converters.ops.promotion import promote
 from converters.ops.registry import operator
-from fusedops.kernels.devices import on_one_cpu
-from fusedops.kernels.linear import materialize
-
-_FEW_ROWS = 256
+from fusedops.kernels.linear import project_transposed
 
 
-@operator("fusedops.write_cache")
-def write_cache(
-    cache: Float[Array, "batch heads length depth"], new: Float[Array, "batch heads count depth"], start: Int[Array, ""]
-) -> Float[Array, "batch heads length depth"]:
-    """An empty cache takes on the dtype that the model computes in.
+class Cache:
+    """The keys and values for one step. Each `fusedops.cached` node that runs takes the next array.
 
-    The loop keeps the cache with its heads after its length, as the kernels of attention take it. These transposes
-    cancel against the loop's and the kernel's, and XLA then writes in place.
+    So a graph holds no layer's number, and the cache fits whichever layers the model has now.
+
+    Args:
+      arrays: those that the step before has `written`, or none for a first step.
+      start: where the new tokens go.
+      length: how many tokens there is room for.
     """
-    cache, new = cache.swapaxes(1, 2), new.swapaxes(1, 2)
-    return lax.dynamic_update_slice_in_dim(cache.astype(new.dtype), new, start, axis=1).swapaxes(1, 2)
+
+    def __init__(self, arrays: Sequence[Array], start: Int[Array, ""], length: int) -> None:
+        self._remaining, self._start, self._length = iter(arrays), start, length
+        self._trace = get_opaque_trace_state()
+        self.written: list[Array] = []
+
+    def write(self, new: Float[Array, "batch count heads depth"]) -> Float[Array, "batch length heads depth"]:
+        if get_opaque_trace_state() != self._trace:
+            raise ConversionError("the cache cannot be written inside a transformation such as `remat` or `scan`")
+        if (old := next(self._remaining, None)) is None:
+            old = jnp.zeros((len(new), self._length, *new.shape[2:]), new.dtype)
+        self.written.append(lax.dynamic_update_slice_in_dim(old, new, self._start, axis=1))
+        return self.written[-1]
+
+
+_CACHE: contextvars.ContextVar[Cache] = contextvars.ContextVar("cache")
+
+
+@contextlib.contextmanager
+def using(cache: Cache) -> Iterator[None]:
+    """The cache reaches its nodes this way, because a module of the user's may lie between the model and them."""
+    token = _CACHE.set(cache)
+    try:
+        yield
+    finally:
+        _CACHE.reset(token)
+
+
+@operator("fusedops.cached")
+def cached(new: Float[Array, "batch heads count depth"]) -> Float[Array, "batch heads length depth"]:
+    """Stores the keys or the values of the new tokens, and returns those of all tokens.
+
+    The cache has its heads after its length, as the kernels of attention take it. These transposes cancel against
+    the kernel's, and XLA then writes in place.
+    """
+    return _CACHE.get().write(new.swapaxes(1, 2)).swapaxes(1, 2)
 
 
 @operator("fusedops.linear_of_few_rows")
 def linear_of_few_rows(x: Array, weight: Array, bias: Array | None = None) -> Array:
-    """`linear` that transposes its input instead of its weight, which may be a whole embedding."""
-    rows = math.prod(x.shape[:-1])
-    if rows > _FEW_ROWS or weight.ndim != 2 or not on_one_cpu(x):
+    """`linear` for a weight that may be a whole embedding. Saved models have it for a tied output layer."""
+    if weight.ndim != 2:
         return linear(x, weight, bias)
-    x, weight = promote(x, weight)
-    columns = materialize(x.reshape(rows, -1).T)
-    y = materialize(jnp.matmul(weight, columns)).T.reshape(*x.shape[:-1], len(weight))
+    y = project_transposed(*promote(x, weight), None)
     return y if bias is None else add(y, bias)

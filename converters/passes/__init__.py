@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from converters.graph.builder import KEEP, Builder, rewrite
-from converters.graph.nodes import Argument, Graph, Node
+from converters.graph.nodes import CACHED, Argument, Graph, Node
 from converters.graph.placement import Placement
 from converters.graph.units import Unit
 from converters.passes.attention import recover_attention
@@ -70,12 +70,13 @@ def run_passes(root: Unit, *, outputs: str | Sequence[str] | None, fuse: bool, s
 
 
 def _fuse_other_attention(root: Unit) -> None:
-    counts = collections.Counter(callee for unit in root.units() for callee in unit.calls())
+    graphs = (graph for unit in root.units() for name, graph in unit.methods.items() if not name.startswith(CACHED))
+    counts = collections.Counter(node.args[0] for graph in graphs for node in graph.walk() if node.op == "call")
     for unit in root.units():
         group = functools.partial(without_repeated_heads, shapes=unit.shapes)
         unit.methods = {name: _in_blocks(group, graph) for name, graph in unit.methods.items()}
         mark = functools.partial(mark_attention, unit=unit, calls=counts)
-        unit.methods = {name: _in_blocks(mark, graph) for name, graph in unit.methods.items()}
+        unit.methods |= {name: _in_blocks(mark, g) for name, g in unit.methods.items() if not name.startswith(CACHED)}
     calls = []
     for path, unit in root.walk():
         is_layer = unit.layer is not None and unit.layer.cls is MultiHeadAttention

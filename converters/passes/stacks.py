@@ -6,11 +6,11 @@ they read is either the same every time or was made in the turn before.
 
 import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from converters.graph.builder import fresh, refs
 from converters.graph.calls import defined_names
-from converters.graph.nodes import Argument, Callee, Graph, Node, Ref, leaves, reads, substitute
+from converters.graph.nodes import CACHED, Argument, Callee, Graph, Node, Ref, leaves, reads, substitute
 from converters.graph.stacks import FOR_EACH, Item
 from converters.graph.units import Tensor, Unit
 
@@ -20,18 +20,28 @@ class _NoLoop(Exception):
 
 
 def recover_loops(root: Unit) -> None:
-    uses = _uses_of_lists(root)
-    for unit in root.units():
-        for method, graph in unit.methods.items():
-            for stack in filter(lambda inner: inner.is_list, unit.units()):
-                # Code that also picks a layer by its number would be wrong for a changed list.
-                if uses[stack] == len(stack.members) == len(stack.children) > 0:
-                    graph = _with_loop(graph, stack, is_own=stack is unit)
+    _recover(root, [unit for unit in root.units() if unit.is_list], with_cache=False)
+    # The graphs for `generate` only follow: the others decide which lists can be changed.
+    _recover(root, [unit for unit in root.units() if unit.stack is not None], with_cache=True)
+
+
+def _recover(root: Unit, lists: Sequence[Unit], with_cache: bool) -> None:
+    graphs = {
+        unit: {name: graph for name, graph in unit.methods.items() if name.startswith(CACHED) == with_cache}
+        for unit in root.units()
+    }
+    uses = _uses_of_lists(root, graphs)
+    # Code that also picks a layer by its number would be wrong for a changed list.
+    stacks = {stack for stack in lists if uses[stack] == len(stack.members) == len(stack.children) > 0}
+    for unit, methods in graphs.items():
+        for method, graph in methods.items():
+            for stack in filter(stacks.__contains__, unit.units()):
+                graph = _with_loop(graph, stack, is_own=stack is unit)
             unit.methods[method] = graph
 
 
-def _uses_of_lists(root: Unit) -> collections.Counter[Unit]:
-    """How often code outside each list's layers refers to something in them."""
+def _uses_of_lists(root: Unit, graphs: Mapping[Unit, Mapping[str, Graph]]) -> collections.Counter[Unit]:
+    """How often those of `graphs` that lie outside each list's layers refer to something in them."""
     around = collections.defaultdict[Unit | Tensor, set[Unit]](set)
     units = root.units()
     for unit in reversed(units):
@@ -41,7 +51,7 @@ def _uses_of_lists(root: Unit) -> collections.Counter[Unit]:
                 around[member] = around[member] & lists if member in around else lists
     uses = collections.Counter[Unit]()
     for unit in units:
-        for leaf in leaves(tuple(unit.methods.values())):
+        for leaf in leaves(tuple(graphs[unit].values())):
             if isinstance(leaf, Callee | Tensor):
                 uses.update(around[leaf.module if isinstance(leaf, Callee) else leaf] - around[unit])
     return uses

@@ -62,14 +62,6 @@ def _run(method: str, module: GraphModule, inputs: tuple[tuple, dict[str, Any]])
     return output
 
 
-def run_graph(module: GraphModule, graph: Graph, inputs: dict[str, Any]) -> Any:
-    """Runs a graph that is linked to `module` but is none of its methods. What it writes to Variables is dropped."""
-    frame = Frame(Run(module, file=""), module)
-    frame.values = wrap(inputs)
-    with frame.settings():
-        return to_arrays(frame.block(graph))
-
-
 class Frame:
     """One method of one module, running."""
 

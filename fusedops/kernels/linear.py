@@ -18,6 +18,8 @@ from fusedops.ragged import Ragged
 _SHORTEST_SIDE = 8
 """If either operand has a shorter side, preparing the native product takes longer than XLA takes for all of it."""
 
+_FEW_ROWS = 256
+
 
 def materialize(x: Array) -> Array:
     """Keeps XLA from folding a transpose into a product: on the CPU that selects a much slower routine."""
@@ -36,6 +38,17 @@ def project(
         return project_in_xla(x, kernel, precision)
     y = _native(x.reshape(1, rows, x.shape[-1]), kernel, jnp.full(1, rows, jnp.int32), precision, implementation)
     return y.reshape(*x.shape[:-1], kernel.shape[1])
+
+
+def project_transposed(
+    x: Float[Array, "*batch inputs"], weight: Float[Array, "outputs inputs"], precision: PrecisionLike
+) -> Float[Array, "*batch outputs"]:
+    """`x @ weight.T`. Few rows, as in a step of generation, are transposed instead of a whole embedding."""
+    rows = math.prod(x.shape[:-1])
+    if not (on_one_cpu(x) and isinstance(rows, int) and rows <= _FEW_ROWS):
+        return project(x, weight.T, precision)
+    columns = materialize(x.reshape(rows, x.shape[-1]).T)
+    return materialize(jnp.matmul(weight, columns, precision=precision)).T.reshape(*x.shape[:-1], len(weight))
 
 
 def project_steps(x: Ragged, kernel: Float[Array, "inputs outputs"], precision: PrecisionLike) -> Ragged:

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from capturing import strictly
 from flax import nnx
+from jax import lax
 from parity import assert_close, to_numpy
 from tiny_models import HEADS, POSITIONS, TOKENS, VOCABULARY, WIDTH, text_batch, tiny_model
 
@@ -22,6 +23,7 @@ from converters.generation.choosing import Sampling, apply_settings, sample
 from converters.generation.hoisting import hoisted
 from converters.generation.loop import decode
 from converters.generation.settings import read_settings
+from converters.graph.units import Unit
 from converters.interface import set_source, source_of
 from converters.trees import follow
 
@@ -135,7 +137,7 @@ def test_new_weights_are_used_without_compiling_again():
 
     tuned_source, tuned = copy.deepcopy(source), nnx.clone(model)
     tuned_source.transformer.h[0].attn.c_attn.weight.data *= -1
-    tuned.transformer.h[0].attn.c_attn.weight[...] *= -1
+    tuned.transformer.h[0].attn.c_attn.kernel[...] *= -1
     assert not np.array_equal(assert_same_tokens(tuned_source, tuned, PROMPTS), before)
     assert decode._cache_size() == compiled
 
@@ -186,17 +188,14 @@ def test_replaced_linear_layers_are_called_with_the_cache():
     assert_follows_forward(changed, model)
 
 
-@slow
-@pytest.mark.parametrize("name", ["mlp", "lm_head"])
-def test_other_replaced_modules_run_without_the_cache(name):
-    _, model = converted("gpt2")
-    changed = nnx.clone(model)
-    if name == "mlp":
-        changed.transformer.h[0].mlp = Negated(changed.transformer.h[0].mlp)
-    else:
-        changed.lm_head = nnx.Linear(WIDTH, VOCABULARY, bias_init=nnx.initializers.normal(1), rngs=nnx.Rngs(0))
-    with pytest.warns(ConversionWarning, match=f"without a cache.*{name}` has been replaced"):
-        assert_follows_forward(changed, model)
+class Uncached(nnx.Module):
+    """Computes what `inner` does, where the cache cannot reach."""
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __call__(self, *args, **kwargs):
+        return lax.cond(True, lambda: self.inner(*args, **kwargs), lambda: self.inner(*args, **kwargs))
 
 
 @slow
@@ -204,7 +203,7 @@ def test_padding_takes_up_positions_without_the_cache_if_it_does_in_the_source()
     torch.manual_seed(0)
     source = transformers.BartForCausalLM(tiny_model("bart", init_std=0.4, forced_eos_token_id=None).config).eval()
     model = load_model(source)
-    model.model.decoder.layers[0].activation_fn = Negated(Negated(model.model.decoder.layers[0].activation_fn))
+    model.model.decoder.layers[0].self_attn = Uncached(model.model.decoder.layers[0].self_attn)
     with pytest.warns(ConversionWarning, match="without a cache"):
         assert_same_tokens(source, model, PROMPTS)
 
@@ -344,8 +343,8 @@ def test_longrope_across_its_switch(kind, rng):
     expected = their_tokens(source, PROMPTS, eos_token_id=None, use_cache=kind == "llama")
     np.testing.assert_array_equal(generate(model, **PROMPTS, max_new_tokens=NEW, eos_token_id=None), expected)
 
-    model.model.layers[0].mlp = Negated(model.model.layers[0].mlp)
-    with pytest.warns(ConversionWarning, match="without a cache"), pytest.raises(ConversionError, match="LongRoPE"):
+    model.model.layers[0].self_attn = Uncached(model.model.layers[0].self_attn)
+    with pytest.raises(ConversionError, match="LongRoPE"):
         generate(model, **PROMPTS, max_new_tokens=NEW)
 
 
@@ -404,7 +403,7 @@ def captioner():
 def test_a_model_that_generates_in_another_way_is_refused(make, cause):
     source = make()
     model, record = nnx.clone(converted("gpt2")[1]), source_of(converted("gpt2")[1])
-    step = capture_step(source, example_inputs(source, (), {}))
+    step = capture_step(source, example_inputs(source, (), {}), Unit())
     set_source(model, dataclasses.replace(record, pretrained=record.pretrained._replace(decoding_step=step)))
     with pytest.raises(ConversionError, match=f"{type(source).__name__}.*{cause}"):
         generate(model, **PROMPTS, max_new_tokens=NEW)

@@ -420,6 +420,8 @@ def _emit(reader: _Reader, op: str, args: list[Argument], kwargs: dict[str, Argu
             hx = state if kind == "lstm" else state[0]
             b.identity(emit_packed(b, kind, data, batch_sizes, hx, *rest, batch_first=batch_first), into=target)
             return
+        case "fusedops_capture.cached", [new, _length]:
+            b.emit("fusedops.cached", new, into=target)
         case "permute", [x, [1, 0]]:
             b.t(x, into=target)
         case "sym_ite", [condition, then, otherwise]:

@@ -11,7 +11,7 @@
 | `defaults.py` | Writes the graphs that fill in the inputs that a call leaves out |
 | `positions.py` | Finds the most tokens that the model takes |
 | `rules.py` | Finds what its `generate` does beyond continuing a prompt |
-| `decoding.py` | Captures a step of generation |
+| `decoding.py` | Captures a step of generation, as more methods of the same modules |
 | `losses.py` | Finds a form of the loss that can be captured |
 | `patches.py` | Holds all that a capture changes in transformers |
 | `running.py` | Runs the model for the others |
@@ -49,7 +49,7 @@ _OWN_BOOKKEEPING = "attribute `_output_capturing_hooks_installed`, but"
 """From the caveat for a flag that transformers sets when it first returns hidden states. No result depends on it."""
 
 
-def capture(module: Any, args: tuple, kwargs: dict[str, Any], dynamic_shapes: Any) -> Unit:
+def capture(module: Any, args: tuple, kwargs: dict[str, Any], dynamic_shapes: Any, may_generate: bool) -> Unit:
     """Captures the model with all its example inputs, and then makes those optional that the source can do without."""
     with CAPTURE_LOCK, with_stateless_longrope(module):
         if not (args or kwargs):
@@ -70,7 +70,7 @@ def capture(module: Any, args: tuple, kwargs: dict[str, Any], dynamic_shapes: An
         inputs = {name: x for name, x in example.by_name.items() if name in root.methods["forward"].inputs}
         with quietly():
             root.methods["forward"] = _called_as_the_source(root.methods["forward"], module, inputs, stand_ins)
-            step = capture_step(module, inputs)
+            step = capture_step(module, inputs, root) if may_generate else None
     root.caveats = [caveat for caveat in root.caveats if _OWN_BOOKKEEPING not in caveat.text]
     assert root.source is not None
     root.source = dataclasses.replace(root.source, pretrained=describe(module)._replace(decoding_step=step))

@@ -10,7 +10,7 @@ from converters.assembly.naming import name_by_place
 from converters.frameworks import Framework
 from converters.interface import GraphModule
 from converters.provenance import CallSignature, Notes, PaddleProgram, Pretrained, Ranges, Source
-from converters.saving.migrations import fused_attention
+from converters.saving.migrations import flat_step, fused_attention
 from converters.saving.migrations.checksums import StoredWeights
 from converters.saving.migrations.complex_weights import store_as_pairs
 from converters.saving.migrations.fused_attention import Moves
@@ -36,7 +36,12 @@ def _grouped_source(framework: Framework, pretrained: Pretrained | None = None, 
     return Source(framework, signature, notes, program, ranges, pretrained, **flat)
 
 
-RETIRED_RECORDS: dict[str, Any] = {"Source": _grouped_source, "Signature": Signature, "HostStream": HostStream}
+RETIRED_RECORDS: dict[str, Any] = {
+    "Source": _grouped_source,
+    "Signature": Signature,
+    "HostStream": HostStream,
+    "DecodingStep": flat_step.FlatStep,
+}
 
 _FASTER = {"nnx.LayerNorm": "LayerNorm", "nnx.Dropout": "Dropout"}
 """The executor used to swap our kernels into these layers of Flax. Now subclasses hold them."""
@@ -86,21 +91,17 @@ class Migration:
             for old, move in self._moves.get(id(child), {}).items()
         }
         self._last_moves = below | fused_attention.dissolve(parts)
-        methods = {key: fused_attention.relinked(graph, self._last_moves) for key, graph in parts.arguments["methods"]}
+        methods = dict(parts.arguments["methods"])
+        if (source := parts.records.get("source")) and source.pretrained and source.pretrained.decoding_step:
+            step, cached = flat_step.migrate(source.pretrained.decoding_step, methods["forward"])
+            methods |= cached
+            pretrained = source.pretrained._replace(decoding_step=step)
+            parts.records["source"] = dataclasses.replace(source, pretrained=pretrained)
+        methods = {key: fused_attention.relinked(graph, self._last_moves) for key, graph in methods.items()}
         if signature := parts.records.pop("signature", None):
             methods = with_source_signature(methods, signature)
         parts.arguments["methods"] = tuple(methods.items())
-        if source := parts.records.get("source"):
-            parts.records["source"] = self._source(source)
         return parts
-
-    def _source(self, source: Any) -> Any:
-        if source.pretrained and (step := source.pretrained.decoding_step) and step.graph:
-            gone = {".".join(path[:-1]) for path in self._last_moves}
-            modules = tuple(pair for pair in step.modules if pair[0] not in gone)
-            step = step._replace(graph=fused_attention.relinked(step.graph, self._last_moves), modules=modules)
-            source = dataclasses.replace(source, pretrained=source.pretrained._replace(decoding_step=step))
-        return source
 
     def finish(self, model: GraphModule) -> None:
         give_streams(model, self._seed)

@@ -40,6 +40,12 @@ repeats = torch.fx.node.has_side_effect(
     )
 )
 
+# Only the shape of its result is known here. `generate` computes it.
+cached = _define(
+    "cached(Tensor new, SymInt length) -> Tensor",
+    lambda new, length: new.new_empty(*new.shape[:2], length, new.shape[3]),
+)
+
 function_input = _define("function_input(Tensor x) -> Tensor", torch.clone)
 
 backward_start = _define(

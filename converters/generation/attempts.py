@@ -1,0 +1,68 @@
+"""Runs the loop with a cache, and again without one if that turns out wrong for the model as it is now."""
+
+import functools
+import warnings
+
+import jax
+from flax import nnx
+from jax import lax
+
+from converters.caveats import listed
+from converters.errors import ConversionError, ConversionWarning, printable
+from converters.generation.cached_model import cached_graphs, unknown_modules
+from converters.generation.choosing import Sampling
+from converters.generation.loop import Plan, Result, decode
+from converters.generation.predicting import CacheFailure
+from converters.generation.prompts import Prompt, check_one_set_of_frequencies
+from converters.generation.settings import Settings
+from converters.model import Model
+from converters.provenance import DecodingStep
+
+
+def continue_prompt(
+    model: Model, step: DecodingStep, prompt: Prompt, settings: Settings, sampling: Sampling | None, max_new_tokens: int
+) -> Result:
+    can_cache = "forward" in cached_graphs(model)
+    unknown = unknown_modules(model, step) if can_cache else []
+    suspects = listed([f"`{path}`" if path else "an edit" for path in unknown]) if unknown else ""
+    graphdef, state = nnx.split(model)
+
+    def run(has_cache: bool) -> Result:
+        plan = Plan(graphdef, step, prompt.name, settings, max_new_tokens, has_cache, is_checked=bool(unknown))
+        return decode(plan, state, prompt.ids, prompt.mask, prompt.other_inputs, sampling)
+
+    def without_cache(reason: str) -> Result:
+        with jax.ensure_compile_time_eval():
+            check_one_set_of_frequencies(prompt, max_new_tokens, step)
+        result = run(has_cache=False)
+        report = functools.partial(_report, reason, suspects)
+        if isinstance(result.matches_forward, jax.core.Tracer):
+            jax.debug.callback(report, result.matches_forward | result.saw_nan)
+        else:
+            report(result.matches_forward | result.saw_nan)
+        return result
+
+    if not can_cache:
+        return without_cache(step.failure or "its graphs have been changed since it was converted")
+    try:
+        result = run(has_cache=True)
+    except CacheFailure as failure:
+        return without_cache(str(failure))
+    if not unknown:
+        return result
+    again = functools.partial(without_cache, f"with one it gives other logits, because of {suspects}")
+    is_final = result.matches_forward | result.saw_nan
+    if isinstance(is_final, jax.core.Tracer):
+        return lax.cond(is_final, lambda: result, again)
+    return result if is_final else again()
+
+
+def _report(reason: str, suspects: str, is_causal: bool) -> None:
+    """Without a cache, each step runs on all places of the text, with those that are yet to be filled."""
+    if not is_causal:
+        raise ConversionError(
+            printable(f"`generate` cannot run this model, because {suspects} lets tokens see later ones. ")
+            + "Make it causal, or call the model in a loop of your own."
+        )
+    message = f"The model generates without a cache, which is slow for long texts: {reason}."
+    warnings.warn(printable(message), ConversionWarning, stacklevel=7)

@@ -1,0 +1,95 @@
+"""Runs a model's own modules on new tokens alone.
+
+A module whose code differs with a cache, as attention's does, has that code as a second graph, `_cached_forward`. In a
+copy of the model that graph replaces `forward`, so whatever calls the module reaches it, even a user's wrapper.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from flax import nnx
+from jaxtyping import Array, Int
+
+from converters.generation.choosing import Logits, Tokens
+from converters.graph.nodes import CACHED, Graph
+from converters.graph.stacks import stacks_in
+from converters.interface import GraphModule, graphs_of, kind_of, set_blocks, set_graphs, stack_of, stored_graphs
+from converters.layers import TiedLinear
+from converters.model import Model
+from converters.provenance import DecodingStep
+from converters.runtime.executor import run_method
+from converters.trees import Path, follow
+
+_STEP = "step"
+"""The root's `_cached_forward` in the copy. It takes other arguments than `forward`."""
+
+_TOKEN_BY_TOKEN = (nnx.Linear, TiedLinear, nnx.Embed, nnx.LayerNorm, nnx.RMSNorm, nnx.Dropout)
+
+
+def cached_graphs(module: Any) -> dict[str, Graph]:
+    """By the names of the methods that they replace."""
+    graphs = stored_graphs(module).items()
+    return {name.removeprefix(CACHED): graph for name, graph in graphs if name.startswith(CACHED)}
+
+
+def with_cached_graphs(model: Model) -> Model:
+    """A copy for `run_step`, which shares the model's Variables."""
+    twin = nnx.merge(*nnx.split(model))
+    for _, module in nnx.iter_modules(twin):
+        if isinstance(module, GraphModule):
+            replacements = {_STEP: cached_graphs(twin)["forward"]} if module is twin else cached_graphs(module)
+            set_graphs(module, stored_graphs(module) | replacements)
+            set_blocks(module, ())  # no gradient is taken, so nothing needs to be computed again
+    return twin
+
+
+def run_step(
+    twin: Model, tokens: Tokens, start: Int[Array, ""], slots: Int[Array, " length"], context: Mapping[str, Array]
+) -> Logits:
+    return run_method(twin, _STEP, (tokens, start, slots, context), {})
+
+
+def unknown_modules(model: Model, step: DecodingStep) -> list[str]:
+    """The paths of the modules that a step calls, and that are not known to give the same with a cache as without."""
+    return list(dict.fromkeys(".".join(path) for path in _unknown(model, (), step)))
+
+
+def _unknown(module: Any, path: Path, step: DecodingStep) -> Iterator[Path]:
+    if not isinstance(module, GraphModule):
+        if not _works_token_by_token(module):
+            yield path
+        return
+    usual, cached = stored_graphs(module), cached_graphs(module)
+    # A graph that calls the layers of a list one by one would miss a change to that list.
+    has_same_loops = all(set(stacks_in(usual.get(name, g))) <= set(stacks_in(g)) for name, g in cached.items())
+    if (kind_of(module), bool(cached)) not in step.known_modules or not has_same_loops:
+        yield path
+        return
+    for inner in _called_by(module, cached or graphs_of(module)):
+        yield from _unknown(_at(module, inner), path + inner, step)
+
+
+def _called_by(module: GraphModule, graphs: Mapping[str, Graph]) -> dict[Path, None]:
+    called: dict[Path, None] = {}
+    for graph in graphs.values():
+        stacks = stacks_in(graph)
+        for path in (node.args[0].module for node in graph.walk() if node.op == "call"):
+            layers = (stack_of(_at(module, path)) or ()) if path in stacks else None
+            called |= dict.fromkeys([path] if layers is None else [(*path, layer.name) for layer in layers])
+    return called
+
+
+def _at(module: GraphModule, path: Path) -> Any:
+    """None for what has been removed. Running the model reports that."""
+    try:
+        return follow(module, path)
+    except AttributeError:
+        return None
+
+
+def _works_token_by_token(layer: Any) -> bool:
+    """A user's subclass may do anything, and so may a norm over other axes than the last."""
+    if not isinstance(layer, _TOKEN_BY_TOKEN):
+        return False
+    is_stock = type(layer).__call__.__module__.startswith(("flax.", "converters."))
+    return is_stock and getattr(layer, "reduction_axes", -1) == -1
