@@ -22,6 +22,7 @@ from converters import (
     restore_checkpoint,
     save_model,
 )
+from converters.display.tree import attention_calls
 
 ARCHIVES = sorted(f"{path.parent.name}/{path.name.split('.')[0]}" for path in (DATA / "saved").glob("*/*.tar.xz"))
 
@@ -58,9 +59,11 @@ def stored(request, tmp_path):
     return Stored(request.param, tmp_path / "stored")
 
 
-def for_archives(*cases):
-    names = [name for name in ARCHIVES if not cases or name.partition("/")[2] in cases]
-    return pytest.mark.parametrize("stored", names, indirect=True)
+def for_archives(*cases, slow=()):
+    """By default all of them. `slow` names those that the usual tests leave out, or is True for all."""
+    chosen = {name: case for name in ARCHIVES if (case := name.partition("/")[2]) in cases or not cases}
+    marks = {name: [pytest.mark.slow] * (slow is True or case in slow) for name, case in chosen.items()}
+    return pytest.mark.parametrize("stored", [pytest.param(name, marks=marks[name]) for name in chosen], indirect=True)
 
 
 output_of = nnx.jit(earlier.output_of)
@@ -99,6 +102,7 @@ def test_attention_has_its_source_s_layers_again(stored):
     model = stored.open()
     paths = {".".join(path[:-1]) for path, _ in nnx.to_flat_state(nnx.state(model, nnx.Param))}
     assert paths <= {name.rpartition(".")[0] for name in stored.arrays("weights")}
+    assert ": a MultiHeadAttention" not in "".join(attention_calls(model))
 
 
 @for_archives("noisy", "bert")
@@ -139,13 +143,13 @@ def test_a_folder_generates(stored):
     np.testing.assert_array_equal(tokens, stored.expected["tokens"])
 
 
-@for_archives("attention", "bert")
+@for_archives("attention", "bert", slow=True)
 def test_a_folder_is_verified(stored, torch):
     model = stored.open()
     assert converters.verify(stored.trained_source(), torch.tensor(stored.x), model=model).ok
 
 
-@for_archives("gpt2", "bert", "opt")
+@for_archives("gpt2", "bert", "opt", slow=["gpt2", "opt"])
 def test_a_folder_goes_back_to_transformers(stored, torch, tmp_path):
     source = stored.source()
     converters.save_pretrained(stored.open(), tmp_path / "out")
@@ -162,6 +166,16 @@ def test_only_the_adapters_of_a_folder_go_to_peft(stored, torch, tmp_path):
     assert_close(logits.detach().numpy(), stored.expected["output"], 1e-4)
 
 
+@for_archives("bert", slow=True)
+def test_new_adapters_go_to_peft_with_the_folder_as_their_base(stored, torch, tmp_path):
+    peft, model = pytest.importorskip("peft"), stored.open()
+    converters.add_lora(model, rank=2, targets="value", rngs=nnx.Rngs(0))
+    model.bert.encoder.layer[0].attention.self.value.lora_b[...] += 0.5
+    converters.save_pretrained(model, tmp_path / "out", adapter=True)
+    logits = peft.PeftModel.from_pretrained(stored.trained_source(), tmp_path / "out")(torch.tensor(stored.x)).logits
+    assert_close(logits.detach().numpy(), output_of(model, stored.x), 1e-4)
+
+
 def start(stored, model=None):
     model = earlier.convert(stored.case, stored.source()) if model is None else model
     return model, earlier.optimizer_for(stored.case, model)
@@ -176,21 +190,21 @@ def assert_goes_on(stored, model, optimizer):
     assert_weights(model, stored, stored.arrays("next"), 4e-3 if stored.case == "half" else 1e-5)
 
 
-@for_archives(*{*earlier.CASES} - {"complex"})
+@for_archives(*{*earlier.CASES} - {"complex"}, slow={*earlier.PRETRAINED, "attention", "traced", "paddle", "half"})
 def test_a_checkpoint_resumes_in_a_new_conversion(stored):
     model, optimizer = start(stored)
     restore_checkpoint((model, optimizer), stored.folder / "checkpoint")
     assert_goes_on(stored, model, optimizer)
 
 
-@for_archives("adapted", "functional", "paddle", "gpt2")
+@for_archives("adapted", "functional", "paddle", "gpt2", slow=["adapted", "paddle", "gpt2"])
 def test_a_checkpoint_resumes_in_the_folder_that_was_saved_with_it(stored):
     model, optimizer = start(stored, stored.open())
     restore_checkpoint((model, optimizer), stored.folder / "checkpoint")
     assert_goes_on(stored, model, optimizer)
 
 
-@for_archives("functional", "half", "gpt2")
+@for_archives("functional", "half", "gpt2", slow=["half", "gpt2"])
 def test_dropout_goes_on_with_the_same_masks(stored):
     model, optimizer = start(stored)
     restore_checkpoint((model, optimizer), stored.folder / "checkpoint")
@@ -230,7 +244,7 @@ def test_what_has_no_place_is_named_and_nothing_changes(stored):
         restore_checkpoint(target, stored.folder)
 
 
-@for_archives("attention")
+@for_archives("attention", slow=True)
 def test_the_state_of_a_model_alone_is_restored_into_its_shards(stored, tmp_path, torch):
     ocp = pytest.importorskip("orbax.checkpoint")
     with ocp.StandardCheckpointer() as checkpointer:

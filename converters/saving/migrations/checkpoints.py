@@ -74,7 +74,7 @@ def restore_checkpoint(target: Any, path: str | os.PathLike[str], *, strict: boo
 
 def _read(folder: FilePath) -> dict[Path, Any]:
     """As NumPy arrays, so that it does not matter which devices wrote them."""
-    import orbax.checkpoint as ocp  # it takes a second
+    import orbax.checkpoint as ocp  # type: ignore[import-untyped]
 
     if not (folder / "_METADATA").is_file():
         raise ConversionError("it is no Orbax checkpoint. In the folder of a `CheckpointManager`, name `STEP/default`")
@@ -86,7 +86,7 @@ def _read(folder: FilePath) -> dict[Path, Any]:
 
 
 def _as_path(keys: Sequence[Any]) -> Path:
-    return tuple(jax.tree_util.keystr([key], simple=True) for key in keys)
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
 
 
 def _is_key(array: Any) -> bool:

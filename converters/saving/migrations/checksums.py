@@ -24,13 +24,18 @@ class StoredWeights:
                 self._arrays.setdefault(name, []).append(variable.get_value())
 
     def renew_checksums(self, model: GraphModule) -> None:
-        """Only a weight that still has its old checksum gets a new one. Any other counts as trained."""
+        """Only a weight that still has its old checksum gets a new one. Any other counts as trained.
+
+        The old ones were taken when a model first got adapters. Without any, the weights in the file are the base.
+        """
         source = source_of(model)
-        if not (source and source.pretrained and source.pretrained.checksums):
+        if not (source and source.pretrained):
+            return
+        remember_baseline(model)
+        if not source.pretrained.checksums:
             return
         old = json.loads(source.pretrained.checksums)
         unchanged = {name for name, arrays in self._arrays.items() if sorted(map(_checksum, arrays)) == old.get(name)}
-        remember_baseline(model)
         renewed: Pretrained = source_of(model).pretrained  # type: ignore[union-attr, assignment]
         new = json.loads(renewed.checksums)
         checksums = json.dumps({name: value for name, value in new.items() if name in unchanged})

@@ -86,14 +86,14 @@ def _as_graph(layer: Any) -> Model:
 
 
 def _convolution(b: Builder, layer: Any, x: Argument, weight: Argument, bias: Argument) -> Argument:
-    strides, dilation = layer.strides, layer.kernel_dilation
+    strides, dilation, margins = layer.strides, layer.kernel_dilation, layer.padding
     if isinstance(layer, nnx.ConvTranspose):
-        sides = list(zip(layer.kernel_size, dilation, layer.padding, strict=True))
+        sides = list(zip(layer.kernel_size, dilation, margins, strict=True))
         padding = tuple(step * (size - 1) - before for size, step, (before, _) in sides)
-        output_padding = tuple(after - before for before, after in layer.padding)
+        output_padding = tuple(after - before for before, after in margins)
         return b.convolution(x, weight, bias, strides, padding, dilation, True, output_padding, 1)
     if isinstance(layer, PaddedConv):
         mode = next(name for name, ours in MODES.items() if ours == layer.mode)
         x = b.pad(x, sum(reversed(layer.margins), ()), mode)
-    x = b.pad(x, sum(reversed(layer.padding), ()))
+    x = b.pad(x, sum(reversed(margins), ()))
     return b.convolution(x, weight, bias, strides, 0, dilation, False, 0, layer.feature_group_count)

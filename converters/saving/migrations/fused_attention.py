@@ -14,7 +14,9 @@ from flax import nnx
 from converters.graph.dataflow import is_random, operator_of, prune, with_argument
 from converters.graph.nodes import Argument, Callee, Graph, Node, Rate, Ref, leaves, substitute
 from converters.graph.units import WHOLE, Part
+from converters.interface import GraphModule, set_source, source_of
 from converters.layers import Dropout
+from converters.provenance import AttentionCall
 from converters.runtime.variables import Member, Weight, origin_of
 from converters.saving.parts import Parts
 from converters.trees import Path, follow, walk
@@ -94,6 +96,19 @@ def relinked(graph: Graph, moves: Moves) -> Graph:
     return substitute(graph.replace(nodes=tuple(new for node in graph.nodes for new in with_part_taken(node))), change)
 
 
+def update_notes(model: GraphModule) -> None:
+    """Printing a model lists how each attention is fused."""
+
+    def updated(call: AttentionCall) -> AttentionCall:
+        if call.fusion != "layer" or f"{call.layer}." in paths:
+            return call
+        return AttentionCall(call.layer.rpartition(".")[0], "kernel", "the source has layers of its own there")
+
+    if (source := source_of(model)) and source.notes.attention:
+        paths = {path for path, _ in walk(model)}
+        set_source(model, source.with_notes(attention=tuple(map(updated, source.notes.attention))))
+
+
 def _calls(node: Node, name: str) -> bool:
     return node.op == "call" and node.args[0].module == (name,)
 
@@ -109,7 +124,7 @@ def _at(parts: Parts, path: Path) -> Any:
 
 def _source_name(layer: Any) -> str | None:
     origin = origin_of(layer.kernel) if isinstance(layer, nnx.Linear) else None
-    return origin and origin.name
+    return origin.name if origin else None
 
 
 def _places(parts: Parts, name: str, original: Graph, aliases: Mapping[str, Path]) -> dict[str, Move] | None:
@@ -218,9 +233,9 @@ def _without_branches(graph: Graph, branches: Sequence[Node], rate: Rate | float
             yield node
             return
         original = node.args[2]
-        scores = next((inner for inner in original.nodes if inner.op in ("matmul", "bmm", "baddbmm")), None)
+        products = [inner for inner in original.nodes if inner.op in ("matmul", "bmm", "baddbmm")]
         for inner in original.nodes:
-            if inner is scores:  # format 2's mark for the fused kernel, which this branch never needed
+            if inner in products[:1]:  # format 2's mark for the fused kernel, which this branch never needed
                 yield inner.replace(kwargs={**inner.kwargs, "starts_attention": True})
             else:
                 yield with_argument(inner, name, rate) if (name := _rate_argument(inner)) else inner

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,7 @@ def find_places(model: nnx.Module, stored: Collection[Path]) -> tuple[dict[int, 
 def _tree(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """As `walk`, with the steps that `nnx.state` has."""
     yield path, node
+    members: Iterable[tuple[Any, Any]]
     if isinstance(node, dict | list | tuple | nnx.List):
         members = node.items() if isinstance(node, dict) else enumerate(node)
     else:
@@ -60,7 +61,9 @@ def _tree(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 class _Finder:
     def __init__(self, model: nnx.Module, stored: set[Path]) -> None:
         self._stored, self._free = stored, set(stored)
-        self._nodes = {path: node for path, node in _tree(model) if isinstance(node, nnx.Module | nnx.Variable)}
+        self._nodes: dict[Path, Any] = {
+            path: node for path, node in _tree(model) if isinstance(node, nnx.Module | nnx.Variable)
+        }
         self._paths = collections.defaultdict[int, list[Path]](list)
         for path, node in self._nodes.items():
             self._paths[id(node)].append(path)
@@ -100,7 +103,7 @@ class _Finder:
             holders = (self._paths[id(each.kernel.variable)][0] for each in list(site.projections.values())[:3])
             home = functools.reduce(_shared_start, holders)
             homes = [home[:end] for end in range(len(home), len(path), -1)]
-            if home := next((home for home in homes if self._was_attention(home)), None):
+            if home := next((home for home in homes if self._was_attention(home)), ()):
                 self._put_attention(site, home)
             elif not all(map(self._is_in_place, _parts_of(site).values())):
                 remaining.append(site)

@@ -1,5 +1,7 @@
 """Up to format 2, what drew only in training had no stream. It borrowed another layer's, or counted on the host."""
 
+from typing import Any
+
 import jax
 from flax import nnx
 
@@ -16,7 +18,8 @@ def unrelated_key(key: jax.Array) -> jax.Array:
 
 def give_streams(model: GraphModule, seed: int) -> None:
     rngs = nnx.Rngs(dropout=unrelated_key(jax.random.key(seed % 2**31)))
-    for _, module in list(nnx.iter_modules(model)):
+    modules: list[Any] = [module for _, module in nnx.iter_modules(model)]
+    for module in modules:
         draws = [node for graph in stored_graphs(module).values() for node in graph.walk() if is_random(node)]
         if any("rng" in node.kwargs for node in draws):
             set_graphs(module, {name: _without_borrowing(graph) for name, graph in stored_graphs(module).items()})

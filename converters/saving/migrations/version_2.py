@@ -104,6 +104,7 @@ class Migration:
         return parts
 
     def finish(self, model: GraphModule) -> None:
+        fused_attention.update_notes(model)
         give_streams(model, self._seed)
         store_as_pairs(model)
         name_by_place(model)
