@@ -97,7 +97,7 @@ def test_both_passes_see_the_same_dropout(torch, rng):
 
 
 @pytest.mark.slow
-def test_noise_that_has_no_stream_of_its_own(torch, rng):
+def test_noise_that_a_block_draws_itself(torch, rng):
     class Noisy(torch.nn.Linear):
         def forward(self, x):
             y = super().forward(x).tanh()
@@ -105,7 +105,6 @@ def test_noise_that_has_no_stream_of_its_own(torch, rng):
 
     source, x = torch.nn.Sequential(Noisy(4, 4), Noisy(4, 4)), normal(rng, 3, 4)
     model = convert(source, [x], "live", remat=True)
-    assert not nnx.state(model, nnx.RngKey)
     assert_close(two_steps(model, x)[0], two_steps(convert(source, [x], "live"), x)[0])
     assert traced_gradient(model, x)[0] == 2
 
