@@ -65,17 +65,33 @@ class PaddedConv(nnx.Conv):
         return super().__call__(jnp.pad(inputs, widths, self.mode), *args, **kwargs)
 
 
+def is_over_last_axis(norm: nnx.LayerNorm | nnx.RMSNorm, x: Array) -> bool:
+    is_plain = norm.reduction_axes == norm.feature_axes == -1 and norm.axis_name is None
+    return is_plain and jnp.shape(x)[-1:] == (norm.num_features,)
+
+
 class LayerNorm(nnx.LayerNorm):
     """Runs our kernel, unless it has options that only Flax's code knows."""
 
     def __call__(self, x: Float[Array, "*shape"], *, mask: Array | None = None) -> Float[Array, "*shape"]:
-        is_plain = self.reduction_axes == self.feature_axes == -1 and self.axis_name is None and mask is None
-        if not is_plain or jnp.shape(x)[-1:] != (self.num_features,):
+        if mask is not None or not is_over_last_axis(self, x):
             return super().__call__(x, mask=mask)
         scale, bias = (None if param is None else param[...] for param in (self.scale, self.bias))
         x, scale, bias = self.promote_dtype((x, scale, bias), dtype=self.dtype)
         wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
         return layer_norm(wide, scale, bias, self.epsilon).astype(x.dtype)
+
+
+class RMSNorm(nnx.RMSNorm):
+    """Applies its scale last. Flax's order makes the backward pass keep one more array of the input's size."""
+
+    def __call__(self, x: Float[Array, "*shape"], mask: Array | None = None) -> Float[Array, "*shape"]:
+        if mask is not None or self.scale is None or not is_over_last_axis(self, x):
+            return super().__call__(x, mask=mask)
+        x, scale = self.promote_dtype((x, self.scale[...]), dtype=self.dtype)
+        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        normalized = wide * jax.lax.rsqrt((wide * wide).mean(-1, keepdims=True) + self.epsilon)
+        return (normalized * jax.lax.broadcast_to_rank(scale, x.ndim)).astype(x.dtype)
 
 
 class Dropout(nnx.Dropout):

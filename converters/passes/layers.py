@@ -12,7 +12,7 @@ from converters.graph.layers import stored_like
 from converters.graph.nodes import Argument, Callee, Graph, Node, Ref, Training
 from converters.graph.placement import Placement
 from converters.graph.units import Binding, Layer, Tensor, Unit
-from converters.layers import Dropout, Embed, LayerNorm, PaddedConv, TiedLinear
+from converters.layers import Dropout, Embed, LayerNorm, PaddedConv, RMSNorm, TiedLinear
 from converters.ops.arguments import per_axis
 from converters.ops.convolution import margins
 from converters.ops.padding import MODES
@@ -82,7 +82,7 @@ def _layer_norm(x: Argument, weight: Tensor, bias: Tensor | None, eps: float, **
 
 def _rms_norm(x: Argument, weight: Tensor, eps: float | None, **_: Any) -> Found | None:
     eps = float(np.finfo(np.float32).eps) if eps is None else eps
-    return Found(_norm(nnx.RMSNorm, weight, None, eps), x) if weight.array.ndim == 1 else None
+    return Found(_norm(RMSNorm, weight, None, eps), x) if weight.array.ndim == 1 else None
 
 
 def _group_norm(x: Argument, num_groups: int, weight: Tensor, bias: Tensor | None, eps: float, **_: Any) -> Found:

@@ -112,6 +112,7 @@ _CONV = f"{_WINDOW} input_dilation feature_group_count conv_general_dilated"
 _EMBED = f"num_embeddings features {_DTYPES}"
 _NORM = f"epsilon {_DTYPES} use_scale axis_name axis_index_groups use_fast_variance"
 _LAYER_NORM = f"num_features {_NORM} use_bias reduction_axes feature_axes"
+_RMS_NORM = f"num_features {_NORM} reduction_axes feature_axes"
 _DROPOUT = "rate broadcast_dims rng_collection"
 _OUR_NORM = "num_features axis epsilon dtype"
 _AFFINE = {"use_scale": lambda get: get("scale") is not None, "use_bias": lambda get: get("bias") is not None}
@@ -132,6 +133,7 @@ CONSTRUCTORS = {
     "FluidLSTM": Constructor(layers.FluidLSTM, f"{_FLUID} peepholes"),
     "Dropout": Constructor(layers.Dropout, _DROPOUT),
     "LayerNorm": Constructor(layers.LayerNorm, _LAYER_NORM),
+    "RMSNorm": Constructor(layers.RMSNorm, _RMS_NORM),
     "nnx.RngStream": Constructor(nnx.RngStream, "tag", build=lambda tag, rngs: nnx.RngStream(0, tag=tag)),
     "nnx.Sequential": Constructor(nnx.Sequential, build=lambda rngs: nnx.Sequential()),
     "nnx.Dropout": Constructor(nnx.Dropout, _DROPOUT),
@@ -141,7 +143,7 @@ CONSTRUCTORS = {
     "nnx.Embed": Constructor(nnx.Embed, _EMBED),
     "nnx.BatchNorm": Constructor(nnx.BatchNorm, f"num_features {_NORM} use_bias axis momentum"),
     "nnx.LayerNorm": Constructor(nnx.LayerNorm, _LAYER_NORM),
-    "nnx.RMSNorm": Constructor(nnx.RMSNorm, f"num_features {_NORM} reduction_axes feature_axes"),
+    "nnx.RMSNorm": Constructor(nnx.RMSNorm, _RMS_NORM),
     "nnx.InstanceNorm": Constructor(nnx.InstanceNorm, f"num_features {_NORM} use_bias feature_axes"),
     "nnx.GroupNorm": Constructor(
         nnx.GroupNorm,

@@ -19,6 +19,7 @@ from converters import (
     quantize,
     save_model,
 )
+from converters.layers import RMSNorm
 from converters.watching import watch
 
 torch = pytest.importorskip("torch")
@@ -136,3 +137,12 @@ def test_wrappers_compose_in_the_order_in_which_they_were_added(rng):
     watch(layer, lambda call, x: 2 * call(x + 1))
     watch(layer, lambda call, x: call(x) + 3)
     assert_close(layer(x), 2 * expected + 3)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_our_rms_norm_computes_what_flax_s_does(rng, dtype):
+    ours, stock = (cls(5, epsilon=0.1, dtype=dtype, rngs=nnx.Rngs(0)) for cls in (RMSNorm, nnx.RMSNorm))
+    ours.scale[...] = stock.scale[...] = normal(rng, 5)
+    x = normal(rng, 2, 3, 5)
+    assert ours(x).dtype == stock(x).dtype
+    assert_close(ours(x).astype("float32"), stock(x).astype("float32"))

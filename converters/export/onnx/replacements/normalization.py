@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 from converters.export.onnx.node import node
 from converters.export.onnx.replacements.registry import check_equal, is_traced_float, replaces
+from converters.layers.stock import RMSNorm, is_over_last_axis
 from converters.ops.arguments import along, is_symbolic
 from fusedops.kernels import normalization
 
@@ -92,22 +93,17 @@ def _promoted(layer: Any, x: Array, *names: str) -> Sequence[Any]:
     return layer.promote_dtype((x, *arrays), dtype=layer.dtype)
 
 
-def _is_over_last_axis(layer: nnx.LayerNorm | nnx.RMSNorm, x: Array) -> bool:
-    is_plain = layer.reduction_axes == layer.feature_axes == -1 and layer.axis_name is None
-    return is_plain and x.shape[-1:] == (layer.num_features,)
-
-
 @replaces(nnx.LayerNorm, since=17)
 def flax_layer_norm(layer: nnx.LayerNorm, x: Array) -> Any:
-    if not _is_over_last_axis(layer, x):
+    if not is_over_last_axis(layer, x):
         return NotImplemented
     x, scale, bias = _promoted(layer, x, "scale", "bias")
     return last_axis_norm(x, scale, bias, layer.epsilon)
 
 
-@replaces(nnx.RMSNorm, since=23)
+@replaces(nnx.RMSNorm, RMSNorm, since=23)
 def flax_rms_norm(layer: nnx.RMSNorm, x: Array) -> Any:
-    if not _is_over_last_axis(layer, x):
+    if not is_over_last_axis(layer, x):
         return NotImplemented
     x, scale = _promoted(layer, x, "scale")
     return rms_norm(x, x.shape[-1:], scale, layer.epsilon)
