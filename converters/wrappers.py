@@ -33,7 +33,7 @@ class _MadeOnDemand(ModuleMeta):
 
 
 @functools.cache
-def wrapped_class(wrapper: Any, cls: type) -> type:
+def wrapped_class(wrapper: Any, cls: type) -> Any:
     def call(self: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
         return wrapper.__call__(self, *args, **kwargs)
 
