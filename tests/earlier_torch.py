@@ -117,6 +117,11 @@ class Functional(nn.Module):
         )
 
 
+class Gate(nn.Module):
+    def forward(self, x, gate):
+        return x * gate.sigmoid()
+
+
 class Shared(nn.Module):
     """As in BART, the layer that has the table's first name is never called."""
 
@@ -124,9 +129,10 @@ class Shared(nn.Module):
         super().__init__()
         self.shared, self.tokens, self.head = nn.Embedding(7, 8), nn.Embedding(7, 8), nn.Linear(8, 7, bias=False)
         self.tokens.weight = self.head.weight = self.shared.weight
+        self.gate = Gate()
 
     def forward(self, x):
-        return self.head(x + self.tokens(x[..., :7].argmax(-1)))
+        return self.head(self.gate(x, x) + self.tokens(x[..., :7].argmax(-1)))
 
 
 class Complex(nn.Module):

@@ -136,6 +136,15 @@ def test_a_submodule_takes_the_source_s_keywords(stored):
         modulate(x, pair=(a, b), gain=3.0)
 
 
+@for_archives("shared")
+@pytest.mark.filterwarnings("ignore::converters.ConversionWarning")  # `jit` cannot check that the two are equal
+def test_a_submodule_that_got_one_tensor_twice_takes_only_that(stored):
+    gate, x = stored.open().gate, stored.x
+    assert_close(jax.jit(lambda x: gate(x=x, gate=x))(x), x * jax.nn.sigmoid(x))
+    with pytest.raises(ValueError, match="Pass the same array"):
+        gate(x=x, gate=x + 1)
+
+
 @for_archives("gpt2", "llama", "opt")
 @pytest.mark.filterwarnings("error")  # as for generating without the cache
 def test_a_folder_generates(stored):
