@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from converters.graph.builder import KEEP, Builder, rewrite
-from converters.graph.nodes import CACHED, Argument, Graph, Items, Node, Ref
+from converters.graph.nodes import CACHED, Argument, Graph, Items, Node, Ref, canonical
 from converters.provenance import DecodingStep
 
 
@@ -33,11 +33,11 @@ def migrate(step: FlatStep, forward: Graph) -> tuple[DecodingStep, dict[str, Gra
     batch, length = b.size(Ref("tokens"), 0), b.size(Ref("slots"), 0)
     pairs = [(sizes[:2], sizes[2:]) for sizes in step.cache_sizes]
     cache = (tuple(b.zeros(Items([batch, heads, length, depth])) for heads, depth in pair) for pair in pairs)
-    b.identity(tuple(cache), into="cache")
+    given = {name: Ref(name) for name in ("tokens", "start", "context")} | {"cache": b.identity(tuple(cache))}
 
     def from_the_cache(b: Builder, node: Node) -> Argument:
         return b.emit("fusedops.cached", node.args[1]) if node.op == "fusedops.write_cache" else KEEP
 
-    body = rewrite(step.graph, from_the_cache)
-    graph = Graph(("tokens", "start", "slots", "context"), (*b.nodes, *body.nodes), body.output[0])
-    return record, {f"{CACHED}forward": graph}
+    logits, _ = b.inline(rewrite(step.graph, from_the_cache), (), given)
+    graph = b.graph(("tokens", "start", "slots", "context"), logits)
+    return record, {f"{CACHED}forward": canonical(graph, keeps_stems=True)}  # so that two loads are equal

@@ -58,14 +58,15 @@ def _item(place: Place, target: str) -> list[Node]:
 
 def _same_check(place: Place, first: Place, tensor: Ref, serial: int) -> list[Node]:
     """The source passed one tensor in both places, and the graph reads only the first. This checks the other."""
-    other, matches, as_tensor, is_equal, is_left_out = (f"%same%{serial}%{step}" for step in range(5))
+    other, matches, as_tensor, all_match, is_equal, is_left_out = (f"%same%{serial}%{step}" for step in range(6))
     advice = "The source passed this submodule one tensor as both. Pass the same array, or convert the source again."
     condition = f"{place[0]} is {first[0]}"
     check = (
         *_item(place, other),
         Node("eq", (Ref(other), tensor), {}, matches),
         Node("as_tensor", (Ref(matches),), {}, as_tensor),  # those of two sizes give a bool
-        Node("all", (Ref(as_tensor),), {}, is_equal),
+        Node("all", (Ref(as_tensor),), {}, all_match),
+        Node("item", (Ref(all_match),), {}, is_equal),
         Node("check_guard", (Ref(is_equal), condition, advice), {}, ()),
     )
     test = Node("__is__", (Ref(place[0]), None), {}, is_left_out)
