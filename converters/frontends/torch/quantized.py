@@ -6,11 +6,10 @@ import numpy as np
 
 from converters.caveats import Caveat
 from converters.graph.builder import KEEP, Builder, fresh, rewrite
-from converters.graph.dataflow import arguments, is_constant, operator_of
-from converters.graph.nodes import Argument, Literal, Node, Ref, reads, substitute
+from converters.graph.dataflow import arguments
+from converters.graph.nodes import Argument, Node, Ref, substitute
 from converters.graph.units import Tensor, Unit
 from converters.ops.quantized import step_and_zero_point
-from converters.provenance import StoredRange
 
 FIXED_RANGE = (
     "its observer is on, so the source updates its quantisation range with every call, but the converted model keeps "
@@ -85,30 +84,3 @@ def _without_observer(b: Builder, given: dict[str, Any]) -> Argument:
     if given["per_row_fake_quant"]:
         return b.fake_quantize_per_channel_affine(given["x"], scale, zero_point, given["ch_axis"], *limits)
     return b.fake_quantize_per_tensor_affine(given["x"], scale, zero_point, *limits)
-
-
-def stored_range(node: Node, outputs: tuple[str, ...]) -> StoredRange | None:
-    """None unless the node rounds to a range that is stored in the model."""
-    is_rounding = node.op == _OBSERVING or node.op.lstrip("_").startswith("fake_quantize_")
-    if not is_rounding or operator_of(node) is None:
-        return None
-    given = arguments(node)
-    step, zero_point = _name_or_numbers(given["scale"]), _name_or_numbers(given["zero_point"])
-    low, high = given["quant_min"], given["quant_max"]
-    if not (step and zero_point and is_constant(low, high)):
-        return None
-    x = given["x"]
-    tensors = (x.name,) if isinstance(x, Tensor) else (*reads(x), *outputs[:1])
-    return StoredRange(tensors, step, zero_point, low, high)
-
-
-def _name_or_numbers(argument: Argument) -> str | tuple[float, ...]:
-    """Empty for a value that is computed."""
-    match argument:
-        case Tensor():
-            return argument.name
-        case Literal():
-            return tuple(argument.array.ravel().tolist())
-        case int() | float():
-            return (argument,)
-    return ()
