@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 from flax import nnx
 
-from converters.graph.nodes import Graph
+from converters.graph.nodes import CACHED, Graph
 from converters.graph.stacks import FOR_EACH
 from converters.interface import GraphModule, stored_graphs
 from converters.ops.draws import Rehearsal
@@ -68,7 +68,9 @@ def can_share_trace(caller: "Frame", path: Path, inputs: Inputs) -> bool:
 
 
 def _graphs_in(module: nnx.Module) -> list[Graph]:
-    return [graph for _, inner in walk(module) for graph in stored_graphs(inner).values()]
+    """Those for `generate` do not count: it runs a copy of the model, in which they have the others' names."""
+    methods = (method for _, inner in walk(module) for method in stored_graphs(inner).items())
+    return [graph for name, graph in methods if not name.startswith(CACHED)]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -9,6 +9,7 @@ from capturing import convert, expected
 from flax import nnx
 from parity import assert_close, normal
 
+from converters import load_model
 from converters.runtime import executor
 
 torch = pytest.importorskip("torch")
@@ -63,6 +64,16 @@ def test_only_blocks_that_differ_are_traced(rng, pair, traced_paths):
     with jax.checking_leaks():
         assert_close(nnx.jit(lambda model, x: model(x))(model, x), expected(source, x))
     assert [path for path in traced_paths if path.count(".") == 1] == ["blocks.0", "blocks.2"]
+
+
+@pytest.mark.slow
+def test_so_are_those_of_a_model_that_can_generate(traced_paths):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2, "vocab_size": 20}
+    model = load_model(transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=3, **sizes)).eval())
+    traced_paths.clear()
+    nnx.jit(lambda model, ids: model(ids))(model, np.ones((2, 5), np.int32))
+    assert [path for path in traced_paths if path.endswith(".mlp")] == ["model.layers.0.mlp"]
 
 
 def test_each_block_has_its_own_gradients_statistics_and_draws(rng, pair):
