@@ -1,4 +1,7 @@
-"""Writes `tests/data/saved/version-N` for a new format version. The folders of earlier versions never change."""
+"""Writes `tests/data/saved/version-N` for a new format version. The folders of earlier versions never change.
+
+`make_earlier_fixtures.py` then adds trained models, with their Orbax checkpoints.
+"""
 
 import json
 import sys

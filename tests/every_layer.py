@@ -83,6 +83,7 @@ def build(rng):
     layers["low_rank"] = MODULES["LowRank"](*factors, lora_alpha=3.0, transposed=True)
     layers["tied_linear"] = MODULES["TiedLinear"](WIDTH, 4, use_bias=False, **exact)
     layers["fast_layer_norm"] = MODULES["LayerNorm"](WIDTH, use_bias=False, **norm)
+    layers["lean_rms_norm"] = MODULES["RMSNorm"](WIDTH, **norm)
     layers["fast_dropout"] = MODULES["Dropout"](0.4, **rngs)
     for _, node in nnx.iter_graph(layers):
         if isinstance(node, nnx.Param | nnx.BatchStat):

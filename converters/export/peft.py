@@ -42,11 +42,6 @@ def peft_adapter(model: nnx.Module, pretrained: Pretrained, dtype: Dtype | None)
     adapters = {id(adapter.site.weight): adapter for adapter in adapters_in(model).values()}
     if not adapters:
         raise ConversionError("The model has no adapters. Call `add_lora` first, or save it without `adapter=True`.")
-    if not pretrained.checksums:
-        raise ConversionError(
-            "This model was saved by an earlier version, which did not note what its checkpoint holds. Convert the "
-            f"checkpoint again, and copy the weights with `nnx.update`. {_WAY_OUT}"
-        )
     merged_model = with_merged_adapters(model)
     merged = {name: entry for name, entry in entries(merged_model, "torch").items() if not entry.is_constant}
     unused = dict(unused_tensors(model, "torch"))

@@ -142,7 +142,8 @@ def test_no_name_that_earlier_versions_saved_is_gone(folder):
     if folder.name == "version-1":  # it listed attributes, where later ones list arguments
         then |= dict.fromkeys(MODULES.keys() & then.keys(), "")
     if folder.name in ("version-1", "version-2"):  # `version_2.py` takes these out
-        now |= {name: then.get(name, "") for name in version_2.RETIRED_RECORDS} | {"Model": f"{now['Model']} moved"}
+        retired = *version_2.RETIRED_RECORDS, "fusedops.write_cache"
+        now |= {name: then.get(name, "") for name in retired} | {"Model": f"{now['Model']} moved"}
     assert [name for name in then if name not in now or not {*then[name].split()} <= {*now[name].split()}] == []
 
 
@@ -174,7 +175,8 @@ def test_every_listed_type_can_be_stored(tmp_path, folder):
 
 def test_the_docs_list_every_type():
     page = (DATA.parents[1] / "docs/saving.md").read_text("utf-8")
-    inner = {"nnx.RngStream", "CellParams", "PaddedConv", "Identity", "FluidGRU", "FluidLSTM", "LayerNorm", "Dropout"}
+    inner = {"nnx.RngStream", "CellParams", "PaddedConv", "Identity", "FluidGRU", "FluidLSTM"}
+    inner |= {"LayerNorm", "RMSNorm", "Dropout"}  # our subclasses of Flax's
     inner |= {name for name in MODULES if name.startswith(("Adapted", "LowRank"))}
     assert not [name for name in MODULES.keys() - inner if f"`{name}`" not in page]
 

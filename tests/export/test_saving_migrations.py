@@ -145,7 +145,7 @@ def test_a_submodule_that_got_one_tensor_twice_takes_only_that(stored):
         gate(x=x, gate=x + 1)
 
 
-@for_archives("gpt2", "llama", "opt")
+@for_archives("gpt2", "gpt2_adapters", "llama", "opt")
 @pytest.mark.filterwarnings("error")  # as for generating without the cache
 def test_a_folder_generates(stored):
     tokens = converters.generate(stored.open(), stored.x, max_new_tokens=4)
