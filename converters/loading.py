@@ -34,6 +34,7 @@ from converters.formats.torch_save import TorchArchive
 from converters.formats.unpacking import located
 from converters.frameworks import framework_of, is_from_transformers
 from converters.frontends import paddle
+from converters.frontends.collecting import collecting_rarely
 from converters.frontends.observing import CAPTURE_LOCK
 from converters.frontends.torch import archives
 from converters.frontends.torch.lowering import lower
@@ -132,8 +133,9 @@ def load_model(
     else:
         module, adapters = split_off_adapters(source.module if isinstance(source, Disposable) else source)
         taken = example.map(functools.partial(in_dtype_of, module))
-        root = _capture(module, taken.args, taken.kwargs, dynamic_shapes, allow_partial, outputs)
-        model = _convert(root, None, options, is_live=not isinstance(source, Disposable))
+        with collecting_rarely():
+            root = _capture(module, taken.args, taken.kwargs, dynamic_shapes, allow_partial, outputs)
+            model = _convert(root, None, options, is_live=not isinstance(source, Disposable))
         stored = example_of_recording(module)
         declare_int32_inputs(model, stored)
         example = example if any(example.tensors()) else stored

@@ -10,6 +10,8 @@ from converters.ties import members_of
 Path = tuple[str, ...]
 """The names of the attributes that lead from a module to something below it."""
 
+_HAVE_MEMBERS = (list, tuple, nnx.Pytree, Mapping)
+
 
 def nested_map(change: Callable[[Any], Any], value: Any) -> Any:
     """Applies `change` inside lists, tuples and dicts. Unlike `jax.tree.map`, it keeps the order of keys."""
@@ -35,7 +37,9 @@ def walk(node: Any, prefix: str = "", ancestors: tuple[Any, ...] = ()) -> Iterat
     """`node` and all below it, each with its path and a final dot. What is shared comes once for each path."""
     yield prefix, node
     for name, member in _members(node):
-        if not any(member is ancestor for ancestor in (*ancestors, node)):
+        if not isinstance(member, _HAVE_MEMBERS):  # most are a module's settings
+            yield f"{prefix}{name}.", member
+        elif not any(member is ancestor for ancestor in (*ancestors, node)):
             # `nnx.Sequential` keeps its layers in a list; the source's are its direct children.
             step = "" if isinstance(node, nnx.Sequential) and name == "layers" else f"{name}."
             yield from walk(member, prefix + step, (*ancestors, node))

@@ -1,9 +1,11 @@
 """What the captures of live PyTorch and Paddle modules share: leaving the source alone, and noticing what is lost."""
 
+import collections
 import contextlib
 import copy
 import functools
 import inspect
+import itertools
 import random
 import sys
 import threading
@@ -35,28 +37,42 @@ GRADIENT_HOOKS = (
 _CONTAINERS = (list, dict, set)
 
 
-def _snapshot(module: Any) -> dict[str, tuple[Any, Any]]:
-    """Each attribute, with a shallow copy of what it holds."""
-    attributes = vars(module).items()
-    return {name: (value, copy.copy(value) if isinstance(value, _CONTAINERS) else None) for name, value in attributes}
+class _Snapshot:
+    """A module's attributes, with a shallow copy of what its containers hold. A capture takes many of every module."""
+
+    def __init__(self, module: Any) -> None:
+        self._table = vars(module)
+        self.attributes = dict(self._table)
+        containers = [value for value in self._table.values() if isinstance(value, _CONTAINERS)]
+        self._empty = list(itertools.filterfalse(None, containers))  # most are tables of hooks
+        self._filled = {id(value): (value, copy.copy(value)) for value in filter(None, containers)}
+
+    def has_same_items(self, value: Any) -> bool:
+        if id(value) in self._filled:
+            return _has_items(*self._filled[id(value)])
+        return not (isinstance(value, _CONTAINERS) and value)
+
+    def restore(self) -> None:
+        for name in self._table.keys() - self.attributes.keys():
+            del self._table[name]
+        self._table.update(self.attributes)
+        for value in filter(None, self._empty):
+            value.clear()
+        for value, items in self._filled.values():
+            if not _has_items(value, items):
+                value.clear()
+                value.extend(items) if isinstance(value, list) else value.update(items)
 
 
 @contextlib.contextmanager
 def preserved(modules: Modules) -> Iterator[None]:
     """Afterwards each module has the attributes that it had, which include its mode and its hooks."""
-    before = [(module, _snapshot(module)) for module in modules.values()]
+    before = list(map(_Snapshot, modules.values()))
     try:
         yield
     finally:
-        for module, attributes in before:
-            current: Any = vars(module)
-            for name in current.keys() - attributes.keys():
-                del current[name]
-            for name, (value, contents) in attributes.items():
-                current[name] = value
-                if contents is not None and not _has_items(value, contents):
-                    value.clear()
-                    value.extend(contents) if isinstance(value, list) else value.update(contents)
+        for snapshot in before:
+            snapshot.restore()
 
 
 def _has_items(container: Any, items: Any) -> bool:
@@ -82,20 +98,21 @@ def noting_python_state(
     def version(value: Any) -> Any:
         return getattr(value, "_version", None) if hasattr(value, "shape") else None  # counts writes to a tensor
 
-    def is_same(value: Any, old: Any, contents: Any) -> bool:
+    def is_same(value: Any, old: Any, snapshot: _Snapshot) -> bool:
         if isinstance(value, int | float | str | np.generic) and isinstance(old, int | float | str | np.generic):
             return bool(value == old)
-        return value is old and (contents is None or _has_items(value, contents))
+        return value is old and snapshot.has_same_items(value)
 
-    before = {path: _snapshot(module) for path, module in modules.items()}
-    versions = {id(value): version(value) for attributes in before.values() for value, _ in attributes.values()}
+    before = {path: _Snapshot(module) for path, module in modules.items()}
+    versions = {id(value): version(value) for snapshot in before.values() for value in snapshot.attributes.values()}
     yield
     for path, module in modules.items():
+        old = before[path].attributes
         changed = [
             f"`{name}`"
             for name, value in vars(module).items()
             if not is_ignored(module, name)
-            and not (is_same(value, *before[path].get(name, (..., None))) and versions.get(id(value)) == version(value))
+            and not (is_same(value, old.get(name, ...), before[path]) and versions.get(id(value)) == version(value))
         ]
         if changed:
             text = (
@@ -107,6 +124,8 @@ def noting_python_state(
 
 _GENERATORS = random.Random | np.random.RandomState | np.random.Generator
 _DEFAULT_RNG = np.random.default_rng
+_PLAIN_TYPES = frozenset({collections.OrderedDict, dict, set, bool, int, float, str, type(None)})
+"""Those of nearly all attributes, which need no closer look."""
 
 
 @contextlib.contextmanager
@@ -143,6 +162,8 @@ def noting_host_draws(modules: Modules, note: Callable[[], None]) -> Iterator[No
     with contextlib.ExitStack() as patches:
         for owner in (*files, *modules.values()):
             for name, value in list(vars(owner).items()):
+                if type(value) in _PLAIN_TYPES:
+                    continue
                 generator = getattr(value, "__self__", None) if inspect.isroutine(value) else None
                 replacement: Any = None
                 if isinstance(generator, _GENERATORS) and not isinstance(generator, random.SystemRandom):

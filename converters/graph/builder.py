@@ -79,7 +79,8 @@ def _rewrite(graph: Graph, rule: Callable[[Builder, Node], Argument], blocks: bo
         return results.get(leaf.name, leaf) if isinstance(leaf, Ref) else leaf
 
     for original in graph.nodes:
-        node = substitute(original, current) if any(name in results for name in reads(original)) else original
+        is_changed = results and not results.keys().isdisjoint(reads(original))
+        node = substitute(original, current) if is_changed else original
         if blocks and node.blocks:
             args = (_rewrite(arg, rule, True, results) if isinstance(arg, Graph) else arg for arg in node.args)
             node = node.replace(args=tuple(args))

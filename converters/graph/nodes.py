@@ -7,7 +7,7 @@ An input goes by its `stem` in the keywords of a call, and in the fields of `Gra
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -120,8 +120,9 @@ class Graph:
         """Every node, with those in blocks."""
         for node in self.nodes:
             yield node
-            for block in node.blocks:
-                yield from block.walk()
+            for arg in node.args:
+                if isinstance(arg, Graph):
+                    yield from arg.walk()
 
     @functools.cached_property
     def last_uses(self) -> list[list[str]]:
@@ -147,16 +148,23 @@ class Graph:
 
 def leaves(part: Any) -> Iterator[Argument]:
     """The arguments in a node, a graph or a nest of them."""
-    match part:
-        case tuple():
-            for item in part:
-                yield from leaves(item)
-        case Node():
-            yield from leaves((part.args, *part.kwargs.values()))
-        case Graph():
-            yield from leaves((part.nodes, part.output))
-        case _:
-            yield part
+    found: list[Argument] = []
+    _collect((part,), found)
+    return iter(found)
+
+
+def _collect(parts: Iterable[Any], found: list[Argument]) -> None:
+    """Every pass goes through this for every node, and nested generators would be three times as slow."""
+    for part in parts:
+        if isinstance(part, tuple):
+            _collect(part, found)
+        elif isinstance(part, Node):
+            _collect(part.args, found)
+            _collect(part.kwargs.values(), found)
+        elif isinstance(part, Graph):
+            _collect((part.nodes, part.output), found)
+        else:
+            found.append(part)
 
 
 def substitute(part: Any, change: Callable[[Argument], Argument], rename: Callable[[str], str] | None = None) -> Any:
@@ -166,15 +174,14 @@ def substitute(part: Any, change: Callable[[Argument], Argument], rename: Callab
         return target if rename is None else rename(target) if isinstance(target, str) else tuple(map(retarget, target))
 
     def visit(part: Any) -> Any:
-        match part:
-            case tuple():
-                return type(part)(map(visit, part))
-            case Node():
-                args = visit(part.args)
-                kwargs = {name: visit(value) for name, value in part.kwargs.items()}
-                return Node(part.op, args, kwargs, retarget(part.target))
-            case Graph():
-                return part.replace(inputs=retarget(part.inputs), nodes=visit(part.nodes), output=visit(part.output))
+        if isinstance(part, tuple):
+            return type(part)(map(visit, part))
+        if isinstance(part, Node):
+            args = visit(part.args)
+            kwargs = {name: visit(value) for name, value in part.kwargs.items()}
+            return Node(part.op, args, kwargs, retarget(part.target))
+        if isinstance(part, Graph):
+            return part.replace(inputs=retarget(part.inputs), nodes=visit(part.nodes), output=visit(part.output))
         return change(part)
 
     return visit(part)
@@ -197,7 +204,7 @@ def canonical(graph: Graph, keeps_stems: bool = False) -> Graph:
 
 
 def names(target: Target) -> list[str]:
-    return list(leaves(target))
+    return [target] if isinstance(target, str) else list(leaves(target))
 
 
 def reads(part: Any) -> list[str]:

@@ -6,6 +6,7 @@ import functools
 import inspect
 import itertools
 import json
+import types
 from typing import Any
 
 import torch
@@ -75,7 +76,7 @@ def _without_tensors(default: Any) -> Any:
 def _parameters(module: Any, count: int) -> tuple[list[str], dict[str, Any]]:
     """The names of `forward`'s parameters for a call with `count` positional arguments, and their defaults."""
     try:
-        parameters = list(inspect.signature(module.forward).parameters.values())
+        parameters = _parameters_of(module.forward)
     except (TypeError, ValueError):  # it is a built-in function
         return [f"args_{index}" for index in range(count)], {}
     names: list[str] = []
@@ -85,6 +86,18 @@ def _parameters(module: Any, count: int) -> tuple[list[str], dict[str, Any]]:
         elif parameter.kind is not parameter.VAR_KEYWORD:
             names.append(parameter.name)
     return names, {p.name: p.default for p in parameters if p.default is not p.empty}
+
+
+def _parameters_of(forward: Any) -> list[inspect.Parameter]:
+    if inspect.ismethod(forward) and inspect.isfunction(forward.__func__):
+        return _parameters_of_method(forward.__func__)
+    return list(inspect.signature(forward).parameters.values())
+
+
+@functools.lru_cache(maxsize=256)
+def _parameters_of_method(function: Any) -> list[inspect.Parameter]:
+    """The same for every module of a class."""
+    return list(inspect.signature(types.MethodType(function, object)).parameters.values())
 
 
 def told_apart(module: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:

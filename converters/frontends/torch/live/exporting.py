@@ -67,15 +67,20 @@ def modules_of(module: Any) -> Modules:
 
 
 @contextlib.contextmanager
-def left_as_it_was(module: Any) -> Iterator[None]:
-    """A model's own `train()` may freeze weights."""
-    flags = [(weight, weight.requires_grad) for weight in module.parameters()]
+def left_as_it_was(module: Any) -> Iterator[Modules]:
+    """A model's own `train()` may freeze weights. It gives the `modules_of` this one, which are slow to list."""
+    modules = modules_of(module)
+    flags = [(weight, weight.requires_grad) for weight in _weights_of(modules)]
     try:
-        with preserved(modules_of(module)):
-            yield
+        with preserved(modules):
+            yield modules
     finally:
         for weight, requires_grad in flags:
             weight.requires_grad_(requires_grad)
+
+
+def _weights_of(modules: Modules) -> list[torch.Tensor]:
+    return [weight for module in modules.values() for weight in module._parameters.values() if weight is not None]
 
 
 @contextlib.contextmanager
@@ -84,9 +89,10 @@ def without_drawing(module: Any, note: Callable[[], None] = lambda: None) -> Ite
 
     `note` is called for each draw from NumPy or `random`.
     """
-    devices = {x.device.index for x in module.parameters() if x.is_cuda}
-    with left_as_it_was(module), torch.random.fork_rng(devices), noting_host_draws(modules_of(module), note):
-        yield
+    with left_as_it_was(module) as modules:
+        devices = {x.device.index for x in _weights_of(modules) if x.is_cuda}
+        with torch.random.fork_rng(devices), noting_host_draws(modules, note):
+            yield
 
 
 def copy_of(module: Any) -> Any:

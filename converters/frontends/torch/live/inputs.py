@@ -31,7 +31,16 @@ class Example(NamedTuple):
         return self._replace(args=args, kwargs=kwargs)
 
 
+_SCALARS = frozenset({bool, int, float, str, type(None)})
+
+
 def tensors_of(nest: Any) -> list[torch.Tensor]:
+    # This runs for each call of PyTorch that is observed, so the usual cases do without `pytree`.
+    if isinstance(nest, torch.Tensor):
+        return [nest]
+    if type(nest) in (tuple, list, dict):
+        items = nest.values() if isinstance(nest, dict) else nest
+        return [x for item in items if type(item) not in _SCALARS for x in tensors_of(item)]
     return [leaf for leaf in pytree.tree_leaves(nest) if isinstance(leaf, torch.Tensor)]
 
 

@@ -17,6 +17,8 @@ from converters.frontends.torch.live.observer import MODULE_TABLES
 
 _WRITE = re.compile(r"[a-z]\w*[a-z]_|__i(add|sub|mul|truediv)__|__setitem__")
 
+_SCALARS = (int, float, str, type(None))
+
 _LARGEST_COPY = 2**18
 """Elements. A larger weight is not copied for a trial."""
 
@@ -30,6 +32,11 @@ def memory_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
 
 
+@functools.cache
+def _is_write(name: str) -> bool:
+    return bool(_WRITE.fullmatch(name)) and name != "requires_grad_"
+
+
 class ForbiddingWrites(TorchFunctionMode):
     """Raises `WeightWritten` before one of `tensors` is written to."""
 
@@ -40,7 +47,7 @@ class ForbiddingWrites(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         written = kwargs.get("out")
-        if func == torch.Tensor.data.__set__ or (_WRITE.fullmatch(name) and name != "requires_grad_"):
+        if _is_write(name) or func == torch.Tensor.data.__set__:
             written = args[0] if args else kwargs.get("tensor")
         elif name in ("embedding", "embedding_bag") and kwargs.get("max_norm") is not None:
             written = args[1]
@@ -62,6 +69,7 @@ def trial(module: Any, change: Callable[[torch.Tensor], torch.Tensor] = lambda x
         values = change(tensor.detach() if tensor in shared else tensor.detach().clone())
         return torch.nn.Parameter(values, requires_grad=False) if isinstance(tensor, torch.nn.Parameter) else values
 
+    tables, classes = dict[int, dict[Any, Any]](), set[type]()
     with without_drawing(module), torch.enable_grad(), contextlib.ExitStack() as cleanup:
         for inner in module.modules():
             if isinstance(inner, torch.jit.ScriptModule):  # its tensors live in C++, and could not be put back
@@ -69,20 +77,23 @@ def trial(module: Any, change: Callable[[torch.Tensor], torch.Tensor] = lambda x
                 continue
             for table in (inner._parameters, inner._buffers):
                 table.update({name: stand_in(x) for name, x in table.items() if x is not None})
-            for table in plain_tables(inner):
-                cleanup.enter_context(restoring(table))
-                table.update({name: _copied(value) for name, value in table.items() if name not in MODULE_TABLES})
-        with ForbiddingWrites(shared):
+            tables |= {id(table): table for table in plain_tables(inner, with_class=type(inner) not in classes)}
+            classes.add(type(inner))
+        for table in tables.values():  # many modules may share one, such as that of a config
+            cleanup.enter_context(restoring(table))
+            table.update({name: _copied(value) for name, value in table.items() if name not in MODULE_TABLES})
+        with ForbiddingWrites(shared) if shared else contextlib.nullcontext():
             yield
 
 
-def plain_tables(module: Any) -> list[dict[Any, Any]]:
+def plain_tables(module: Any, with_class: bool = True) -> list[dict[Any, Any]]:
     """A module's attributes, those of each plain object that it holds, and dicts of tensors that its code shares."""
-    values = (x for x in vars(module).values() if not (callable(x) or inspect.ismodule(x) or torch.is_tensor(x)))
+    attributes = [x for name, x in vars(module).items() if name not in MODULE_TABLES and not isinstance(x, _SCALARS)]
+    values = (x for x in attributes if not (callable(x) or inspect.ismodule(x) or torch.is_tensor(x)))
     objects = [vars(value) for value in values if hasattr(value, "__dict__")]
 
-    members = [member for kind in own_classes(module) for member in vars(kind).values()]
-    functions = filter(inspect.isfunction, (*members, *vars(module).values()))
+    members = [member for kind in own_classes(module) for member in vars(kind).values()] if with_class else []
+    functions = filter(inspect.isfunction, (*members, *attributes))
     outer = [value for function in functions for value in _variables_of(function)]
     shared = {id(x): x for x in (*members, *outer) if isinstance(x, dict) and any(map(torch.is_tensor, x.values()))}
     return [vars(module), *objects, *shared.values()]
@@ -114,7 +125,7 @@ def restoring(table: dict[str, Any]) -> Iterator[None]:
 
 def _copied(value: Any) -> Any:
     """A tensor or a nest of them, with copies of those that are not weights. Anything else is returned as it is."""
-    if not any(type(x) is torch.Tensor for x in tensors_of(value)):
+    if isinstance(value, _SCALARS) or not any(type(x) is torch.Tensor for x in tensors_of(value)):
         return value
     return pytree.tree_map(lambda x: x.detach().clone() if type(x) is torch.Tensor else x, value)
 
