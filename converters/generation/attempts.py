@@ -6,6 +6,7 @@ import warnings
 import jax
 from flax import nnx
 from jax import lax
+from jaxtyping import Array, Bool
 
 from converters.caveats import listed
 from converters.errors import ConversionError, ConversionWarning, printable
@@ -57,7 +58,7 @@ def continue_prompt(
     return result if is_final else again()
 
 
-def _report(reason: str, suspects: str, is_causal: bool) -> None:
+def _report(reason: str, suspects: str, is_causal: Bool[Array, ""]) -> None:
     """Without a cache, each step runs on all places of the text, with those that are yet to be filled."""
     if not is_causal:
         raise ConversionError(

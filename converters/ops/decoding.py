@@ -70,5 +70,6 @@ def linear_of_few_rows(x: Array, weight: Array, bias: Array | None = None) -> Ar
     """`linear` for a weight that may be a whole embedding. Saved models have it for a tied output layer."""
     if weight.ndim != 2:
         return linear(x, weight, bias)
-    y = project_transposed(*promote(x, weight), None)
+    x, weight = promote(x, weight)
+    y = project_transposed(x, weight, None)
     return y if bias is None else add(y, bias)
