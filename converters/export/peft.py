@@ -50,6 +50,11 @@ def peft_adapter(model: nnx.Module, pretrained: Pretrained, dtype: Dtype | None)
     # PEFT cannot change the model's structure either. It gets its base from the user, who can build that as before.
     for_todays_code(merged_model, pretrained, may_restack=False)
     config_for(shapes, pretrained._replace(config_shapes="", altered=()))
+    if pretrained.checksums == "{}":
+        raise ConversionError(
+            "The model comes from a folder that an earlier release saved, which does not tell whether its weights had "
+            f"been trained. Convert the source again before you add adapters. {_WAY_OUT}"
+        )
     whole = _modules_to_save(model, merged, shapes, pretrained)
 
     def is_stored_whole(name: str) -> bool:

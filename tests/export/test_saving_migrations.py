@@ -176,13 +176,12 @@ def test_only_the_adapters_of_a_folder_go_to_peft(stored, torch, tmp_path):
 
 
 @for_archives("bert", slow=True)
-def test_new_adapters_go_to_peft_with_the_folder_as_their_base(stored, torch, tmp_path):
+def test_new_adapters_cannot_go_alone_since_their_base_may_have_been_trained(stored, torch, tmp_path):
     peft, model = pytest.importorskip("peft"), stored.open()
     converters.add_lora(model, rank=2, targets="value", rngs=nnx.Rngs(0))
     model.bert.encoder.layer[0].attention.self.value.lora_b[...] += 0.5
-    converters.save_pretrained(model, tmp_path / "out", adapter=True)
-    logits = peft.PeftModel.from_pretrained(stored.trained_source(), tmp_path / "out")(torch.tensor(stored.x)).logits
-    assert_close(logits.detach().numpy(), output_of(model, stored.x), 1e-4)
+    with pytest.raises(converters.ConversionError, match="does not tell whether its weights had been trained"):
+        converters.save_pretrained(model, tmp_path / "out", adapter=True)
 
 
 def start(stored, model=None):

@@ -26,15 +26,13 @@ class StoredWeights:
     def renew_checksums(self, model: GraphModule) -> None:
         """Only a weight that still has its old checksum gets a new one. Any other counts as trained.
 
-        The old ones were taken when a model first got adapters. Without any, the weights in the file are the base.
+        The old ones were taken when a model first got adapters. Without them, any weight may have been trained.
         """
         source = source_of(model)
         if not (source and source.pretrained):
             return
         remember_baseline(model)
-        if not source.pretrained.checksums:
-            return
-        old = json.loads(source.pretrained.checksums)
+        old = json.loads(source.pretrained.checksums or "{}")
         unchanged = {name for name, arrays in self._arrays.items() if sorted(map(_checksum, arrays)) == old.get(name)}
         renewed: Pretrained = source_of(model).pretrained  # type: ignore[union-attr, assignment]
         new = json.loads(renewed.checksums)
