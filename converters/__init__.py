@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from converters.errors import ConversionError, ConversionWarning
+from converters.common.errors import ConversionError, ConversionWarning
 from converters.formats import read_checkpoint
 
 if TYPE_CHECKING:
@@ -13,19 +13,19 @@ if TYPE_CHECKING:
     from converters.export.paddle.model import export_paddle
     from converters.export.pretrained import save_pretrained
     from converters.export.weights import export_weights
-    from converters.filters import trainable
     from converters.generation import generate
     from converters.int8.calibration import int8_weights, quantize
     from converters.int8.report import rounding_errors
     from converters.int8.scales import Scale, int8_scales
-    from converters.loading import load_model
-    from converters.model import Model
+    from converters.loading.models import load_model
+    from converters.loading.pretrained import from_pretrained
+    from converters.loading.weights import load_weights
+    from converters.model.filters import trainable
+    from converters.model.module import Model
     from converters.ops.registry import register_operator
-    from converters.pretrained import from_pretrained
     from converters.saving import save_model
     from converters.saving.migrations.checkpoints import restore_checkpoint
     from converters.verification import verify
-    from converters.weights import load_weights
 
 __all__ = [
     "ConversionError",
@@ -56,18 +56,18 @@ __all__ = [
 
 # Imported on first use: JAX costs seconds and 200 MB, and reading a file does not need it.
 _NEED_JAX = {
-    "Model": "model",
+    "Model": "model.module",
     "Scale": "int8.scales",
     "add_lora": "adapters.adding",
     "export_onnx": "export.onnx",
     "export_paddle": "export.paddle.model",
     "export_weights": "export.weights",
-    "from_pretrained": "pretrained",
+    "from_pretrained": "loading.pretrained",
     "generate": "generation",
     "int8_scales": "int8.scales",
     "int8_weights": "int8.calibration",
-    "load_model": "loading",
-    "load_weights": "weights",
+    "load_model": "loading.models",
+    "load_weights": "loading.weights",
     "merge_lora": "adapters.merging",
     "quantize": "int8.calibration",
     "register_operator": "ops.registry",
@@ -75,7 +75,7 @@ _NEED_JAX = {
     "rounding_errors": "int8.report",
     "save_model": "saving",
     "save_pretrained": "export.pretrained",
-    "trainable": "filters",
+    "trainable": "model.filters",
     "verify": "verification",
 }
 

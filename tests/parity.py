@@ -10,7 +10,7 @@ import optax
 from flax import nnx
 
 from converters import load_weights
-from converters.frameworks import framework_of
+from converters.common.frameworks import framework_of
 
 DATA = Path(__file__).parent / "data"
 RATE = 0.05

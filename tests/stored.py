@@ -9,9 +9,9 @@ import numpy as np
 from flax import nnx
 from parity import DATA
 
+from converters.model.runtime.executor import CONTROL
 from converters.ops.python import PYTHON
 from converters.ops.registry import OPERATORS
-from converters.runtime.executor import CONTROL
 from converters.saving import storable
 from converters.saving.constructors import CONSTRUCTORS
 from fusedops import Ragged

@@ -15,7 +15,7 @@ from parity import DATA, assert_close, normal
 
 import converters
 from converters import ConversionError, int8_scales, load_model
-from converters.interface import PRIVATE_NAMES
+from converters.model.interface import PRIVATE_NAMES
 from converters.ops.facts import outputs_on_axis
 from converters.ops.registry import OPERATORS, operator
 from converters.saving import constructors
@@ -28,9 +28,9 @@ from fusedops.kernels.linear import project
     ("kind", "step"),
     [
         ("traced", "converters.frontends.torch.source.describe"),
-        ("exported", "converters.loading.run_passes"),
+        ("exported", "converters.loading.models.run_passes"),
         ("PIR", "converters.frontends.paddle.place"),
-        ("ProgramDesc", "converters.loading.assemble"),
+        ("ProgramDesc", "converters.loading.models.assemble"),
     ],
 )
 def test_our_own_failure_is_not_blamed_on_the_file(monkeypatch, kind, step):

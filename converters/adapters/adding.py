@@ -12,9 +12,9 @@ from jaxtyping import Array
 from converters.adapters.layers import Site, adapt
 from converters.adapters.loose import LooseAdapter, connect_adapters, put_beside
 from converters.adapters.targets import find_targets
-from converters.interface import GraphModule
-from converters.layouts.entries import names_by_variable
-from converters.runtime.variables import origin_of
+from converters.graph.variables import origin_of
+from converters.model.entries import names_by_variable
+from converters.model.interface import GraphModule
 from fusedops.checks import check_positive
 
 

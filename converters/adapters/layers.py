@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array
 
 from converters.layers import Embed, PaddedConv, TiedLinear
-from converters.wrappers import Wrapper, add_wrapper, remove_wrapper, stand_in
+from converters.layers.wrappers import Wrapper, add_wrapper, remove_wrapper, stand_in
 from fusedops.kernels.linear import project
 
 ADAPTABLE = (nnx.Linear, nnx.Conv, PaddedConv, nnx.Embed, Embed)

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from converters.adapters.layers import Factors, Site
 from converters.adapters.uses import product_site
 from converters.graph.nodes import Callee, Graph, Node, Ref
-from converters.interface import GraphModule, set_graphs, stored_graphs
+from converters.model.interface import GraphModule, set_graphs, stored_graphs
 from fusedops.kernels.linear import project
 
 _SUFFIX = "_lora"

@@ -9,9 +9,9 @@ from jaxtyping import Array
 
 from converters.adapters.layers import Adapted, Site, merged_weight, remove_adapter
 from converters.adapters.loose import loose_adapters_of, remove_loose_adapters
-from converters.errors import ConversionError, printable
-from converters.trees import walk
-from converters.wrappers import change_class
+from converters.common.errors import ConversionError, printable
+from converters.common.trees import walk
+from converters.layers.wrappers import change_class
 
 Module = TypeVar("Module", bound=nnx.Module)
 

@@ -5,10 +5,10 @@ from typing import Any
 from flax import nnx
 
 from converters.adapters.uses import product_site
+from converters.common.trees import follow
 from converters.graph.dataflow import only_rearranges
 from converters.graph.nodes import Argument, Graph, Node, names, reads
-from converters.interface import GraphModule, graphs_of
-from converters.trees import follow
+from converters.model.interface import GraphModule, graphs_of
 
 _AFTER_A_HEAD = frozenset(
     "softmax log_softmax _softmax _log_softmax sigmoid clone clamp index getitem field identity cat stack dict fields "  # noqa: SIM905

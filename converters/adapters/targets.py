@@ -11,13 +11,13 @@ from converters.adapters.layers import ADAPTABLE, Site
 from converters.adapters.merging import adapters_in
 from converters.adapters.output_layers import output_weights
 from converters.adapters.uses import has_stacked_experts, is_linear_layer, other_readers, products_in
-from converters.errors import ConversionError, ConversionWarning, closest_names, printable
-from converters.int8.layers import Rounded
-from converters.interface import GraphModule
+from converters.common.errors import ConversionError, ConversionWarning, closest_names, printable
+from converters.common.ties import members_of
+from converters.common.trees import walk
 from converters.layers import TiedLinear
-from converters.layouts.entries import names_by_variable
-from converters.ties import members_of
-from converters.trees import walk
+from converters.layers.wrappers import Wrapper
+from converters.model.entries import names_by_variable
+from converters.model.interface import GraphModule
 
 _LAYERS = nnx.Linear | nnx.Conv | nnx.ConvTranspose | nnx.Embed | TiedLinear
 _PROJECTIONS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
@@ -105,7 +105,7 @@ class _Weights:
         layer = self.sites[key].owner
         if key in self._adapted:
             return "it has one already. Call `merge_lora` first, or name other layers with `targets=`"
-        if isinstance(layer, Rounded):
+        if isinstance(layer, Wrapper):  # int8's is the only other one that a user's model has
             return "it is quantised. Add the adapters to the float model, train them, and then call `quantize`"
         if key in self.tied:
             return "its weight is tied to another layer's, which merging would change too"

@@ -7,13 +7,13 @@ from typing import Any
 from flax import nnx
 
 from converters.adapters.layers import Site
+from converters.common.trees import follow
 from converters.graph.dataflow import only_rearranges
 from converters.graph.nodes import Graph, Node, Ref, leaves
-from converters.interface import GraphModule, graphs_of, member_names
+from converters.graph.variables import Member, Weight
+from converters.model.interface import GraphModule, graphs_of, member_names
 from converters.ops.python import PYTHON
 from converters.ops.tensors import QUERIES
-from converters.runtime.variables import Member, Weight
-from converters.trees import follow
 
 PRODUCTS = {"linear": True, "fusedops.affine": False}
 """The graph operators whose weight can get an adapter, and whether each takes that weight transposed."""

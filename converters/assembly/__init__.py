@@ -14,14 +14,14 @@ from converters.assembly.linking import Linker, attribute_name
 from converters.assembly.naming import INLINE_CONSTANT
 from converters.assembly.sharing import keep_first_names
 from converters.assembly.variables import Variables
-from converters.caveats import grouped
+from converters.common.caveats import grouped
+from converters.common.trees import Path
 from converters.graph.dataflow import is_random
 from converters.graph.nodes import Callee, Graph, leaves
+from converters.graph.provenance import Attributes, UnusedTensor
 from converters.graph.units import State, Tensor, Unit
-from converters.interface import set_source, set_source_attributes, set_stack, set_unused_tensors
-from converters.model import Model
-from converters.provenance import Attributes, UnusedTensor
-from converters.trees import Path
+from converters.model.interface import set_source, set_source_attributes, set_stack, set_unused_tensors
+from converters.model.module import Model
 from fusedops import MultiHeadAttention
 
 

@@ -10,12 +10,12 @@ from flax import nnx
 from flax.typing import Dtype
 
 from converters.assembly.widening import widen
-from converters.errors import ConversionError, InputError, printable
-from converters.interface import GraphModule, source_of
+from converters.common.errors import ConversionError, InputError, printable
+from converters.common.trees import walk
+from converters.graph.provenance import TensorSpec
+from converters.graph.variables import origin_of
+from converters.model.interface import GraphModule, source_of
 from converters.ops.dtypes import has_64_bits
-from converters.provenance import TensorSpec
-from converters.runtime.variables import origin_of
-from converters.trees import walk
 
 HALF_PRECISION = frozenset({"float16", "bfloat16"})
 

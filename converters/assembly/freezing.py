@@ -1,6 +1,6 @@
 """Decides which of the weights that the source had frozen stay so."""
 
-from converters.caveats import Caveat
+from converters.common.caveats import Caveat
 from converters.graph.units import Tensor, Unit
 
 _SOME_FROZEN = "frozen in the source, but the filter `nnx.Param` would train them. Use `converters.trainable` instead."

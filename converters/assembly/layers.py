@@ -10,13 +10,13 @@ import numpy as np
 from flax import nnx
 
 from converters.assembly.variables import Variables
+from converters.common.trees import Path, follow, walk
 from converters.graph.units import WHOLE, Binding, Layer, Part, Tensor, Unit
+from converters.graph.variables import Buffer
 from converters.int8.layers import make_rounded
 from converters.layers import Identity
 from converters.layouts import module_slots
 from converters.layouts.slots import SAME, Layout, Slot
-from converters.runtime.variables import Buffer
-from converters.trees import Path, follow, walk
 
 
 class Holding(NamedTuple):

@@ -10,13 +10,13 @@ from typing import Any
 from converters.assembly.layers import Holders
 from converters.assembly.naming import INLINE_CONSTANT
 from converters.assembly.variables import Variables
+from converters.common.trees import Path
 from converters.graph.nodes import Argument, Callee, Graph, Rate, canonical, substitute
 from converters.graph.units import WHOLE, State, Tensor, Unit
-from converters.interface import PRIVATE_NAMES
+from converters.graph.variables import Member, Weight
 from converters.layouts.slots import SAME
-from converters.model import Model
-from converters.runtime.variables import Member, Weight
-from converters.trees import Path
+from converters.model.interface import PRIVATE_NAMES
+from converters.model.module import Model
 
 _RESERVED = {*dir(Model), *PRIVATE_NAMES, "deterministic", "use_running_average", "dtype", "precision", "rngs"}
 

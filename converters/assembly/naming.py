@@ -10,13 +10,13 @@ from collections.abc import Iterable, Iterator
 
 from flax import nnx
 
+from converters.common.trees import walk
 from converters.graph.units import Part
-from converters.interface import GraphModule, set_unused_tensors, source_of, stack_of, unused_tensors_of
+from converters.graph.variables import Origin, origin_of
 from converters.layouts import module_slots
 from converters.layouts.namings import Naming, namings_of, set_namings
 from converters.layouts.slots import Slot
-from converters.runtime.variables import Origin, origin_of
-from converters.trees import walk
+from converters.model.interface import GraphModule, set_unused_tensors, source_of, stack_of, unused_tensors_of
 
 INLINE_CONSTANT = "lifted_tensor"
 """How `torch.export` starts the name of a tensor that the code itself makes."""

@@ -20,8 +20,8 @@ from numpy.lib.array_utils import byte_bounds
 
 from converters.assembly.dtypes import stored_dtype
 from converters.assembly.shardings import ShardingOption, shardings_for
+from converters.common.trees import nested_map
 from converters.formats.mapping import in_chunks
-from converters.trees import nested_map
 
 _LARGE = 2**25
 """In bytes. For smaller models, collecting garbage would take longer than loading."""

@@ -11,7 +11,7 @@ from flax.typing import Dtype
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from converters.assembly.dtypes import stored_dtype
-from converters.errors import InputError, printable
+from converters.common.errors import InputError, printable
 
 Placement = NamedSharding | PartitionSpec
 ShardingOption = Mesh | Placement | Callable[[str, jax.ShapeDtypeStruct], Placement | None] | None

@@ -4,9 +4,9 @@ import collections
 
 from flax import nnx
 
-from converters.interface import GraphModule, set_used_names, used_names
-from converters.ties import Borrower, Tie, set_ties
-from converters.trees import Path, follow, walk
+from converters.common.ties import Borrower, Tie, set_ties
+from converters.common.trees import Path, follow, walk
+from converters.model.interface import GraphModule, set_used_names, used_names
 
 
 def keep_first_names(model: GraphModule) -> None:

@@ -3,14 +3,14 @@
 import numpy as np
 from flax import nnx
 
+from converters.common.trees import nested_map
 from converters.graph.dataflow import argument, operator_of
 from converters.graph.nodes import Argument, leaves
 from converters.graph.units import WHOLE, Part, State, Tensor, Unit
+from converters.graph.variables import Buffer, Origin
 from converters.layouts.slots import PAIRS, SAME, Layout
+from converters.model.runtime.run import to_state
 from converters.ops.dtypes import narrow
-from converters.runtime.run import to_state
-from converters.runtime.variables import Buffer, Origin
-from converters.trees import nested_map
 
 
 def _checked(tensor: Tensor, array: np.ndarray) -> np.ndarray:

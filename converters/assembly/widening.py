@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
+from converters.common.trees import nested_map
 from converters.graph.dataflow import argument, operator_of, with_argument
 from converters.graph.nodes import Argument, Graph, Literal, Node, substitute
-from converters.interface import GraphModule, set_graphs, set_source, source_of, stored_graphs
+from converters.graph.provenance import Source
+from converters.graph.variables import Buffer
+from converters.model.interface import GraphModule, set_graphs, set_source, source_of, stored_graphs
 from converters.ops.dtypes import CODES, DtypeCode
-from converters.provenance import Source
-from converters.runtime.variables import Buffer
-from converters.trees import nested_map
 
 _CODE_OF = {name: code for code, name in CODES.items()}
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from converters.cli.terminal import console, literal
-from converters.errors import InputError, NeedsTransformers
+from converters.common.errors import InputError, NeedsTransformers
 
 _SOURCES = "A TorchScript, .pt2 or Paddle inference model, or a model of transformers by its folder or its hub name."
 _HUB = "For a model of transformers"
@@ -23,7 +23,7 @@ def convert(
 ) -> None:
     """Convert a model, and save it as a folder that `converters.load_model` opens."""
     from converters import from_pretrained, load_model, save_model
-    from converters.display.tree import summary
+    from converters.model.display.tree import summary
 
     wanted = outputs[0] if outputs and len(outputs) == 1 else outputs
     given: dict[str, Any] = {"auto_class": auto_class, "num_labels": num_labels, "revision": revision}

@@ -9,10 +9,10 @@ import numpy as np
 import typer
 
 from converters.cli.terminal import console, literal
-from converters.errors import ConversionError, printable
+from converters.common.errors import ConversionError, printable
 
 if TYPE_CHECKING:
-    from converters.provenance import TensorSpec
+    from converters.graph.provenance import TensorSpec
 
 _SHAPE = "An example input, as in `2x3x224x224` or `input_ids=2x16:int64`. Give one for each input."
 _ARRAYS = "An .npz with example inputs, named in.<name> as for `verify`."
@@ -76,9 +76,9 @@ def export(
 def _examples(model: Any, shapes: list[str], arrays: Path | None) -> tuple[tuple, dict[str, Any]]:
     """The inputs by position and by name."""
     from converters.graph.nodes import Graph
-    from converters.interface import graphs_of, source_of
+    from converters.loading.weights.sources import as_checkpoint
+    from converters.model.interface import graphs_of, source_of
     from converters.verification import recordings
-    from converters.weights.sources import as_checkpoint
 
     if arrays:
         return recordings.inputs(as_checkpoint(arrays), model), {}

@@ -12,7 +12,7 @@ from rich.text import Text
 from rich.tree import Tree
 
 from converters.cli.terminal import console, literal
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats import read_checkpoint
 
 _PROGRAMS = ("torchscript", "torch-pt2", "paddle-pir", "paddle-programdesc", "paddle-lite")
@@ -41,7 +41,7 @@ def _is_saved_model(path: Path) -> bool:
 
 def _conversion_report(file: Path) -> list[str]:
     from converters import load_model
-    from converters.display.tree import attention_calls, differences
+    from converters.model.display.tree import attention_calls, differences
 
     try:
         with warnings.catch_warnings(action="ignore"):

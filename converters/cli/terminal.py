@@ -8,7 +8,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from converters.errors import ConversionError, printable
+from converters.common.errors import ConversionError, printable
 
 console = Console(highlight=False)
 _stderr = Console(stderr=True, soft_wrap=True)

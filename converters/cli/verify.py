@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from converters.cli.terminal import console, literal
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 
 _INPUTS = "An .npz with the inputs as in.<name>, and for --recorded the outputs as out.0, out.1 and so on."
 
@@ -20,8 +20,8 @@ def verify(
 ) -> None:
     """Compare a conversion with its source, layer by layer. Exits with 0 if they match, 3 if not, and 1 on an error."""
     import converters
+    from converters.loading.weights.sources import as_checkpoint
     from converters.verification import check_tolerance, recordings
-    from converters.weights.sources import as_checkpoint
 
     check_tolerance(tolerance)
     converted, given = converters.load_model(model or source), as_checkpoint(arrays)

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from converters.caveats import listed
-from converters.errors import ConversionError, printable
+from converters.common.caveats import listed
+from converters.common.errors import ConversionError, printable
 from converters.export.rounding import fits_in
 from converters.export.structure import changes_in
-from converters.provenance import Pretrained
+from converters.graph.provenance import Pretrained
 
 Config = dict[str, Any]
 

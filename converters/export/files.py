@@ -9,13 +9,13 @@ import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
-from converters.errors import ConversionError, printable
+from converters.common.errors import ConversionError, printable
+from converters.common.frameworks import Framework
 from converters.export.replacing import replacing
 from converters.export.rounding import check_fits_program
 from converters.formats import paddle_tensors
 from converters.formats.paddle_save import NAME_TABLE
-from converters.frameworks import Framework
-from converters.provenance import Source
+from converters.graph.provenance import Source
 
 Tensors = Mapping[str, np.ndarray]
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from converters.provenance import Source
+from converters.graph.provenance import Source
 
 _ROLES = {
     "weight": ("w_0", "w|weights?|scale"),

@@ -8,20 +8,20 @@ import numpy as np
 from flax import nnx
 from flax.typing import Dtype
 
-from converters.adapters.baseline import unchanged_weights
 from converters.adapters.layers import Site
 from converters.adapters.merging import Adapter, adapters_in, with_merged_adapters
 from converters.adapters.uses import is_linear_layer
-from converters.errors import ConversionError, printable
+from converters.common.errors import ConversionError, printable
+from converters.common.processes import gather
+from converters.export.baseline import unchanged_weights
 from converters.export.configs import config_for, for_todays_code
 from converters.export.rounding import for_export
 from converters.export.weights import tensors_of_entry
-from converters.interface import GraphModule
-from converters.layouts.entries import Entry, entries, names_by_variable, unused_tensors
+from converters.graph.provenance import Pretrained
+from converters.graph.variables import origin_of
 from converters.layouts.slots import SAME
-from converters.processes import gather
-from converters.provenance import Pretrained
-from converters.runtime.variables import origin_of
+from converters.model.entries import Entry, entries, names_by_variable, unused_tensors
+from converters.model.interface import GraphModule
 
 _PREFIX = "base_model.model."
 _WAY_OUT = "Save the merged model instead, without `adapter=True`."

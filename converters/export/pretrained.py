@@ -7,20 +7,20 @@ from pathlib import Path
 import numpy as np
 from flax.typing import Dtype
 
-from converters.adapters.baseline import unchanged_weights
 from converters.adapters.merging import with_merged_adapters
-from converters.errors import ConversionError, printable
-from converters.export.checkpoint_layout import as_in_checkpoint
+from converters.common.errors import ConversionError, printable
+from converters.common.processes import write_once
+from converters.export.baseline import unchanged_weights
 from converters.export.configs import Config, config_for, for_todays_code, reader_dtype, set_everywhere
 from converters.export.files import write_safetensors
-from converters.export.fingerprints import fingerprint
 from converters.export.peft import peft_adapter
 from converters.export.replacing import make_folder, replacing
 from converters.export.weights import export_weights
-from converters.interface import source_of
-from converters.model import Model
-from converters.processes import write_once
-from converters.provenance import Pretrained
+from converters.formats.fingerprints import fingerprint
+from converters.graph.checkpoint_layout import as_in_checkpoint
+from converters.graph.provenance import Pretrained
+from converters.model.interface import source_of
+from converters.model.module import Model
 
 Tensors = dict[str, np.ndarray]
 

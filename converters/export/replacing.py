@@ -19,7 +19,7 @@ from pathlib import Path
 
 import safetensors
 
-from converters.errors import ConversionError, printable
+from converters.common.errors import ConversionError, printable
 from converters.export.locking import is_abandoned, locked
 
 _FOLDER_LOCK = ".fusedops.lock"

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax.typing import Dtype
 
-from converters.errors import ConversionError, printable
+from converters.common.errors import ConversionError, printable
 
 
 def fits_in(array: np.ndarray, dtype: Dtype) -> bool:

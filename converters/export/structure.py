@@ -15,7 +15,11 @@ from jaxtyping import Array, UInt32
 
 from converters.adapters.loose import LooseAdapter
 from converters.adapters.uses import is_linear_layer
-from converters.interface import (
+from converters.common.trees import walk
+from converters.graph.provenance import Attributes
+from converters.graph.variables import origin_of
+from converters.layers import Identity, TiedLinear
+from converters.model.interface import (
     GraphModule,
     attributes_of,
     kind_of,
@@ -24,10 +28,6 @@ from converters.interface import (
     stored_graphs,
     unused_tensors_of,
 )
-from converters.layers import Identity, TiedLinear
-from converters.provenance import Attributes
-from converters.runtime.variables import origin_of
-from converters.trees import walk
 from fusedops.batchnorm import Normalization
 
 Roles = dict[str, str]

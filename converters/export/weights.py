@@ -9,16 +9,16 @@ from flax import nnx
 from flax.typing import Dtype
 
 from converters.adapters.merging import with_merged_adapters
-from converters.errors import ConversionError, printable
+from converters.common.errors import ConversionError, printable
+from converters.common.frameworks import Framework
+from converters.common.processes import gather, write_once
 from converters.export import files
 from converters.export.paddle_names import program_name
 from converters.export.rounding import for_export
-from converters.frameworks import Framework
-from converters.interface import source_of
+from converters.graph.variables import origin_of
 from converters.layouts import is_abstract, reparametrized
-from converters.layouts.entries import Entry, entries, unused_tensors
-from converters.processes import gather, write_once
-from converters.runtime.variables import origin_of
+from converters.model.entries import Entry, entries, unused_tensors
+from converters.model.interface import source_of
 from fusedops.checks import check_choice
 
 

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats import paddle_model, paddle_tensors, shards
 from converters.formats.blame import blaming, blaming_part
 from converters.formats.checkpoint import Checkpoint

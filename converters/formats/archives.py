@@ -7,7 +7,7 @@ from typing import IO
 
 import numpy as np
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats.checkpoint import check_expansion, check_fits, read_into
 from converters.formats.mapping import CHUNK
 

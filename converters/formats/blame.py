@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from converters.errors import ConversionError, printable
+from converters.common.errors import ConversionError, printable
 from converters.formats.identify import mistake_in
 
 _NOT_MODELS = {".html", ".xml", ".svg", ".md", ".txt", ".log", ".py", ".png", ".jpg"}

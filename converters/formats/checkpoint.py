@@ -7,8 +7,8 @@ from typing import IO
 import numpy as np
 from numpy.typing import DTypeLike
 
-from converters.errors import ConversionError
-from converters.frameworks import Framework
+from converters.common.errors import ConversionError
+from converters.common.frameworks import Framework
 
 MAX_EXPANSION = 100
 _ALWAYS_ALLOWED = 2**30

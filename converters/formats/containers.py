@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats import (
     npz,
     paddle_save,

@@ -5,7 +5,7 @@ import json
 import re
 from pathlib import Path
 
-from converters.errors import NeedsTransformers, printable
+from converters.common.errors import NeedsTransformers, printable
 
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_SUFFIX = re.compile(r"\.(pt[2hl]?|ts|jit|torchscript|bin|ckpt|safetensors|npz|json|pd\w+|nb|tar|t?gz|zip|onnx)")

@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats import shards, torch_tar
 from converters.formats.containers import CONTAINERS
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats import paddle_proto
 from converters.formats.paddle_program import Block, Operation, Program, Slots, Variable, declared_shape, shortest
 from converters.formats.paddle_tensors import dtype_name

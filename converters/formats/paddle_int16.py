@@ -9,7 +9,7 @@ import dataclasses
 
 import numpy as np
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats.paddle_program import Operation, Program
 
 COPIES = ("io_copy", "io_copy_once")

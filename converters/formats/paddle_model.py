@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from converters.errors import ConversionError, printable
+from converters.common.errors import ConversionError, printable
 from converters.formats import paddle_desc, paddle_int16, paddle_nb, paddle_pir, paddle_tensors, pickles
 from converters.formats.blame import blaming_part
 from converters.formats.checkpoint import Checkpoint

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from flatbuffers import Table, number_types
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats.checkpoint import check_fits
 from converters.formats.mapping import is_mapped
 from converters.formats.paddle_desc import assemble

@@ -9,7 +9,7 @@ from typing import IO
 import ml_dtypes
 import numpy as np
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats import paddle_proto
 from converters.formats.checkpoint import Checkpoint, check_fits, next_tensor
 from converters.formats.mapping import map_file

@@ -6,7 +6,7 @@ from typing import IO, Any, ClassVar
 
 import numpy as np
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 
 MAX_DEPTH = 100
 MAX_CONTAINERS = 1_000_000

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats.archives import open_nested_archive
 from converters.formats.checkpoint import Checkpoint
 from converters.formats.torch_objects import DTYPES, strided_view

@@ -8,10 +8,10 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
+from converters.common.frameworks import Framework
 from converters.formats.checkpoint import Checkpoint, next_tensor
 from converters.formats.mapping import map_file
-from converters.frameworks import Framework
 
 DTYPES = {
     "BOOL": np.bool_, "U8": np.uint8, "U16": np.uint16, "U32": np.uint32, "U64": np.uint64,

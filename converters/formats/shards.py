@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats.checkpoint import Checkpoint
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from converters.common.trees import nested_map
 from converters.formats.archives import open_nested_archive
 from converters.formats.torch_objects import GLOBALS, Storage, Tensor
 from converters.formats.torch_save import TorchArchive
-from converters.trees import nested_map
 
 
 def _empty(storage: Storage, offset: int, shape: tuple[int, ...], *rest: Any) -> Tensor:

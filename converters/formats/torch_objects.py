@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats import pickles
 from converters.formats.checkpoint import check_expansion
 from converters.formats.pickles import Placeholder

@@ -5,7 +5,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats import pickles
 from converters.formats.pickles import Placeholder
 from converters.formats.torch_objects import GLOBALS, Storage, Tensor, strided_view

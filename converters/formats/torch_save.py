@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats.archives import member_bytes
 from converters.formats.checkpoint import Checkpoint, check_fits, read_into
 from converters.formats.mapping import map_file

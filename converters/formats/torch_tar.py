@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats.checkpoint import Checkpoint, check_fits, read_into
 from converters.formats.pickles import unpickle
 from converters.formats.torch_objects import GLOBALS, Tensor, find_tensors, storage_dtype, strided_view

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats import pickles, python_source
 from converters.formats.checkpoint import Checkpoint
 from converters.formats.pickles import Placeholder

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from converters.errors import ConversionError, printable
+from converters.common.errors import ConversionError, printable
 from converters.formats import paddle_model, torch_tar
 from converters.formats.blame import blaming
 from converters.formats.checkpoint import check_expansion

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from converters.caveats import Caveat, listed
+from converters.common.caveats import Caveat, listed
 
 CAPTURE_LOCK = threading.RLock()
 """A capture changes settings of the whole process, such as the warning filters. So captures take turns."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from converters.caveats import Caveat
+from converters.common.caveats import Caveat
 from converters.graph.nodes import Argument, Ref
 from converters.graph.units import Shape, Tensor, constant
 

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 
 
 class PatchFailed(ConversionError):

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from converters.errors import InputError
+from converters.common.errors import InputError
 
 
 def in_signature_order(signature: inspect.Signature, kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -27,17 +27,17 @@ from flax import nnx
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
 from converters.adapters.merging import adapters_in, with_merged_adapters
-from converters.errors import ConversionError, InputError, printable
+from converters.common.errors import ConversionError, InputError, printable
+from converters.common.processes import gather
 from converters.generation.attempts import continue_prompt
 from converters.generation.choosing import Sampling
 from converters.generation.loop import Result
 from converters.generation.prompts import check_room, find_prompt
 from converters.generation.settings import SETTING_NAMES, read_settings
-from converters.interface import source_of
-from converters.model import Model
-from converters.processes import gather
-from converters.provenance import Pretrained
-from converters.runtime.meshes import call_on_auto_axes
+from converters.graph.provenance import Pretrained
+from converters.model.interface import source_of
+from converters.model.module import Model
+from converters.model.runtime.meshes import call_on_auto_axes
 
 _TOP_K_OF_TRANSFORMERS = 50
 """What `do_sample=True` implies, if the config has no `top_k`."""

@@ -8,16 +8,16 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool
 
-from converters.caveats import listed
-from converters.errors import ConversionError, ConversionWarning, printable
+from converters.common.caveats import listed
+from converters.common.errors import ConversionError, ConversionWarning, printable
 from converters.generation.cached_model import cached_graphs, unknown_modules
 from converters.generation.choosing import Sampling
 from converters.generation.loop import Plan, Result, decode
 from converters.generation.predicting import CacheFailure
 from converters.generation.prompts import Prompt, check_one_set_of_frequencies
 from converters.generation.settings import Settings
-from converters.model import Model
-from converters.provenance import DecodingStep
+from converters.graph.provenance import DecodingStep
+from converters.model.module import Model
 
 
 def continue_prompt(

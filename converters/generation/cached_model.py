@@ -10,15 +10,15 @@ from typing import Any
 from flax import nnx
 from jaxtyping import Array, Int
 
+from converters.common.trees import Path, follow
 from converters.generation.choosing import Logits, Tokens
 from converters.graph.nodes import CACHED, Graph
+from converters.graph.provenance import DecodingStep
 from converters.graph.stacks import stacks_in
-from converters.interface import GraphModule, graphs_of, kind_of, set_blocks, set_graphs, stack_of, stored_graphs
 from converters.layers import TiedLinear
-from converters.model import Model
-from converters.provenance import DecodingStep
-from converters.runtime.executor import run_method
-from converters.trees import Path, follow
+from converters.model.interface import GraphModule, graphs_of, kind_of, set_blocks, set_graphs, stack_of, stored_graphs
+from converters.model.module import Model
+from converters.model.runtime.executor import run_method
 
 _STEP = "step"
 """The root's `_cached_forward` in the copy. It takes other arguments than `forward`."""

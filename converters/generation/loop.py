@@ -15,7 +15,7 @@ from converters.generation.comparing import EXCERPT_SIZE, excerpt, match_forward
 from converters.generation.hoisting import hoisted
 from converters.generation.predicting import Cache, CachedPredictor, Predictor
 from converters.generation.settings import Settings
-from converters.provenance import DecodingStep
+from converters.graph.provenance import DecodingStep
 
 
 class Plan(NamedTuple):

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.generation.cached_model import run_step, with_cached_graphs
 from converters.generation.choosing import Logits, Tokens
-from converters.interface import graphs_of
-from converters.model import Model
+from converters.graph.provenance import DecodingStep
+from converters.model.interface import graphs_of
+from converters.model.module import Model
 from converters.ops import decoding
-from converters.provenance import DecodingStep
 
 Cache = tuple[Array, ...]
 """The keys and the values of each layer in turn, as `[batch, length, heads, head_dim]`. It starts empty."""

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from converters.errors import ConversionError, InputError, closest_names
+from converters.common.errors import ConversionError, InputError, closest_names
 from converters.generation.settings import SETTING_NAMES, Settings
-from converters.interface import graphs_of
-from converters.model import Model
-from converters.provenance import DecodingStep
-from converters.runtime.run import to_inputs
+from converters.graph.provenance import DecodingStep
+from converters.model.interface import graphs_of
+from converters.model.module import Model
+from converters.model.runtime.run import to_inputs
 
 _NOT_FOR_GENERATING = ("labels", "token_type_ids", "position_ids", "decoder_attention_mask")
 """`forward` may take these, but they would have to grow with the text."""

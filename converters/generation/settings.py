@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from converters.errors import InputError, printable
+from converters.common.errors import InputError, printable
 
 
 class Settings(NamedTuple):

@@ -43,10 +43,16 @@ def _unroll(loop: Node, items: tuple[Item, ...]) -> list[Node]:
         if item is items[-1]:
             renamed |= {value.name: result for value, result in zip(body.output, loop.target, strict=True)}
         values = {name: Ref(new) for name, new in renamed.items()} | dict(zip(body.inputs, carried, strict=True))
-        turn = substitute(body, functools.partial(_for_item, stack, item, values), lambda x, to=renamed: to.get(x, x))
+        turn = substitute(
+            body, functools.partial(_for_item, stack, item, values), functools.partial(_new_name, renamed)
+        )
         nodes += turn.nodes
         carried = turn.output
     return nodes if items else [Node("identity", (carried,), {}, loop.target)]
+
+
+def _new_name(renamed: Mapping[str, str], name: str) -> str:
+    return renamed.get(name, name)
 
 
 def _for_item(stack: Callee, item: Item, values: Mapping[str, Argument], leaf: Argument) -> Argument:

@@ -7,12 +7,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from converters.caveats import Caveat
+from converters.common.caveats import Caveat
 from converters.graph import nodes
 from converters.graph.nodes import Graph
+from converters.graph.provenance import Attributes, Source, UnusedTensor
 from converters.graph.stacks import Item
 from converters.ops.rounding import WeightRounding
-from converters.provenance import Attributes, Source, UnusedTensor
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -98,6 +98,30 @@ Shape = tuple[int | str | None, ...]
 """Each size is a number, a symbol that stands for the same size wherever it occurs, or unknown."""
 
 
+@dataclasses.dataclass
+class AttentionNotes:
+    """What the front end and the passes know of the attention in a unit's graphs."""
+
+    dropout_rate: float = 0.0
+    """If the graphs were recorded without their dropout."""
+    rate_holder: "Unit | None" = None
+    """The dropout module from which the source's code takes that rate."""
+    why_no_layer: dict[nodes.Target, str] = dataclasses.field(default_factory=dict)
+    """By the result of each softmax that did not become part of a `MultiHeadAttention`."""
+    calls: list[tuple[str, str]] = dataclasses.field(default_factory=list)
+    """Those that are no layer: how far each is fused, and why not further."""
+
+
+@dataclasses.dataclass
+class ProgramNotes:
+    """What the translation of a Paddle program leaves for the passes."""
+
+    left_out: str = ""
+    """The error for what could not be converted. It is raised only if `outputs` needs that part."""
+    lengths: Mapping[str, nodes.Ref] = dataclasses.field(default_factory=dict)
+    """For each value that holds the rows of padded sequences, their lengths."""
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class Unit:
     """A module of the source. It has graphs, or a pass has made it a `layer`."""
@@ -112,27 +136,17 @@ class Unit:
     """The front end vouches that this is one of the framework's own layers. Its code then does what the layer is known
     to do at every size, and whatever surrounds its main operator, such as padding or a transpose, is part of the layer.
     """
-    attention_dropout: float = 0.0
-    """The rate for attention in its graphs, if they were recorded without their dropout."""
-    attention_rate: "Unit | None" = None
-    """The dropout module from which its code takes that rate."""
     is_list: bool = False
     """It is one of the framework's lists of layers."""
     stack: tuple[Item, ...] | None = None
     """Its layers, if the graphs reach them only through a loop."""
     attributes: Attributes = dataclasses.field(default_factory=Attributes)
-    why_no_attention_layer: dict[nodes.Target, str] = dataclasses.field(default_factory=dict)
-    """By the result of each softmax that did not become part of one."""
-    attention_calls: list[tuple[str, str]] = dataclasses.field(default_factory=list)
-    """The attention in its graphs that is no layer: how far each is fused, and why not further."""
+    attention: AttentionNotes = dataclasses.field(default_factory=AttentionNotes)
     knows_modes: bool = False
     """Its graphs already follow `train()` and `eval()` just where the source does."""
-    left_out: str = ""
-    """The error for what its front end could not convert. It is raised only if `outputs` needs that part."""
     shapes: dict[str, Shape] = dataclasses.field(default_factory=dict)
     """The shapes of the values in its graphs, where the file has them."""
-    lengths: Mapping[str, nodes.Ref] = dataclasses.field(default_factory=dict)
-    """For each value that holds the rows of padded sequences, their lengths."""
+    program: ProgramNotes = dataclasses.field(default_factory=ProgramNotes)
     layer: Layer | None = None
     source: Source | None = None
     """Set on the root."""

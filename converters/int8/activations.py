@@ -7,8 +7,8 @@ from flax import nnx
 
 from converters.graph.dataflow import argument, number
 from converters.graph.nodes import Literal
+from converters.graph.provenance import RangeStep, Source
 from converters.int8.flow import Flow, Step, Value, values_in
-from converters.provenance import RangeStep, Source
 
 
 class Activations(NamedTuple):

@@ -12,7 +12,9 @@ from flax import nnx
 from jaxtyping import Array, Float, Int8
 
 from converters.adapters.merging import with_merged_adapters
-from converters.errors import ConversionError, closest_names, printable
+from converters.common.errors import ConversionError, closest_names, printable
+from converters.common.processes import gather
+from converters.common.trees import walk
 from converters.int8.folding import fold_batch_norms
 from converters.int8.kernels import LAYERS, kernels_of
 from converters.int8.layers import InputRange, IntegerRange, Rounded, make_float, make_rounded
@@ -20,9 +22,7 @@ from converters.int8.measuring import as_list, layers_of, measure, real_values
 from converters.int8.ranges import METHODS, Histogram, Method
 from converters.int8.results import Plan, Site, add_rounding, observing, remove_rounding
 from converters.int8.scales import joined_scales, weight_kernels, whole_source
-from converters.model import Model
-from converters.processes import gather
-from converters.trees import walk
+from converters.model.module import Model
 from fusedops.checks import check_choice
 
 

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 import jax
 from flax import nnx
 
+from converters.common.trees import Path, follow, walk
 from converters.graph.builder import bound_inputs
 from converters.graph.dataflow import argument
 from converters.graph.nodes import Argument, Graph, Node, Ref, Target, leaves, names, stem, substitute
-from converters.interface import GraphModule, graphs_of
+from converters.graph.variables import Member, Weight
 from converters.layers import Identity
+from converters.model.interface import GraphModule, graphs_of
+from converters.model.runtime.signature import FORWARD
 from converters.ops.guards import GUARDS
 from converters.ops.registry import OPERATORS, Operator, pure_form
 from converters.ops.tensors import QUERIES
-from converters.runtime.signature import FORWARD
-from converters.runtime.variables import Member, Weight
-from converters.trees import Path, follow, walk
 
 ROUNDING = "fusedops.round_activation"
 _CHANGE_NO_VALUE = {"identity", "alias", "clone", "contiguous", "detach", "dropout", "get_state", ROUNDING}

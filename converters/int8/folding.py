@@ -8,17 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from converters.common.trees import follow, walk
 from converters.graph.dataflow import Dataflow
 from converters.graph.nodes import Callee, leaves
-from converters.interface import graphs_of, set_unused_tensors, unused_tensors_of
+from converters.graph.provenance import UnusedTensor
+from converters.graph.variables import Member, Weight, origin_of
 from converters.layers import Identity
-from converters.layouts.entries import names_by_variable
 from converters.layouts.namings import Naming, namings_of, set_namings
 from converters.layouts.slots import SAME
-from converters.model import Model
-from converters.provenance import UnusedTensor
-from converters.runtime.variables import Member, Weight, origin_of
-from converters.trees import follow, walk
+from converters.model.entries import names_by_variable
+from converters.model.interface import graphs_of, set_unused_tensors, unused_tensors_of
+from converters.model.module import Model
 from fusedops import StaticBatchNorm
 from fusedops.batchnorm import Normalization
 

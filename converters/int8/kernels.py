@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int8
 
+from converters.common.trees import follow
 from converters.graph.dataflow import argument, operator_of
-from converters.interface import GraphModule, graphs_of
+from converters.graph.variables import Member, origin_of
 from converters.layers import FluidGRU, FluidLSTM, TiedLinear
+from converters.model.interface import GraphModule, graphs_of
 from converters.ops.facts import Matrix
-from converters.runtime.variables import Member, origin_of
-from converters.trees import follow
 from fusedops.kernels.fluid import unpack_gru
 from fusedops.mmdnn import GRNN
 from fusedops.quant import fake_quantize, scale_of, to_int8

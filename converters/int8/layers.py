@@ -8,9 +8,9 @@ from flax import nnx
 from jaxtyping import Array
 
 from converters.int8.kernels import kernels_of
+from converters.layers.wrappers import Wrapper, add_wrapper, remove_wrapper, stand_in
 from converters.ops.quantized import round_activation
 from converters.ops.rounding import straight_through
-from converters.wrappers import Wrapper, add_wrapper, remove_wrapper, stand_in
 from fusedops.quant import scale_of
 from fusedops.ragged import Ragged
 

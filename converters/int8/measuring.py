@@ -11,11 +11,11 @@ from jaxtyping import Array
 from rich.console import Console
 from rich.progress import track
 
-from converters.interface import graphs_of
-from converters.model import Model
-from converters.runtime.run import to_inputs
-from converters.trees import walk
-from converters.watching import watch
+from converters.common.trees import walk
+from converters.layers.watching import watch
+from converters.model.interface import graphs_of
+from converters.model.module import Model
+from converters.model.runtime.run import to_inputs
 from fusedops.kernels.sequences import zero_padded
 from fusedops.ragged import Ragged
 

@@ -11,11 +11,11 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from converters.display.tables import Tabular
 from converters.int8.layers import Rounded
 from converters.int8.measuring import as_list, measure, real_values
 from converters.int8.results import remove_rounding
-from converters.model import Model
+from converters.model.display.tables import Tabular
+from converters.model.module import Model
 
 
 class RoundingErrors(Tabular, dict[str, float]):

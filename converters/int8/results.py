@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from flax import nnx
 
+from converters.common.trees import walk
 from converters.graph.builder import KEEP, Builder, fresh, rewrite
 from converters.graph.nodes import Argument, Node, canonical
+from converters.graph.variables import Member
 from converters.int8.flow import ROUNDING, Flow, Place, Step, Value, first_paths
 from converters.int8.layers import IntegerRange
-from converters.interface import GraphModule, graphs_of, set_graphs
-from converters.runtime.variables import Member
-from converters.trees import walk
+from converters.model.interface import GraphModule, graphs_of, set_graphs
 
 _RANGES = "int8_ranges"
 """The attribute in which a module keeps the ranges that its graphs round to."""

@@ -9,19 +9,19 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from converters.adapters.merging import with_merged_adapters
-from converters.errors import ConversionError, closest_names, printable
+from converters.common.errors import ConversionError, closest_names, printable
+from converters.common.processes import gather
+from converters.common.trees import walk
+from converters.graph.provenance import RangeStep, Source
+from converters.graph.variables import origin_of
 from converters.int8.activations import Grid, activations_of, key_of, stored_grids
 from converters.int8.flow import Flow, Value
 from converters.int8.kernels import Kernel, kernels_in_code, kernels_of
 from converters.int8.layers import Rounded
-from converters.interface import source_of
-from converters.layouts.entries import Entry, entries
-from converters.model import Model
+from converters.model.entries import Entry, entries
+from converters.model.interface import source_of
+from converters.model.module import Model
 from converters.ops.rounding import largest_magnitude
-from converters.processes import gather
-from converters.provenance import RangeStep, Source
-from converters.runtime.variables import origin_of
-from converters.trees import walk
 from fusedops import MultiHeadAttention
 
 

@@ -8,7 +8,7 @@ from flax import nnx
 from flax.typing import Dtype, PrecisionLike
 from jaxtyping import Array, Float, Int
 
-from converters.ties import Borrower
+from converters.common.ties import Borrower
 from fusedops.kernels.linear import project_transposed
 from fusedops.kernels.normalization import layer_norm
 from fusedops.stochastic import draw_dropout

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 from flax import nnx
 
-from converters.frameworks import Framework
+from converters.common.frameworks import Framework
+from converters.common.trees import walk
 from converters.layouts import mmdnn as mmdnn  # adds its layers to the table
 from converters.layouts.namings import Naming, namings_of
 from converters.layouts.slots import Slot
 from converters.layouts.table import layer_slots
-from converters.trees import walk
 
 
 def is_abstract(variable: nnx.Variable) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from flax import nnx
 
-from converters.frameworks import Framework
+from converters.common.frameworks import Framework
 from converters.layouts.slots import TRANSPOSED, Layout, Slot
 from converters.layouts.table import layer_slots
 from fusedops.mmdnn import GRNN, MMDNN, MatchConvTopk, MergeAll, SearchAttention

@@ -6,7 +6,7 @@ from typing import Any
 
 from flax import nnx
 
-from converters.frameworks import Framework
+from converters.common.frameworks import Framework
 from converters.layouts.slots import SAME, TRANSPOSED, Layout, Slot
 from fusedops.attention import MultiHeadAttention
 from fusedops.batchnorm import Normalization

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from converters.errors import ConversionError, UnknownSize
+from converters.common.errors import ConversionError, UnknownSize
 
 Ints = int | Sequence[int]
 Key = TypeVar("Key")

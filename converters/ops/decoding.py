@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Float, Int
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.ops.arithmetic import add
 from converters.ops.products import linear
 from converters.ops.promotion import promote

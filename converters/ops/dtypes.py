@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 
 DtypeCode = int | str
 """TorchScript's number for a dtype, or NumPy's name."""

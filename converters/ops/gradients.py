@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.ops import logic
 from converters.ops.losses import reduce_losses
 from converters.ops.promotion import pointwise, promoting, widened

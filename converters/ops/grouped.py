@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.ops.dtypes import DtypeCode, to_dtype
 from converters.ops.registry import operator
 from fusedops.kernels.experts import grouped_product

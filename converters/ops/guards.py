@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from converters.errors import InputError, printable
+from converters.common.errors import InputError, printable
 
 _ADVICE = (
     "To let a size vary, pass `dynamic_shapes` to `load_model` or to `torch.export.export`, as in "

@@ -15,7 +15,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from converters.errors import InputError
+from converters.common.errors import InputError
 from converters.ops.arguments import along, choose, concrete, fitted_slice, is_symbolic, scalar_as_vector
 from converters.ops.promotion import align, cast, integer, is_inexact, result_type
 from converters.ops.registry import operator

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.ops.arguments import along, per_axis, spatial_axes
 from converters.ops.facts import keeps_range
 from converters.ops.promotion import cast, is_inexact, result_type, widened

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from converters.errors import InputError
+from converters.common.errors import InputError
 from converters.layouts.mmdnn import conv_layout, grnn_layout
 from converters.ops.promotion import promote
 from converters.ops.registry import operator

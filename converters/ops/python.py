@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import jax
 
-from converters.errors import ConversionError, InputError, printable
+from converters.common.errors import ConversionError, InputError, printable
 from converters.ops.guards import GUARDS
 
 MAX_LENGTH = 1_000_000

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.ops.arguments import along, stored_axis
 from converters.ops.draws import Rng
 from converters.ops.products import linear

@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from converters.errors import InputError
+from converters.common.errors import InputError
 from converters.ops.arguments import concrete
 from converters.ops.facts import Matrices, Matrix, cell_matrices
 from converters.ops.promotion import cast

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.ops.arguments import Ints, as_tuple, axes_of
 from converters.ops.arithmetic import atan2
 from converters.ops.dtypes import DtypeCode, to_dtype

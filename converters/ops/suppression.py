@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.ops.arguments import concrete
 from converters.ops.promotion import cast, integer, widened
 from converters.ops.registry import operator

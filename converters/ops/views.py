@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array
 from numpy.lib.array_utils import normalize_axis_index
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.ops.arguments import concrete, fitted_slice, is_symbolic, stored_axis
 from converters.ops.facts import Lookup, joins_ranges
 from converters.ops.promotion import result_type

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from converters.graph.builder import KEEP, Builder, rewrite
 from converters.graph.nodes import CACHED, Argument, Graph, Node
 from converters.graph.placement import Placement
+from converters.graph.provenance import AttentionCall
 from converters.graph.units import Unit
 from converters.passes.attention import recover_attention
 from converters.passes.attention.core import mark_attention
@@ -26,7 +27,6 @@ from converters.passes.spelled_out import as_one_operator
 from converters.passes.stacks import recover_loops
 from converters.passes.support import check_support
 from converters.passes.tidy import tidy
-from converters.provenance import AttentionCall
 from fusedops import MultiHeadAttention
 
 Pass = Callable[..., Graph]
@@ -81,7 +81,7 @@ def _fuse_other_attention(root: Unit) -> None:
     for path, unit in root.walk():
         is_layer = unit.layer is not None and unit.layer.cls is MultiHeadAttention
         calls += [
-            AttentionCall(".".join(path), *call) for call in ([("layer", "")] if is_layer else unit.attention_calls)
+            AttentionCall(".".join(path), *call) for call in ([("layer", "")] if is_layer else unit.attention.calls)
         ]
     assert root.source is not None
     root.source = root.source.with_notes(attention=tuple(calls))

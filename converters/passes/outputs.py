@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from converters.errors import ConversionError, closest_names, printable
+from converters.common.errors import ConversionError, closest_names, printable
 from converters.graph.builder import Builder, fresh, refs
 from converters.graph.dataflow import prune
 from converters.graph.nodes import Graph, Node, Ref, names, reads, stem
@@ -41,8 +41,10 @@ class Taps:
                 nodes.append(node.replace(args=args) if node.op in ("if", "cond", "by_mode", "loop") else node)
                 for index in (index for index, name in self.missing.items() if name in offered and name not in later):
                     value = offered[self.missing[index]]
-                    if isinstance(value, Ref) and value.name in self.root.lengths:
-                        nodes.append(Node("ragged.pack", (value, self.root.lengths[value.name]), {}, packed := fresh()))
+                    if isinstance(value, Ref) and value.name in self.root.program.lengths:
+                        nodes.append(
+                            Node("ragged.pack", (value, self.root.program.lengths[value.name]), {}, packed := fresh())
+                        )
                         value = Ref(packed)
                     nodes.append(Node("tap", (index, value[0] if _is_lone(value) else value)))
                     found.add(index)
@@ -55,10 +57,10 @@ class Taps:
     def finish(self) -> None:
         """Makes `forward` return the taps, and stop after the last."""
         self.insert()
-        if self.missing and self.root.left_out:
+        if self.missing and self.root.program.left_out:
             name = next(iter(self.missing.values()))
             cause = f"`outputs` has {name!r}, which is not in the part of the model that can be converted."
-            raise ConversionError(f"{printable(cause)}\n{self.root.left_out}")
+            raise ConversionError(f"{printable(cause)}\n{self.root.program.left_out}")
         if self.missing:
             name = next(iter(self.missing.values()))
             close = closest_names(name, self.known)

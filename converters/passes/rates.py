@@ -11,7 +11,7 @@ def with_rates_in_layers(graph: Graph, unit: Unit) -> Graph:
     def rule(b: Builder, node: Node) -> Argument:
         if node.op != "scaled_dot_product_attention" or not isinstance(argument(node, "train"), Training):
             return KEEP
-        rate, holder = number(argument(node, "dropout_p")), unit.attention_rate
+        rate, holder = number(argument(node, "dropout_p")), unit.attention.rate_holder
         if holder is None and rate:
             holder = Unit("dropout", layer=Layer.of(Dropout, rate=rate))
             unit.adopt("dropout", holder)

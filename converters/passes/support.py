@@ -3,16 +3,16 @@
 import collections
 import functools
 
-from converters.errors import ConversionError, printable
+from converters.common.errors import ConversionError, printable
 from converters.graph.dataflow import argument, operator_of
 from converters.graph.nodes import Graph, Node
 from converters.graph.units import Unit
+from converters.model.runtime import scores
+from converters.model.runtime.dispatch import is_supported
+from converters.model.runtime.executor import CONTROL
 from converters.ops.dtypes import CODES
 from converters.ops.python import PYTHON
 from converters.ops.registry import Operator
-from converters.runtime import scores
-from converters.runtime.dispatch import is_supported
-from converters.runtime.executor import CONTROL
 
 
 def missing_operator(node: Node) -> str | None:

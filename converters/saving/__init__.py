@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from converters.errors import ConversionError, printable
+from converters.common.errors import ConversionError, printable
+from converters.common.processes import write_once
 from converters.formats.mapping import in_chunks
-from converters.model import Model
-from converters.processes import write_once
+from converters.model.module import Model
 from converters.saving import folder as files
 from converters.saving.decoder import Decoder, check_keys
 from converters.saving.encoder import Encoder

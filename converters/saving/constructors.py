@@ -13,11 +13,12 @@ import jax.numpy as jnp
 from flax import nnx
 
 import fusedops
-from converters import interface, layers
+from converters import layers
 from converters.adapters.layers import Adapted, Site, adapt
 from converters.adapters.loose import LooseAdapter
-from converters.model import Model
-from converters.wrappers import wrapped_class
+from converters.layers.wrappers import wrapped_class
+from converters.model import interface
+from converters.model.module import Model
 from fusedops import mmdnn
 from fusedops.recurrent import CellParams
 

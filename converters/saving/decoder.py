@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from converters.errors import ConversionError
-from converters.interface import GraphModule
+from converters.common.errors import ConversionError
+from converters.model.interface import GraphModule
 from converters.ops.dtypes import narrow
 from converters.saving.constructors import CONSTRUCTORS
 from converters.saving.migrations import version_1, version_2

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from converters.errors import ConversionError, printable
+from converters.common.errors import ConversionError, printable
+from converters.common.processes import gather
 from converters.formats import safetensors_file
+from converters.graph.provenance import Pretrained
 from converters.int8.layers import Rounded
-from converters.processes import gather
-from converters.provenance import Pretrained
 from converters.saving.constructors import CONSTRUCTORS
 from converters.saving.parts import take_apart
 from converters.saving.storable import FUNCTIONS, METADATA, MODULES, RECORDS, SEQUENCES, STORED_FIELDS, VARIABLES

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from converters.errors import ConversionError, printable
+from converters.common.errors import ConversionError, printable
 from converters.export.replacing import make_folder, replacing
 from converters.formats import safetensors_file
 from converters.formats.blame import blaming_part

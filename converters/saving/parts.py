@@ -7,12 +7,12 @@ import jax
 import numpy as np
 from flax import nnx
 
-from converters import interface
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
+from converters.common.ties import members_of
 from converters.int8.layers import InputRange, Rounded, make_rounded
+from converters.model import interface
 from converters.saving.constructors import Arguments, Constructor
 from converters.saving.records import records_of, restore_record
-from converters.ties import members_of
 
 MODE_FLAGS = ("deterministic", "use_running_average")
 """These are not stored, because a model always loads in eval mode."""

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from converters import interface
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
+from converters.common.ties import Tie, members_of, set_ties, ties_of
+from converters.graph.provenance import Attributes, LoadRecord, Source, UnusedTensor
 from converters.graph.stacks import Item
 from converters.layouts.namings import Naming, namings_of, set_namings
 from converters.layouts.slots import Layout
-from converters.provenance import Attributes, LoadRecord, Source, UnusedTensor
-from converters.ties import Tie, members_of, set_ties, ties_of
+from converters.model import interface
 
 
 class Record(NamedTuple):

@@ -5,18 +5,16 @@ from typing import Any
 import jax
 from flax import nnx
 
-from converters import provenance
-from converters.caveats import Caveat
-from converters.graph import nodes
+from converters.common.caveats import Caveat
+from converters.common.ties import Tie
+from converters.graph import nodes, provenance, variables
 from converters.graph.stacks import Item
 from converters.graph.units import Part
 from converters.int8.layers import InputRange, IntegerRange
 from converters.layouts.namings import Naming
 from converters.layouts.slots import Layout
 from converters.ops.rounding import WeightRounding
-from converters.runtime import variables
 from converters.saving.constructors import CONSTRUCTORS
-from converters.ties import Tie
 from fusedops.kernels.backends import Pinned
 from fusedops.kernels.convolution import convolve
 from fusedops.kernels.linear import linear_dot_general

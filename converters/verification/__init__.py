@@ -11,18 +11,18 @@ from typing import Any
 from flax import nnx
 
 from converters.adapters.merging import with_merged_adapters
-from converters.errors import ConversionError, InputError
+from converters.common.errors import ConversionError, InputError
+from converters.common.frameworks import framework_of
 from converters.formats import paddle_model
 from converters.formats.blame import blaming
 from converters.formats.unpacking import located
-from converters.frameworks import framework_of
-from converters.interface import graphs_of, source_of
 from converters.layouts import is_abstract
-from converters.loading import load_model
+from converters.loading.models import load_model
+from converters.loading.weights.sources import as_checkpoint
+from converters.model.interface import graphs_of, source_of
 from converters.verification import flax_run, parameters, recordings
 from converters.verification.report import VerifyReport, compare
 from converters.verification.results import Results
-from converters.weights.sources import as_checkpoint
 
 _NEEDS_ADAPTER = (
     "`verify` gave your module the source's inputs as they are. If it takes others, such as images with the channels "

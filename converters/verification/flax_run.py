@@ -10,19 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from converters.arrays import to_numpy
-from converters.errors import ConversionError
-from converters.frameworks import Framework
-from converters.interface import GraphModule, graphs_of
-from converters.layouts.entries import entries
+from converters.common.errors import ConversionError
+from converters.common.frameworks import Framework
+from converters.common.trees import nested_map, walk
+from converters.formats.arrays import to_numpy
+from converters.layers.watching import watch
 from converters.layouts.slots import as_pairs
+from converters.model.entries import entries
+from converters.model.interface import GraphModule, graphs_of
+from converters.model.runtime.packing import PACKING
+from converters.model.runtime.run import to_arrays
 from converters.ops.draws import Kind, Rehearsal
 from converters.ops.dtypes import narrow
-from converters.runtime.packing import PACKING
-from converters.runtime.run import to_arrays
-from converters.trees import nested_map, walk
 from converters.verification.results import Draw, Results, as_call, cotangent, is_float, tensors_in, varied
-from converters.watching import watch
 from fusedops.ragged import Ragged
 from fusedops.stochastic import Stochastic
 

@@ -12,17 +12,17 @@ import numpy as np
 import paddle
 from flax import nnx
 
-from converters.arrays import to_numpy
-from converters.errors import ConversionError, printable
-from converters.examples import in_dtype_of
+from converters.common.errors import ConversionError, printable
+from converters.common.trees import nested_map
 from converters.formats import paddle_desc, paddle_model, paddle_pir, paddle_tensors
+from converters.formats.arrays import to_numpy
 from converters.formats.paddle_program import Program
 from converters.frontends.observing import CAPTURE_LOCK, noting_host_draws
 from converters.frontends.paddle.live import layers_of, running_layer
 from converters.graph.nodes import names, stem
-from converters.interface import graphs_of
-from converters.model import Model
-from converters.trees import nested_map
+from converters.loading.examples import in_dtype_of
+from converters.model.interface import graphs_of
+from converters.model.module import Model
 from converters.verification.paddle_draws import rehearsing
 from converters.verification.results import Draw, Results, as_call, cotangent, tensors_in, varied
 from fusedops.ragged import Ragged

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from flax import nnx
 
-from converters.frameworks import Framework
-from converters.layouts.entries import entries, unused_tensors
-from converters.runtime.variables import origin_of
+from converters.common.frameworks import Framework
+from converters.graph.variables import origin_of
+from converters.model.entries import entries, unused_tensors
 
 
 class ParameterCounts(NamedTuple):

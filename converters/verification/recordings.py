@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping
 import numpy as np
 from flax import nnx
 
-from converters.errors import ConversionError, InputError, closest_names, printable
-from converters.interface import graphs_of, source_of
-from converters.model import Model
-from converters.trees import walk
+from converters.common.errors import ConversionError, InputError, closest_names, printable
+from converters.common.trees import walk
+from converters.model.interface import graphs_of, source_of
+from converters.model.module import Model
 from converters.verification.results import Results
 from fusedops.ragged import Ragged
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from converters.display.tables import Tabular
+from converters.model.display.tables import Tabular
 from converters.verification.parameters import ParameterCounts
 from converters.verification.results import Draw, Results, is_float
 from fusedops.ragged import Ragged

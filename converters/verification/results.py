@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from converters.arrays import to_numpy
-from converters.frameworks import Framework
-from converters.trees import nested_map
+from converters.common.frameworks import Framework
+from converters.common.trees import nested_map
+from converters.formats.arrays import to_numpy
 from fusedops.ragged import Ragged
 
 Call = tuple[str, int]

@@ -15,13 +15,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from converters.arrays import to_numpy
-from converters.errors import ConversionError, printable
-from converters.examples import in_dtype_of
+from converters.common.errors import ConversionError, printable
 from converters.formats import read_checkpoint
+from converters.formats.arrays import to_numpy
 from converters.frontends.observing import CAPTURE_LOCK
 from converters.frontends.torch.live.exporting import copy_of, without_drawing
 from converters.frontends.torch.live.inputs import device_of, to_torch
+from converters.loading.examples import in_dtype_of
 from converters.verification.parameters import sizes_in
 from converters.verification.results import (
     Results,

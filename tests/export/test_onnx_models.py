@@ -12,7 +12,7 @@ from parity import DATA, assert_close, normal, randomize, randomize_flax
 import converters
 import fusedops
 from converters import ConversionError, ConversionWarning, export_onnx, load_model
-from converters.trees import follow
+from converters.common.trees import follow
 from fusedops.kernels.boundaries import is_exporting
 
 onnx = pytest.importorskip("onnx")

@@ -22,7 +22,7 @@ from converters import (
     restore_checkpoint,
     save_model,
 )
-from converters.display.tree import attention_calls
+from converters.model.display.tree import attention_calls
 
 ARCHIVES = sorted(f"{path.parent.name}/{path.name.split('.')[0]}" for path in (DATA / "saved").glob("*/*.tar.xz"))
 
@@ -177,7 +177,7 @@ def test_only_the_adapters_of_a_folder_go_to_peft(stored, torch, tmp_path):
 
 @for_archives("bert", slow=True)
 def test_new_adapters_cannot_go_alone_since_their_base_may_have_been_trained(stored, torch, tmp_path):
-    peft, model = pytest.importorskip("peft"), stored.open()
+    model = stored.open()
     converters.add_lora(model, rank=2, targets="value", rngs=nnx.Rngs(0))
     model.bert.encoder.layer[0].attention.self.value.lora_b[...] += 0.5
     with pytest.raises(converters.ConversionError, match="does not tell whether its weights had been trained"):

@@ -11,7 +11,7 @@ from flax import nnx
 from parity import assert_close, normal, randomize
 
 from converters import ConversionWarning, add_lora, export_weights, load_model, quantize, save_model, verify
-from converters.interface import blocks_of
+from converters.model.interface import blocks_of
 
 
 def loss_of(model, *inputs):

@@ -10,7 +10,7 @@ from flax import nnx
 from parity import assert_close, normal
 
 from converters import load_model
-from converters.runtime import executor
+from converters.model.runtime import executor
 
 torch = pytest.importorskip("torch")
 nn = torch.nn

@@ -23,7 +23,7 @@ from converters import (
     quantize,
     save_model,
 )
-from converters.backends import set_implementation
+from converters.model.backends import set_implementation
 from fusedops import StaticBatchNorm
 
 

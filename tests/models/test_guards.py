@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from converters.errors import InputError
+from converters.common.errors import InputError
 from converters.ops.guards import check_rank
 
 

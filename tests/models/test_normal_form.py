@@ -9,7 +9,7 @@ from capturing import assert_learns_alike, assert_same, convert, expected
 from flax import nnx
 from parity import assert_close, normal
 
-from converters.interface import graphs_of
+from converters.model.interface import graphs_of
 from converters.passes.normal.kinds import writes
 
 torch = pytest.importorskip("torch")

@@ -11,8 +11,8 @@ from flax import nnx
 from parity import DATA, assert_close, normal
 
 from converters import ConversionError, load_model, read_checkpoint
-from converters.interface import graphs_of
-from converters.layouts.entries import names_by_variable
+from converters.model.entries import names_by_variable
+from converters.model.interface import graphs_of
 
 PROGRAMS = [DATA / "files/torch_torchscript", DATA / "files/torch_export_pt2"]
 

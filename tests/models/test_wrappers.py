@@ -20,7 +20,7 @@ from converters import (
     save_model,
 )
 from converters.layers import RMSNorm
-from converters.watching import watch
+from converters.layers.watching import watch
 
 torch = pytest.importorskip("torch")
 nn = torch.nn

@@ -32,8 +32,8 @@ from flax import nnx
 from torch.utils import _pytree as pytree
 
 import converters
-from converters import arrays
-from converters.interface import graphs_of
+from converters.formats import arrays
+from converters.model.interface import graphs_of
 from converters.ops.dtypes import narrow
 from converters.ops.registry import pure_form
 

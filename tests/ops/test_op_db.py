@@ -57,7 +57,7 @@ def test_a_wrong_gradient_is_noticed(op_db, tmp_path, monkeypatch):
 
 
 def test_every_forward_operator_of_core_aten_is_supported():
-    from converters.runtime.dispatch import is_supported
+    from converters.model.runtime.dispatch import is_supported
 
     core = set()
     for qualified in torch._C._dispatch_get_all_op_names():

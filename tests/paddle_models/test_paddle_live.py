@@ -9,7 +9,7 @@ from paddle_checks import assert_matches, run
 from parity import normal, randomize
 
 from converters import ConversionError, ConversionWarning, export_weights, load_model
-from converters.display.tree import attention_calls
+from converters.model.display.tree import attention_calls
 from fusedops import GRU, BatchNorm, MultiHeadAttention, StaticBatchNorm
 
 paddle = pytest.importorskip("paddle")

@@ -15,8 +15,8 @@ from parity import assert_close, normal, outputs_and_gradients, randomize, to_nu
 from converters import ConversionWarning, export_weights, int8_scales, load_model, quantize, read_checkpoint, save_model
 from converters.formats import paddle_desc, paddle_model
 from converters.graph.nodes import stem
-from converters.runtime.executor import Frame, Run
-from converters.runtime.handles import Handle
+from converters.model.runtime.executor import Frame, Run
+from converters.model.runtime.handles import Handle
 
 call = nnx.jit(lambda model, x: model(x))
 

@@ -7,8 +7,8 @@ import torch
 from flax import nnx
 from parity import assert_close, to_numpy
 
-from converters.interface import graphs_of
-from converters.trees import nested_items, nested_map
+from converters.common.trees import nested_items, nested_map
+from converters.model.interface import graphs_of
 
 _CHANNELS_LAST = (torch.nn.modules.conv._ConvNd, torch.nn.modules.batchnorm._BatchNorm, torch.nn.GroupNorm)
 

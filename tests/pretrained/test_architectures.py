@@ -7,7 +7,7 @@ from parity import assert_close, to_numpy
 from tiny_models import BY_KIND, inputs_for, tiny_model
 
 from converters import ConversionWarning, from_pretrained, save_pretrained, verify
-from converters.interface import source_of
+from converters.model.interface import source_of
 
 transformers = pytest.importorskip("transformers")
 own_tree = pytest.importorskip("own_tree")

@@ -19,13 +19,13 @@ from parity import assert_close, to_numpy
 from tiny_models import HEADS, POSITIONS, TOKENS, VOCABULARY, WIDTH, text_batch, tiny_model
 
 from converters import ConversionError, ConversionWarning, add_lora, from_pretrained, generate, load_model, save_model
+from converters.common.trees import follow
 from converters.generation.choosing import Sampling, apply_settings, sample
 from converters.generation.hoisting import hoisted
 from converters.generation.loop import decode
 from converters.generation.settings import read_settings
 from converters.graph.units import Unit
-from converters.interface import set_source, source_of
-from converters.trees import follow
+from converters.model.interface import set_source, source_of
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 

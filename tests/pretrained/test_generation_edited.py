@@ -12,7 +12,7 @@ from tiny_models import VOCABULARY, WIDTH, tiny_model
 
 from converters import ConversionError, ConversionWarning, generate, load_model, quantize
 from converters.generation.cached_model import unknown_modules
-from converters.interface import source_of
+from converters.model.interface import source_of
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")

@@ -25,7 +25,7 @@ from converters import (
     save_pretrained,
     trainable,
 )
-from converters.export.checkpoint_layout import as_in_checkpoint
+from converters.graph.checkpoint_layout import as_in_checkpoint
 
 torch, transformers, peft = map(pytest.importorskip, ("torch", "transformers", "peft"))
 load_file = pytest.importorskip("safetensors.torch").load_file

@@ -14,7 +14,7 @@ from parity import assert_close, normal, randomize
 
 import fusedops
 from converters import ConversionError, ConversionWarning, export_weights, load_model, save_model, trainable, verify
-from converters.display.tree import attention_calls
+from converters.model.display.tree import attention_calls
 
 torch = pytest.importorskip("torch")
 habits = pytest.importorskip("habits", exc_type=ModuleNotFoundError)

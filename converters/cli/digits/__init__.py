@@ -13,7 +13,7 @@ from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Integer
 
 from converters.formats import read_checkpoint
-from converters.loading import load_model
+from converters.loading.models import load_model
 
 FOLDER = Path(__file__).parent
 BATCH = 32

@@ -8,7 +8,7 @@ import typer
 from rich.table import Table
 
 from converters.cli.terminal import console, literal
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 
 
 def doctor(

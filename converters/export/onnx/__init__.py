@@ -10,10 +10,10 @@ from typing import Any
 from flax import nnx
 
 from converters.adapters.merging import with_merged_adapters
-from converters.errors import ConversionError, ConversionWarning
+from converters.common.errors import ConversionError, ConversionWarning
+from converters.common.processes import write_from_one_device
 from converters.export.onnx import recurrent_call
 from converters.layouts import is_abstract
-from converters.processes import write_from_one_device
 from fusedops.recurrent import GRU, LSTM, SimpleRNN
 
 try:

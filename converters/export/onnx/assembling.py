@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from converters.errors import ConversionError, printable
+from converters.common.errors import ConversionError, printable
 from converters.export.onnx import fusion, guards, int8
 from converters.export.onnx.builder import Builder, onnx_type, port_dtype, working_dtype
 from converters.export.onnx.lowering import UNSUPPORTED, lower

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from converters.errors import ConversionError, printable
+from converters.common.errors import ConversionError, printable
 
 TOLERANCE = 1e-4
 """Relative to an output's largest magnitude, or absolute if that is below 1."""

@@ -17,8 +17,8 @@ from typing import Any
 
 import jax
 
-from converters.errors import ConversionError
-from converters.runtime.control import symbolic
+from converters.common.errors import ConversionError
+from converters.model.runtime.control import symbolic
 
 _LIBRARIES = frozenset({"jax", "jaxlib", "jaxtyping", "flax", "numpy", "fusedops", "converters"})
 

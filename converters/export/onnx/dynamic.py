@@ -10,7 +10,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 
-from converters.errors import printable
+from converters.common.errors import printable
 from converters.export.onnx.sizes import evaluate
 from converters.export.onnx.tracing import Axis, Symbol, Trace, Tracer
 

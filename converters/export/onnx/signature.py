@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from converters.arrays import to_numpy
-from converters.errors import ConversionError
-from converters.frameworks import framework_of
+from converters.common.errors import ConversionError
+from converters.common.frameworks import framework_of
+from converters.common.trees import nested_map
+from converters.formats.arrays import to_numpy
 from converters.graph.nodes import stem
-from converters.interface import GraphModule, graphs_of, source_of
-from converters.trees import nested_map
+from converters.model.interface import GraphModule, graphs_of, source_of
 from fusedops.ragged import Ragged
 
 

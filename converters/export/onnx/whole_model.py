@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 from flax import nnx
 
-from converters.errors import ConversionError, InputError, printable
+from converters.common.errors import ConversionError, InputError, printable
 from converters.export.onnx import checking
 from converters.export.onnx.assembling import Options, assemble
 from converters.export.onnx.builder import port_dtype
@@ -22,7 +22,7 @@ from converters.export.onnx.replacements import Replacer
 from converters.export.onnx.signature import Call, describe_call, describe_outputs, output_arrays
 from converters.export.onnx.tracing import Trace, Tracer, equations
 from converters.export.replacing import replacing
-from converters.interface import GraphModule, kind_of
+from converters.model.interface import GraphModule, kind_of
 from converters.ops.dtypes import narrow
 
 LARGEST_FILE = 2**31 - 2**27

@@ -7,5 +7,5 @@
 | `int8.py` | Adds the rounding of a model from `quantize` |
 | `index.py`, `shapes.py` | Find a layer's operations, and the shapes that follow from it |
 | `writer.py` | Collects the changes |
-| `editing.py`, `desc.py`, `pir.py` | Make them in the file of each dialect |
+| `model/editing.py`, `desc.py`, `pir.py` | Make them in the file of each dialect |
 """

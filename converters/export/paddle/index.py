@@ -3,7 +3,7 @@
 import collections
 from typing import NamedTuple
 
-from converters.errors import ConversionError, printable
+from converters.common.errors import ConversionError, printable
 from converters.formats.paddle_program import Operation, Program, walk
 from converters.frontends.paddle.quantization import is_quantizing
 from converters.frontends.paddle.rules import rule_for

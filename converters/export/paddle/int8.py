@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from converters.errors import ConversionError, ConversionWarning, printable
+from converters.common.errors import ConversionError, ConversionWarning, printable
+from converters.common.processes import gather
+from converters.common.trees import follow
 from converters.export.paddle.editing import Quantize
 from converters.export.paddle.index import Read, operand_of, result_of
 from converters.export.paddle.layers import Layers
@@ -16,10 +18,8 @@ from converters.graph.nodes import Ref, stem
 from converters.int8.flow import ROUNDING
 from converters.int8.kernels import Kernel, kernels_of
 from converters.int8.layers import IntegerRange, Rounded
-from converters.interface import GraphModule, graphs_of
-from converters.layouts.entries import Entry
-from converters.processes import gather
-from converters.trees import follow
+from converters.model.entries import Entry
+from converters.model.interface import GraphModule, graphs_of
 
 _SMALLEST_RANGE = 1e-8
 """For a channel that is all zero, since runtimes divide by the range."""

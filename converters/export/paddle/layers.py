@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from converters.errors import ConversionError, printable
+from converters.common.errors import ConversionError, printable
+from converters.common.trees import walk
 from converters.export.paddle.editing import AddBias, Shape
 from converters.export.paddle.index import RESHAPES, operand_of, result_of
 from converters.export.paddle.records import family_of, fixed_settings, own_variables
@@ -16,13 +17,12 @@ from converters.export.paddle.windows import for_operator, window_of
 from converters.export.paddle.writer import Writer
 from converters.formats.paddle_program import Operation
 from converters.frontends.paddle.quantization import is_quantizing
-from converters.interface import GraphModule
+from converters.graph.provenance import SourceLayer
+from converters.graph.variables import Origin, origin_of
 from converters.layers import Identity
 from converters.layouts import module_slots
-from converters.layouts.entries import Entry, entry_by_origin
-from converters.provenance import SourceLayer
-from converters.runtime.variables import Origin, origin_of
-from converters.trees import walk
+from converters.model.entries import Entry, entry_by_origin
+from converters.model.interface import GraphModule
 from fusedops.recurrent import CellParams, Recurrent
 
 _PRODUCTS = ("Linear", "Conv", "ConvTranspose")

@@ -6,7 +6,8 @@ import re
 from pathlib import Path
 
 from converters.adapters.merging import with_merged_adapters
-from converters.errors import ConversionError, printable
+from converters.common.errors import ConversionError, printable
+from converters.common.processes import write_once
 from converters.export.paddle.int8 import write_rounding
 from converters.export.paddle.layers import Layers
 from converters.export.paddle.writer import Writer
@@ -16,11 +17,10 @@ from converters.export.weights import tensors_of_entry
 from converters.formats import paddle_desc, paddle_pir, paddle_tensors
 from converters.formats.paddle_program import Program
 from converters.graph.nodes import reads, stem
-from converters.interface import graphs_of, source_of
-from converters.layouts.entries import unused_tensors
-from converters.model import Model
-from converters.processes import write_once
-from converters.provenance import Source
+from converters.graph.provenance import Source
+from converters.model.entries import unused_tensors
+from converters.model.interface import graphs_of, source_of
+from converters.model.module import Model
 
 _DIALECTS = {".pdmodel": paddle_desc, ".json": paddle_pir}
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from flax import nnx
 
+from converters.common.trees import walk
 from converters.export.paddle.windows import window_of
-from converters.interface import GraphModule, set_source, source_of
-from converters.provenance import SourceLayer
-from converters.runtime.variables import origin_of
-from converters.trees import walk
+from converters.graph.provenance import SourceLayer
+from converters.graph.variables import origin_of
+from converters.model.interface import GraphModule, set_source, source_of
 from fusedops.batchnorm import Normalization
 
 _STOCK = nnx.Linear, nnx.Conv, nnx.ConvTranspose, nnx.Embed, nnx.LayerNorm, nnx.GroupNorm, nnx.InstanceNorm

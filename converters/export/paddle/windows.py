@@ -5,7 +5,7 @@ from typing import Any
 
 from flax import nnx
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats.paddle_program import Operation
 from converters.ops.arguments import per_axis
 

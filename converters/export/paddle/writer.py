@@ -14,7 +14,7 @@ from converters.export.paddle.shapes import declared_shapes, squeezed
 from converters.formats import paddle_pir
 from converters.formats.paddle_program import Operation, walk
 from converters.frontends.paddle.control import written
-from converters.provenance import PaddleProgram
+from converters.graph.provenance import PaddleProgram
 
 
 class Writer:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats.paddle_program import Program
 from converters.frontends.paddle import operators as operators  # fills the table of rules
 from converters.frontends.paddle.lite import restore
@@ -48,8 +48,8 @@ def convert(program: Program, add_training: Refinement | None = None, allow_part
         graph = add_training(graph, translator, tensors)
     source = describe(program, runs).with_notes(blind_spots=_blind_spots(program))
     root = Unit("Program", methods={"forward": graph}, source=source)
-    root.left_out = translator.report()
-    root.shapes, root.lengths = translator.shapes, translator.lengths
+    root.program.left_out = translator.report()
+    root.shapes, root.program.lengths = translator.shapes, translator.lengths
     # Ranges get a place of their own. Beside a layer's weights, they would keep it from taking that path.
     ranges = {name: f"ranges.{name.replace('.', '_')}" for name in range_names(runs)}
     for name, tensor in tensors.items():

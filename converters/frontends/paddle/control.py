@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from converters.errors import ConversionError, printable
+from converters.common.errors import ConversionError, printable
 from converters.formats.paddle_program import Block, Operation, walk
 from converters.frontends.paddle.values import TensorArray, Value
 from converters.graph.builder import fresh

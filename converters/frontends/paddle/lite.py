@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from converters.errors import ConversionError, printable
+from converters.common.errors import ConversionError, printable
 from converters.formats.paddle_int16 import COPIES
 from converters.formats.paddle_program import Operation, Program, Variable, shortest
 from converters.frontends.paddle.control import OPTIMIZED_BLOCKS

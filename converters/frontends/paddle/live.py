@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from converters.arrays import to_numpy
-from converters.caveats import Caveat
-from converters.errors import ConversionError
+from converters.common.caveats import Caveat
+from converters.common.errors import ConversionError
+from converters.common.trees import nested_map
 from converters.formats import paddle_model
+from converters.formats.arrays import to_numpy
 from converters.formats.paddle_program import Program
 from converters.frontends.observing import (
     CAPTURE_LOCK,
@@ -39,9 +40,8 @@ from converters.frontends.pairing import OTHER_OUTPUTS, TrainingFailure
 from converters.frontends.signatures import in_signature_order, positional_names, positional_parameters, shapes_by_name
 from converters.graph.builder import KEEP, Builder, rewrite
 from converters.graph.nodes import Argument, Graph, Items, Node, Ref
+from converters.graph.provenance import UnusedTensor
 from converters.graph.units import Unit
-from converters.provenance import UnusedTensor
-from converters.trees import nested_map
 
 
 @dataclasses.dataclass(frozen=True)
@@ -298,7 +298,9 @@ def capture(
             root.caveats.append(failure.caveat(tuple(dict.fromkeys([failure.path or "", ""]))))
 
     root.kind = type(layer).__name__
-    root.methods["forward"] = _nested(root.methods["forward"], inputs, None if root.left_out else evaluated.outputs)
+    root.methods["forward"] = _nested(
+        root.methods["forward"], inputs, None if root.program.left_out else evaluated.outputs
+    )
     root.caveats += [*evaluated.caveats, *(Caveat((path,), FIXED_DRAW) for path in evaluated.drew)]
     _name_as_state_dict(root, layer.state_dict())
     with CAPTURE_LOCK:

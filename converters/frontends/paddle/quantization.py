@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats.paddle_program import Operation, Program, walk
 from converters.frontends.paddle.operators.quantized import grid
 from converters.frontends.paddle.rules import rule_for

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from converters.caveats import Caveat
+from converters.common.caveats import Caveat
 from converters.graph.units import Unit
 
 

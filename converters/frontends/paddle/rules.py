@@ -16,7 +16,7 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats.paddle_program import PIR_PREFIX, Operation
 from converters.frontends.paddle.attributes import is_harmless, plain
 from converters.frontends.paddle.values import Scratch

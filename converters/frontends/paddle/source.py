@@ -4,13 +4,13 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats.paddle_program import Program, Variable, walk
 from converters.frontends.paddle.quantization import stored_ranges
 from converters.frontends.paddle.rules import rule_for
+from converters.graph.provenance import CallSignature, PaddleProgram, Ranges, RangeStep, Source, TensorSpec
 from converters.ops.facts import RangeRule
 from converters.ops.registry import OPERATORS
-from converters.provenance import CallSignature, PaddleProgram, Ranges, RangeStep, Source, TensorSpec
 
 _COUNTERPARTS = {
     **dict.fromkeys(("transpose", "transpose2", "fused_transpose", "fused_transpose2"), "permute"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats.paddle_program import Program
 from converters.frontends.paddle import tensors_of
 from converters.frontends.paddle.quantization import with_float_weights

@@ -7,7 +7,7 @@ import typing
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from converters.errors import ConversionError, printable
+from converters.common.errors import ConversionError, printable
 from converters.formats.paddle_program import PIR_PREFIX, Operation, Program, Variable, walk
 from converters.frontends.paddle.attributes import is_harmless
 from converters.frontends.paddle.control import CONTROL_FLOW, overwritten, written

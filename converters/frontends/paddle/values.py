@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from numpy.lib.array_utils import normalize_axis_index
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats.paddle_program import Variable
 from converters.graph.builder import Builder
 from converters.graph.nodes import Argument, Items, Ref, Target, Training

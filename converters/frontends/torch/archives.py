@@ -4,7 +4,7 @@ import functools
 import zipfile
 from typing import NamedTuple
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats.checkpoint import check_expansion
 from converters.formats.pt2 import Exported
 from converters.formats.torch_save import TorchArchive

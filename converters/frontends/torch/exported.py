@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from converters.caveats import Caveat
-from converters.errors import ConversionError
+from converters.common.caveats import Caveat
+from converters.common.errors import ConversionError
 from converters.formats.pt2 import DTYPE_NAMES, Exported
 from converters.frontends.torch.exported_loops import LOOPS
 from converters.frontends.torch.exported_modules import Level, Stack, as_calls
@@ -20,10 +20,10 @@ from converters.graph.builder import Builder, fresh
 from converters.graph.calls import Call
 from converters.graph.nodes import Argument, Graph, Items, Node, Ref, Target, names, reads
 from converters.graph.outlining import outline
+from converters.graph.provenance import CallSignature, Source, TensorSpec
 from converters.graph.units import Shape, Tensor, Unit, constant
 from converters.ops.dtypes import CODES
 from converters.ops.registry import canonical_name
-from converters.provenance import CallSignature, Source, TensorSpec
 
 Json = dict[str, Any]
 

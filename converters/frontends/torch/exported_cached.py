@@ -7,7 +7,7 @@ method `_cached_forward`. Any other needs nothing, so the step runs the same lay
 import functools
 import itertools
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats.pt2 import Exported
 from converters.frontends.torch.exported import record
 from converters.frontends.torch.shared import is_standard_class

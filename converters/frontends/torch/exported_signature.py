@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats import python_source
 from converters.graph.builder import Builder
 from converters.graph.nodes import Argument, Graph, Items, Ref

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Collection
 
-from converters.caveats import Caveat
+from converters.common.caveats import Caveat
 from converters.formats.pt2 import Exported
 from converters.frontends.pairing import OTHER_OUTPUTS, TrainingFailure, output_candidates, training_constant
 from converters.frontends.torch.exported import ExportedModel, record

@@ -1,6 +1,6 @@
 """The front end's last step. It takes out what is PyTorch's own, so that the passes need not know of it."""
 
-from converters.caveats import Caveat
+from converters.common.caveats import Caveat
 from converters.frontends.torch.fast_paths import expand_fast_paths
 from converters.frontends.torch.modes import COUNTER, follow_modes
 from converters.frontends.torch.packed import lower_packed
@@ -24,7 +24,7 @@ def lower(root: Unit, *, fuse: bool, static_batchnorm: bool) -> None:
         unit.is_standard = is_standard_class(unit.kind)
         unit.is_list |= unit.is_standard and unit.class_name in ("Sequential", "ModuleList")
         if unit.is_standard and unit.class_name == "MultiheadAttention":
-            unit.attention_dropout = unit.settings.get("dropout", 0.0)
+            unit.attention.dropout_rate = unit.settings.get("dropout", 0.0)
         unit.methods = {name: rewrite(graph, _one_batch_norm, blocks=True) for name, graph in unit.methods.items()}
     expand_fast_paths(root)
     replace_scripted_layers(root, fuse)

@@ -7,7 +7,7 @@ and so has a live module that was captured in both modes.
 
 import functools
 
-from converters.caveats import Caveat
+from converters.common.caveats import Caveat
 from converters.graph.builder import KEEP, Builder, rewrite
 from converters.graph.dataflow import argument, number, operator_of, with_argument
 from converters.graph.nodes import Argument, Node, Training, leaves

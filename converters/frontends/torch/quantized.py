@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from converters.caveats import Caveat
+from converters.common.caveats import Caveat
 from converters.graph.builder import KEEP, Builder, fresh, rewrite
 from converters.graph.dataflow import arguments
 from converters.graph.nodes import Argument, Node, Ref, substitute

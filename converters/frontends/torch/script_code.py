@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats import torch_objects, torch_packed
 from converters.formats.torchscript import Class, Script, attribute_name
 from converters.frontends.torch.script_modules import Module, Modules

@@ -5,14 +5,14 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
+from converters.common.trees import nested_map
 from converters.formats import pickles, torch_objects, torch_packed
 from converters.formats.torchscript import Class, Script, attribute_name
 from converters.frontends.torch.shared import Tensors
 from converters.graph.units import State, Tensor, Unit
 from converters.ops.python import MUTATORS
 from converters.ops.rounding import WeightRounding, as_bytes
-from converters.trees import nested_map
 
 MAX_MODULES = 100_000
 

@@ -1,7 +1,7 @@
 """What a model keeps of its PyTorch source."""
 
+from converters.graph.provenance import CallSignature, Ranges, Source
 from converters.graph.units import Unit
-from converters.provenance import CallSignature, Ranges, Source
 
 
 def describe(root: Unit) -> Source:

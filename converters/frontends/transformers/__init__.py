@@ -6,7 +6,7 @@
 | `peft_layers.py` | Takes PEFT's adapters out of it |
 | `describing.py`, `checkpoint_layout.py` | Note what `save_pretrained` will need |
 | `restacking.py` | Finds the config for a changed stack of blocks |
-| `examples.py` | Makes example inputs |
+| `loading/examples.py` | Makes example inputs |
 | `stand_ins.py` | Finds the value that is as good as leaving out a mask or the token types |
 | `defaults.py` | Writes the graphs that fill in the inputs that a call leaves out |
 | `positions.py` | Finds the most tokens that the model takes |
@@ -24,8 +24,8 @@ from typing import Any
 import torch
 from transformers.utils import ModelOutput, find_labels
 
-from converters.caveats import Caveat, listed
-from converters.errors import ConversionError
+from converters.common.caveats import Caveat, listed
+from converters.common.errors import ConversionError
 from converters.frontends.observing import CAPTURE_LOCK
 from converters.frontends.torch import live
 from converters.frontends.torch.live.exporting import quietly

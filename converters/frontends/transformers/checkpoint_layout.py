@@ -1,7 +1,7 @@
 """Records how transformers' own save turns the weights in memory into those of a checkpoint.
 
 It renames many, and also splits, joins and transposes some, such as the stacked experts of a mixture. We let it do that
-to tensors without values, and note which part of which memory each result is. `export/checkpoint_layout.py` describes
+to tensors without values, and note which part of which memory each result is. `graph/checkpoint_layout.py` describes
 the record, and repeats the steps in NumPy.
 """
 
@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.core_model_loading import revert_weight_conversion
 
-from converters.export.checkpoint_layout import Join, View
+from converters.graph.checkpoint_layout import Join, View
 
 aten = torch.ops.aten
 

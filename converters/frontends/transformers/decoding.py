@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import cache_utils
 from transformers.modeling_outputs import BaseModelOutput
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.frontends.pairing import TrainingFailure
 from converters.frontends.torch.exported_cached import add_cached_methods
 from converters.frontends.torch.live import operators
@@ -20,8 +20,8 @@ from converters.frontends.torch.live.training import _without_weights
 from converters.frontends.transformers.patches import with_shared_keys, without_cache
 from converters.frontends.transformers.rules import generation_rules
 from converters.frontends.transformers.running import Inputs, are_equal, cache_name, parameters_of, run, tokens_name
+from converters.graph.provenance import DecodingStep
 from converters.graph.units import Unit
-from converters.provenance import DecodingStep
 
 _TOKENS, _SLOTS = 6, 19
 """The lengths of the example's text and of its cache."""

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from converters.export.fingerprints import fingerprint
+from converters.formats.fingerprints import fingerprint
 from converters.frontends.transformers.checkpoint_layout import record_layout
 from converters.frontends.transformers.reading import weights_not_in_checkpoint
-from converters.provenance import Pretrained
+from converters.graph.provenance import Pretrained
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers.utils import find_labels
 
-from converters.errors import ConversionError, printable
+from converters.common.errors import ConversionError, printable
 from converters.frontends.torch.live.exporting import cause_of
 from converters.frontends.torch.live.inputs import device_of, example_for, tensors_of
 from converters.frontends.transformers.running import Inputs, parameters_of, run, setting_of, try_to_run

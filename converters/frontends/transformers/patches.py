@@ -18,7 +18,7 @@ import torch
 import transformers
 from transformers import masking_utils
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.frontends.torch.live.exporting import cause_of, left_as_it_was
 
 OMITTED = -1

@@ -13,7 +13,7 @@ from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from converters.adapters.importing import SourceAdapter, SourceAdapters
+from converters.graph.provenance import SourceAdapter, SourceAdapters
 
 _CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 

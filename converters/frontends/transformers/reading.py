@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import transformers
 
-from converters.errors import ConversionError, InputError, closest_names, printable
+from converters.common.errors import ConversionError, InputError, closest_names, printable
 
 _NEW_WEIGHTS = "_weights_not_in_checkpoint"
 """The attribute in which a module that was read here has their names, unless adapters were loaded on top."""

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import transformers
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.frontends.observing import CAPTURE_LOCK
 from converters.frontends.torch.live.exporting import quietly
 from converters.frontends.torch.live.inputs import tensors_of
@@ -22,7 +22,7 @@ from converters.frontends.torch.live.tree import attributes_by_path
 from converters.frontends.transformers.describing import describe, is_about_dropout, without_weights
 from converters.frontends.transformers.examples import example_inputs
 from converters.frontends.transformers.running import try_to_run
-from converters.provenance import Pretrained
+from converters.graph.provenance import Pretrained
 
 Settings = dict[str, Any]
 

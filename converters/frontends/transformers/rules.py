@@ -17,7 +17,7 @@ from converters.frontends.transformers.running import (
     tokens_name,
     try_to_run,
 )
-from converters.provenance import DecodingStep
+from converters.graph.provenance import DecodingStep
 
 _DECODING_METHODS = ("generate", "_sample", "_get_logits_processor", "_get_stopping_criteria")
 _NOT_IN_A_PROMPT = ("labels", "token_type_ids", "position_ids", "decoder_attention_mask", "attention_mask")

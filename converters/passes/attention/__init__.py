@@ -21,6 +21,7 @@ from converters.graph.layers import stored_like
 from converters.graph.nodes import Argument, Callee, Graph, Items, Node, Ref, Training, names, reads, substitute
 from converters.graph.placement import Placement
 from converters.graph.units import Binding, Layer, Tensor, Unit
+from converters.model.runtime.scores import SOFTMAXES
 from converters.ops.registry import pure_form
 from converters.passes.attention.candidate import (
     FUSED,
@@ -35,7 +36,6 @@ from converters.passes.attention.candidate import (
     require,
 )
 from converters.passes.attention.proof import Proof, Trial, prove
-from converters.runtime.scores import SOFTMAXES
 from fusedops import MultiHeadAttention
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "out_proj")
@@ -64,7 +64,7 @@ def recover_attention(graph: Graph, unit: Unit, placement: Placement) -> Graph:
             replacements |= _fuse(flow, match, unit, placement)
             replaced.update(new for node in match.region[:-1] for new in replacements.get(node, [node]))
         except Mismatch as mismatch:
-            unit.why_no_attention_layer[anchor.target] = str(mismatch) or "other code uses its weights or its tensors"
+            unit.attention.why_no_layer[anchor.target] = str(mismatch) or "other code uses its weights or its tensors"
     nodes = [new for node in graph.nodes for new in replacements.get(node, [node])]
     # What else reads a tensor from inside the attention keeps the nodes that make it.
     return prune(graph.replace(nodes=tuple(nodes)), replaced)
@@ -140,7 +140,7 @@ def _layer(match: Match, unit: Unit, batch_first: bool) -> Layer:
         vdim=vdim,
         add_bias_kv=bool(proof.learned_rows),
         add_zero_attn=proof.add_zero_attn,
-        dropout_rate=match.candidate.dropout_rate or unit.attention_dropout,
+        dropout_rate=match.candidate.dropout_rate or unit.attention.dropout_rate,
         batch_first=batch_first,
         **stored_like(proof.weights[0].tensor),
     )

@@ -9,10 +9,10 @@ from flax import nnx
 from converters.graph.dataflow import Dataflow, arguments, number
 from converters.graph.nodes import Argument, Node, Ref, Training, names
 from converters.graph.units import Tensor
+from converters.model.runtime import bands
 from converters.ops.dtypes import CODES
 from converters.ops.registry import OPERATORS, pure_form
 from converters.ops.tensors import QUERIES
-from converters.runtime import bands
 
 FUSED = "scaled_dot_product_attention"
 SCALINGS = ("mul", "div")

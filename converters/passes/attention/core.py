@@ -1,4 +1,4 @@
-"""Finds the attention that did not become a layer, and marks its first product. `runtime/scores.py` then fuses it.
+"""Finds the attention that did not become a layer, and marks its first product. The executor then fuses it.
 
 Nothing is rewritten, so the layers around it keep their paths, and a mark that turns out wrong costs only speed.
 """
@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterator, Mapping
 from converters.graph.dataflow import Dataflow, operator_of
 from converters.graph.nodes import Argument, Callee, Graph, Node, Ref, names
 from converters.graph.units import Tensor, Unit
+from converters.model.runtime.scores import MARK, PRODUCTS, RESHAPES, SOFTMAXES
 from converters.ops.registry import pure_form
 from converters.passes.attention.candidate import CASTS, FUSED, Mismatch, data_users, dropout_rate, operand
-from converters.runtime.scores import MARK, PRODUCTS, RESHAPES, SOFTMAXES
 
 _KEEP_THE_VALUES = (*CASTS, *RESHAPES)
 _CHANGE_THE_SCORES = ("mul", "div", "true_divide", "tanh", "add", "sub", "masked_fill", "where")
@@ -96,17 +96,17 @@ def mark_attention(graph: Graph, unit: Unit, calls: Mapping[Callee, int]) -> Gra
     for node in graph.nodes:
         if not (is_softmax(node) or node.op == FUSED):
             continue
-        reason = unit.why_no_attention_layer.get(node.target, "its softmax is a module of its own")
+        reason = unit.attention.why_no_layer.get(node.target, "its softmax is a module of its own")
         try:
             if node.op != FUSED:
                 product = first_product(flow, node)
                 if product.op == "call" and calls[product.args[0]] > 1:
                     raise Mismatch("its first product is a module that has other uses")
                 marked.add(product)
-            unit.attention_calls.append(("kernel", reason))
+            unit.attention.calls.append(("kernel", reason))
         except Mismatch as mismatch:
             if _lies_between_products(flow, node):
-                unit.attention_calls.append(("none", str(mismatch)))
+                unit.attention.calls.append(("none", str(mismatch)))
     for callee in (node.args[0] for node in marked if node.op == "call"):
         wrapper = callee.module.methods[callee.method]
         callee.module.methods[callee.method] = _with_marks(wrapper, wrapper.nodes)

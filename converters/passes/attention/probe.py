@@ -8,10 +8,10 @@ import numpy as np
 from converters.graph.dataflow import Dataflow, is_pure
 from converters.graph.nodes import Argument, Items, Literal, Node, Ref, names
 from converters.graph.units import Shape, Tensor
+from converters.model.runtime import dispatch
+from converters.model.runtime.handles import Handle
 from converters.ops.tensors import QUERIES
 from converters.passes.attention.candidate import CASTS, Mismatch, require
-from converters.runtime import dispatch
-from converters.runtime.handles import Handle
 
 MAX_ELEMENTS = 2**26
 _MAX_DEPTH = 40

@@ -15,6 +15,8 @@ import numpy as np
 from converters.graph.dataflow import Dataflow, arguments
 from converters.graph.nodes import Node, Ref, leaves
 from converters.graph.units import Shape, Tensor
+from converters.model.runtime.handles import Handle
+from converters.model.runtime.scores import SOFTMAXES
 from converters.ops.registry import pure_form
 from converters.passes.attention.candidate import (
     FUSED,
@@ -29,8 +31,6 @@ from converters.passes.attention.candidate import (
 )
 from converters.passes.attention.probe import Probe, serials
 from converters.passes.attention.weights import TensorPart, bias_part, output_rows, stored_root, tensor_part
-from converters.runtime.handles import Handle
-from converters.runtime.scores import SOFTMAXES
 
 
 class Sizes(NamedTuple):

@@ -7,12 +7,12 @@ import numpy as np
 from converters.graph.dataflow import Dataflow
 from converters.graph.nodes import Argument
 from converters.graph.units import WHOLE, Part, Tensor
+from converters.model.runtime.handles import Handle
 from converters.passes.attention.candidate import (
     Projection,
     require,
 )
 from converters.passes.attention.probe import Probe, serials
-from converters.runtime.handles import Handle
 
 
 class TensorPart(NamedTuple):

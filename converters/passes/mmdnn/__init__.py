@@ -33,8 +33,8 @@ def _value(b: Builder, unit: Unit, value: Any) -> Argument:
     if isinstance(value, Matched):
         return b.emit("search.as_long_as", _value(b, unit, value.value), _value(b, unit, value.like))
     given = argument(value)
-    is_rows = isinstance(given, Ref) and given.name in unit.lengths
-    return b.emit("ragged.pack", given, unit.lengths[given.name]) if is_rows else given
+    is_rows = isinstance(given, Ref) and given.name in unit.program.lengths
+    return b.emit("ragged.pack", given, unit.program.lengths[given.name]) if is_rows else given
 
 
 def _join_attention(graph: Graph, unit: Unit) -> Graph:
@@ -56,7 +56,7 @@ def _replace(graph: Graph, unit: Unit, block: Block, home: Unit | None) -> Graph
     """A call takes the place of the block's first output, and its results take the names of all."""
     b, outputs = Builder(), _outputs(block)
     own: list[Any] = [fresh() if term is None else term.node.target for term in outputs]
-    targets = tuple(fresh() if name in unit.lengths else name for name in own)
+    targets = tuple(fresh() if name in unit.program.lengths else name for name in own)
     inputs = [_value(b, unit, value) for value in block.inputs]
     b.call(Callee(home), *inputs, into=targets[0] if isinstance(block.outputs, Term) else targets)
     for name, target in zip(own, targets, strict=True):

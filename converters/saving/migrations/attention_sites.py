@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from flax import nnx
 
+from converters.common.trees import follow
 from converters.graph.dataflow import Dataflow, argument, is_random, only_rearranges, operator_of
 from converters.graph.nodes import Argument, Graph, Node, Ref, leaves, names
-from converters.interface import GraphModule
+from converters.graph.variables import Member, Weight
+from converters.model.interface import GraphModule
 from converters.ops.registry import pure_form
-from converters.runtime.variables import Member, Weight
-from converters.trees import follow
 
 _SOFTMAXES = ("softmax", "_softmax", "_safe_softmax")
 _PRODUCTS = ("matmul", "bmm", "baddbmm")

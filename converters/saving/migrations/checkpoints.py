@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from converters.errors import ConversionError, ConversionWarning, printable
+from converters.common.errors import ConversionError, ConversionWarning, printable
+from converters.common.trees import Path
 from converters.formats.blame import blaming
-from converters.interface import source_of
+from converters.graph.variables import Buffer, origin_of
 from converters.layouts.slots import as_pairs
-from converters.runtime.variables import Buffer, origin_of
+from converters.model.interface import source_of
 from converters.saving.migrations.old_paths import Place, find_places
 from converters.saving.migrations.streams import unrelated_key
-from converters.trees import Path
 
 _GRADIENTS, _SQUARES = ("mu", "trace", "acc_grads"), ("nu", "sum_of_squares")
 """What optax calls its sums of gradients, and those of their squares."""

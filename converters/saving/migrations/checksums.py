@@ -6,10 +6,10 @@ import json
 import numpy as np
 from flax import nnx
 
-from converters.adapters.baseline import remember_baseline
-from converters.interface import GraphModule, set_source, source_of
-from converters.provenance import Pretrained
-from converters.runtime.variables import origin_of
+from converters.export.baseline import remember_baseline
+from converters.graph.provenance import Pretrained
+from converters.graph.variables import origin_of
+from converters.model.interface import GraphModule, set_source, source_of
 
 
 class StoredWeights:

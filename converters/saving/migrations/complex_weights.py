@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
+from converters.common.trees import Path, follow
 from converters.graph.builder import Builder
 from converters.graph.nodes import Argument, Callee, Ref, canonical, substitute
-from converters.interface import GraphModule, set_graphs, stored_graphs
+from converters.graph.variables import Member, Weight, origin_of
 from converters.layers import PaddedConv
 from converters.layouts.slots import PAIRS, SAME, as_pairs
-from converters.model import Model
+from converters.model.interface import GraphModule, set_graphs, stored_graphs
+from converters.model.module import Model
 from converters.ops.padding import MODES
-from converters.runtime.variables import Member, Weight, origin_of
-from converters.trees import Path, follow
 
 _LAYERS = nnx.Linear | nnx.Conv | nnx.ConvTranspose | nnx.Embed
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from converters.graph.builder import KEEP, Builder, rewrite
 from converters.graph.nodes import CACHED, Argument, Graph, Items, Node, Ref, canonical
-from converters.provenance import DecodingStep
+from converters.graph.provenance import DecodingStep
 
 
 class FlatStep(NamedTuple):

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from flax import nnx
 
+from converters.common.trees import Path, follow, walk
 from converters.graph.dataflow import is_random, operator_of, prune, with_argument
 from converters.graph.nodes import Argument, Callee, Graph, Node, Rate, Ref, leaves, substitute
+from converters.graph.provenance import AttentionCall
 from converters.graph.units import WHOLE, Part
-from converters.interface import GraphModule, set_source, source_of
+from converters.graph.variables import Member, Weight, origin_of
 from converters.layers import Dropout
-from converters.provenance import AttentionCall
-from converters.runtime.variables import Member, Weight, origin_of
+from converters.model.interface import GraphModule, set_source, source_of
 from converters.saving.parts import Parts
-from converters.trees import Path, follow, walk
 from fusedops import MultiHeadAttention
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "out_proj")

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from flax import nnx
 
+from converters.common.trees import Path, follow
 from converters.graph.dataflow import argument, operator_of
 from converters.graph.nodes import Argument, Node
-from converters.interface import GraphModule
+from converters.graph.variables import Member, Weight
+from converters.model.interface import GraphModule
 from converters.ops.recurrent import CELLS, split_by_cell
-from converters.runtime.variables import Member, Weight
-from converters.trees import Path, follow
 
 _NORM = {"weight": "scale", "bias": "bias"}
 _PRODUCT = {"weight": "kernel", "bias": "bias"}

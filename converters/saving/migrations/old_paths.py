@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
+from converters.common.ties import members_of
+from converters.common.trees import Path
 from converters.graph.units import WHOLE
-from converters.interface import GraphModule, graphs_of
+from converters.graph.variables import Origin, origin_of
 from converters.layouts import module_slots
 from converters.layouts.slots import SAME
-from converters.runtime.variables import Origin, origin_of
+from converters.model.interface import GraphModule, graphs_of
 from converters.saving.migrations.attention_sites import Site, Use, in_order, sites_in
 from converters.saving.migrations.old_layers import OldLayer, old_layer
-from converters.ties import members_of
-from converters.trees import Path
 
 
 @dataclasses.dataclass(frozen=True)

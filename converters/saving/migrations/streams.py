@@ -7,7 +7,7 @@ from flax import nnx
 
 from converters.graph.dataflow import is_random
 from converters.graph.nodes import Graph, Node
-from converters.interface import GraphModule, set_graphs, stored_graphs
+from converters.model.interface import GraphModule, set_graphs, stored_graphs
 from fusedops.stochastic import Stochastic
 
 

@@ -7,9 +7,9 @@ from flax import nnx
 
 from converters.adapters.loose import connect_adapters
 from converters.assembly.naming import name_by_place
-from converters.frameworks import Framework
-from converters.interface import GraphModule
-from converters.provenance import CallSignature, Notes, PaddleProgram, Pretrained, Ranges, Source
+from converters.common.frameworks import Framework
+from converters.graph.provenance import CallSignature, Notes, PaddleProgram, Pretrained, Ranges, Source
+from converters.model.interface import GraphModule
 from converters.saving.migrations import flat_step, fused_attention
 from converters.saving.migrations.checksums import StoredWeights
 from converters.saving.migrations.complex_weights import store_as_pairs

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from converters.watching import watch
+from converters.layers.watching import watch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

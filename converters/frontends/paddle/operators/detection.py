@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.frontends.paddle.rules import rule
 from converters.frontends.paddle.values import Emitter, Sequences, Value
 from converters.graph.nodes import Argument

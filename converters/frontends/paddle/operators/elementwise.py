@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats.paddle_tensors import dtype_name
 from converters.frontends.paddle.operators.onednn import with_fused_activation
 from converters.frontends.paddle.rules import rule

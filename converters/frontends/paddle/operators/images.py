@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.frontends.paddle.operators.layers import channels_back, channels_first
 from converters.frontends.paddle.operators.onednn import with_fused_activation
 from converters.frontends.paddle.rules import rule

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.frontends.paddle.operators.onednn import activate, with_fused_activation
 from converters.frontends.paddle.operators.shapes import reshape, unsqueeze
 from converters.frontends.paddle.rules import rule

@@ -1,6 +1,6 @@
 """Paddle-Lite's operators for text matching, of which MMDNN is made."""
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.frontends.paddle.rules import rule
 from converters.frontends.paddle.values import Emitter, Sequences, Value
 from converters.graph.dataflow import Dataflow

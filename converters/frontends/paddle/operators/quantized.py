@@ -1,6 +1,6 @@
 """The operators of PaddleSlim's quantised models. A stored range stays fixed, as in inference."""
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.frontends.paddle.rules import rule
 from converters.frontends.paddle.values import Emitter, Scratch, Value
 from converters.graph.nodes import Argument

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.frontends.paddle.rules import rule
 from converters.frontends.paddle.values import Emitter, Scratch, Sequences, Value
 from converters.graph.nodes import Argument

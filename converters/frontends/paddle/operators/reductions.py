@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.frontends.paddle.operators.elementwise import to_dtype
 from converters.frontends.paddle.rules import rule
 from converters.frontends.paddle.values import Emitter, Sizes, Value

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.frontends.paddle.operators.arrays import slice_of_array
 from converters.frontends.paddle.operators.elementwise import to_dtype
 from converters.frontends.paddle.rules import rule

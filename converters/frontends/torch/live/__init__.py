@@ -9,7 +9,7 @@
 | `assumptions.py` | Checks what an export takes for granted, with `small_sizes.py` and `caches.py` |
 | `trials.py`, `comparing.py` | Run the module for those checks, and leave it as it was |
 | `patches.py` | All our patches of PyTorch |
-| `ties.py` | Follows this version of PyTorch where a gradient has no single right value |
+| `common/ties.py` | Follows this version of PyTorch where a gradient has no single right value |
 | `observer.py` | Follows the module's code during an export |
 | `arguments.py` | Records what each submodule is called with, and what it returns |
 | `repeats.py` | Traces equal blocks once |
@@ -26,8 +26,8 @@ from typing import Any
 
 import torch
 
-from converters.caveats import Caveat
-from converters.errors import ConversionError
+from converters.common.caveats import Caveat
+from converters.common.errors import ConversionError
 from converters.formats.pt2 import Exported
 from converters.frontends.observing import CAPTURE_LOCK, FIXED_DRAW, GRADIENT_HOOKS, Modules
 from converters.frontends.signatures import positional_parameters

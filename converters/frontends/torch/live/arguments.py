@@ -31,7 +31,7 @@ class _Description:
             found.append(value)
             return {kind: len(found) - 1}
         if isinstance(value, tuple) and hasattr(value, "_fields"):
-            return self._keyed("named_tuple", type(value).__name__, value._asdict())
+            return self._keyed("named_tuple", type(value).__name__, dict(zip(value._fields, value, strict=True)))
         if isinstance(value, tuple | list):
             return {"list" if isinstance(value, list) else "tuple": [self.of(item) for item in value]}
         if dataclasses.is_dataclass(value) and isinstance(value, dict):  # an output class, as in transformers

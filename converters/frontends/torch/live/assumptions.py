@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils._sympy.printers import PythonPrinter
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.formats.pt2 import Exported
 from converters.frontends.observing import CHANGES_ATTRIBUTE
 from converters.frontends.torch.exported_signature import CONDITIONS, OWN_CODE_FOR_SIZE

@@ -18,7 +18,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from converters.errors import ConversionError, printable
+from converters.common.errors import ConversionError, printable
 from converters.frontends.observing import is_computed_weight
 from converters.frontends.torch.live.inputs import Example, tensors_of
 from converters.frontends.torch.live.observer import MODULE_TABLES

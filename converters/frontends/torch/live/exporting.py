@@ -19,9 +19,9 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
-from converters.arrays import to_numpy
-from converters.caveats import Caveat
-from converters.errors import ConversionError
+from converters.common.caveats import Caveat
+from converters.common.errors import ConversionError
+from converters.formats.arrays import to_numpy
 from converters.formats.pt2 import Exported
 from converters.frontends.observing import Modules, noting_host_draws, preserved
 from converters.frontends.torch import archives

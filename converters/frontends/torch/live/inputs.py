@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from converters.errors import ConversionError
+from converters.common.errors import ConversionError
 from converters.frontends.signatures import in_signature_order, shapes_by_name
 
 

@@ -19,8 +19,8 @@ from torch.nn.utils.rnn import pad_packed_sequence
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from converters.caveats import Caveat
-from converters.errors import ConversionError, printable
+from converters.common.caveats import Caveat
+from converters.common.errors import ConversionError, printable
 from converters.frontends.observing import (
     GRADIENT_HOOKS,
     Modules,

@@ -7,8 +7,8 @@ from unittest import mock
 
 import torch
 
-from converters.caveats import Caveat
-from converters.errors import ConversionError
+from converters.common.caveats import Caveat
+from converters.common.errors import ConversionError
 from converters.frontends.torch.live.exporting import cause_of, copy_of
 from converters.frontends.torch.live.inputs import Example
 from converters.frontends.torch.quantized import FIXED_RANGE

@@ -18,10 +18,10 @@ from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import _disable_current_modes
 
+from converters.common.trees import nested_items, nested_map
 from converters.frontends.observing import Modules
 from converters.frontends.torch.live import operators
 from converters.frontends.torch.live.tree import attributes_by_path
-from converters.trees import nested_items, nested_map
 
 _SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
 
@@ -243,7 +243,7 @@ def _likely_repeated(modules: Modules) -> dict[str, int]:
     attributes = attributes_by_path(modules)
     paths = {id(module): path for path, module in modules.items()}
 
-    def looks(block: Any) -> Iterator[Hashable]:
+    def looks(block: Any) -> Iterator[tuple]:
         for name, inner in block.named_modules():
             plain_tensors = tuple(id(x) for x in vars(inner).values() if isinstance(x, torch.Tensor))
             shapes = tuple(x.shape for x in inner.parameters(recurse=False))
@@ -269,7 +269,7 @@ class Interpreter(torch.fx.Interpreter):
             return super().run_node(node)
         given, _, key = self.fetch_args_kwargs_from_env(node)[0]
         start = next(n for n in self.graph.nodes if n.target is operators.block_start and n.args[1] == key)
-        outer = self.env
+        outer: dict[torch.fx.Node, Any] = self.env  # type: ignore[has-type]
         self.env = outer | dict(zip(start.args[0], given, strict=True))
         step = start.next
         while step.target is not operators.block_end:

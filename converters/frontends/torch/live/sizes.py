@@ -10,8 +10,8 @@ from torch.export import Dim
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.utils import _pytree as pytree
 
-from converters.caveats import Caveat, listed
-from converters.errors import ConversionError, printable
+from converters.common.caveats import Caveat, listed
+from converters.common.errors import ConversionError, printable
 from converters.frontends.torch.live.assumptions import checked_export
 from converters.frontends.torch.live.caches import find_caches
 from converters.frontends.torch.live.comparing import run_program

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from converters.caveats import Caveat
-from converters.errors import ConversionError
+from converters.common.caveats import Caveat
+from converters.common.errors import ConversionError
 from converters.frontends.observing import HOST_RANDOMNESS
 from converters.frontends.pairing import TrainingFailure
 from converters.frontends.torch.exported import ExportedModel

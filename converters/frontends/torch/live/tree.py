@@ -11,8 +11,8 @@ import torch
 from converters.frontends.observing import Modules
 from converters.graph.builder import Builder
 from converters.graph.nodes import Ref
+from converters.graph.provenance import Attributes
 from converters.graph.units import Tensor, Unit
-from converters.provenance import Attributes
 
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 _NUMBERS_A_BLOCK = re.compile(r"((layer|block)_?)(idx|index|id|num|number)|idx|index")
@@ -34,7 +34,7 @@ def complete_tree(root: Unit, modules: Modules, attention_rates: Mapping[str, st
             _add_lookup(unit, live)
     for path, holder in attention_rates.items():
         if holder is not None:
-            units[path].attention_rate = units[holder]
+            units[path].attention.rate_holder = units[holder]
 
 
 def _add_lookup(unit: Unit, live: torch.nn.Embedding) -> None:

@@ -1,0 +1,1 @@
+"""What every other folder needs: errors, warnings, and ways through trees of modules."""

@@ -1,0 +1,64 @@
+"""The Variables of a converted model, and the arguments by which a finished graph refers to them."""
+
+import dataclasses
+
+import jax
+from flax import nnx
+
+from converters.common.frameworks import Framework
+from converters.common.trees import Path
+from converters.graph.units import WHOLE, Part
+from converters.layouts.slots import SAME, Layout
+from converters.ops.rounding import WeightRounding
+
+
+class Buffer(nnx.Variable):
+    """A tensor that is not trained: a buffer, a constant, or state that scripted code assigns to."""
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Static:
+    """A Python number or string inside a `Buffer`. `jit` does not trace it, so scripted code can branch on it."""
+
+    value: int | float | str
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Each Variable's `origin` metadata: the source tensor that it came from, and how."""
+
+    framework: Framework
+    name: str
+    """Empty if the name follows from where the Variable is now. `layouts.entries` gives every name."""
+    dtype: str
+    layout: Layout = SAME
+    part: Part = WHOLE
+    aliases: tuple[str, ...] = ()
+    is_constant: bool = False
+    """It is in the source's code, and not in its state dict."""
+    is_frozen: bool = False
+    """The source did not train it, though it trained others."""
+    rounding: WeightRounding | None = None
+    """How a quantised source rounds it before every use."""
+
+
+def origin_of(variable: nnx.Variable) -> Origin | None:
+    """None for a layer's that the user made. Variables that only the conversion needs have an `origin` of None."""
+    return variable.get_metadata().get("origin")
+
+
+@dataclasses.dataclass(frozen=True)
+class Member:
+    """The Variable at a path from the running module."""
+
+    path: Path
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    """A source tensor that now lies in layers, put together again from the Variables at these paths."""
+
+    paths: tuple[Path, ...]
+    layout: Layout
+    axis: int

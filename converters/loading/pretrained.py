@@ -1,0 +1,121 @@
+"""`from_pretrained`: from a name on the Hugging Face hub, or a folder, to a `Model`."""
+
+import dataclasses
+import importlib.util
+import inspect
+import os
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from converters.assembly.dtypes import HALF_PRECISION, check_param_dtype
+from converters.assembly.placing import Disposable
+from converters.assembly.shardings import check_sharding
+from converters.common.errors import ConversionError, printable
+from converters.common.frameworks import framework_of
+from converters.common.trees import nested_map
+from converters.formats.arrays import to_numpy
+from converters.graph.variables import origin_of
+from converters.loading.models import load_model
+from converters.model.backends import check_implementation
+from converters.model.entries import entries, replace_unused_tensors, unused_tensors
+from converters.model.module import Model
+
+
+def from_pretrained(
+    name_or_folder: str | os.PathLike[str], *example_inputs: Any, auto_class: str | type | None = None, **options: Any
+) -> Model:
+    """Loads a model with Hugging Face's transformers, and converts it to Flax. It needs the `hub` extra.
+
+    Args:
+      name_or_folder: the name of a repository on the hub, or a folder that `save_pretrained` wrote.
+      *example_inputs: inputs to record the model with. You need these, or `example_kwargs`, only if the model takes
+        something other than text, images or audio.
+      auto_class: a model class of transformers, or its name, such as "AutoModelForSequenceClassification". The default
+        is the class that the config names.
+      **options: the options of `load_model`. Any others are passed to transformers, such as `revision` or `num_labels`.
+        A repository's own code runs only if you pass `trust_remote_code=True`.
+
+    Returns:
+      The model, in eval mode. When you call it, the masks, the token types and the labels are optional. A checkpoint
+      in half precision gets float32 weights, unless you pass `param_dtype`.
+
+    Raises:
+      ConversionError: if transformers cannot load the model, or it cannot be converted.
+
+    Examples:
+      >>> import transformers
+      >>> config = transformers.GPT2Config(vocab_size=50, n_embd=8, n_layer=1, n_head=2)
+      >>> transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
+      >>> model = converters.from_pretrained("tiny")  # or a name, such as "distilbert/distilgpt2"
+      >>> model(np.array([[5, 8, 13]])).logits.shape
+      (1, 3, 50)
+    """
+    name = os.path.expanduser(name_or_folder)
+    if missing := [package for package in ("torch", "transformers") if importlib.util.find_spec(package) is None]:
+        raise ConversionError(
+            printable(f"Converting {name!r} needs {' and '.join(missing)}. Install fusedops with its `hub` extra.")
+        )
+    from converters.frontends.transformers import examples, reading, running
+
+    ours, theirs = _split_options(options)
+    module = reading.read_module(name, auto_class, theirs)
+
+    given = ours.pop("example_kwargs", None) or {}
+
+    # Widening a model that was built in half precision would leave the constants that it has computed rounded.
+    source_dtypes = {}
+    if module.dtype.itemsize < 4 and _computes_in_float32(ours) and not _chooses_dtype(theirs):
+        source_dtypes = {key: str(x.dtype).removeprefix("torch.") for key, x in module.state_dict().items()}
+        del module
+        module = reading.read_module(name, auto_class, theirs | {"dtype": "float32"})
+        example_inputs, given = nested_map(_widened, (example_inputs, dict(given)))
+
+    image_size = reading.image_size(name, theirs) if "pixel_values" in running.parameters_of(module) else None
+    inputs = examples.example_inputs(module, example_inputs, given, image_size)
+    model = load_model(Disposable(module), example_kwargs=inputs, **ours)
+    _restore_source_dtypes(model, source_dtypes)
+    return model
+
+
+def _split_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those for `load_model`, and those for transformers. Both have a `dtype`, so its value tells which is meant."""
+    names = set(inspect.signature(load_model).parameters)
+    dtype = options.get("dtype")
+    if framework_of(dtype) == "torch" or (isinstance(dtype, str) and dtype == "auto"):
+        names.remove("dtype")
+    ours = {name: value for name, value in options.items() if name in names}
+    check_implementation(ours.get("implementation"))  # before a download that may take long
+    check_param_dtype(ours.get("param_dtype"))
+    check_sharding(ours.get("sharding"))
+    return ours, {name: value for name, value in options.items() if name not in names}
+
+
+def _computes_in_float32(options: dict[str, Any]) -> bool:
+    given = [options[name] for name in ("dtype", "param_dtype") if options.get(name) is not None]
+    return not given or jnp.dtype(given[0]) == jnp.float32
+
+
+def _chooses_dtype(options: dict[str, Any]) -> bool:
+    """Whether the user has told transformers in which dtype to read the checkpoint."""
+    return any(options.get(name) not in (None, "auto") for name in ("dtype", "torch_dtype"))
+
+
+def _widened(value: Any) -> Any:
+    if hasattr(value, "shape") and (array := to_numpy(value)).dtype.name in HALF_PRECISION:
+        return array.astype(np.float32)
+    return value
+
+
+def _restore_source_dtypes(model: Model, dtypes: dict[str, str]) -> None:
+    if not dtypes:
+        return
+    for name, entry in entries(model, "torch").items():
+        for variable, *_ in entry.pieces:
+            if name in dtypes and (origin := origin_of(variable)):
+                variable.set_metadata(origin=dataclasses.replace(origin, dtype=dtypes[name]))
+    narrowed = {
+        name: tensor.array.astype(dtypes[name]) for name, tensor in unused_tensors(model, "torch") if name in dtypes
+    }
+    replace_unused_tensors(model, narrowed)

@@ -1,0 +1,28 @@
+"""Filters for Flax's `wrt=`, `nnx.DiffState` and `nnx.state`."""
+
+from typing import Any
+
+from flax import nnx
+
+from converters.graph.variables import origin_of
+
+
+def trainable(path: tuple[Any, ...], variable: Any) -> bool:
+    """A Flax filter that selects every `nnx.Param`, except those that were frozen in the source.
+
+    It also selects the layers that you add. Pass it both to the optimizer, as in
+    `nnx.Optimizer(model, tx, wrt=trainable)`, and to the gradient, as in
+    `nnx.grad(loss, argnums=nnx.DiffState(0, trainable))`.
+
+    Examples:
+      >>> import torch
+      >>> source = torch.nn.Sequential(torch.nn.Linear(4, 8))
+      >>> source[0].bias.requires_grad = False
+      >>> model = converters.load_model(torch.jit.script(source))  # warns of the frozen bias
+      >>> [path for path, _ in nnx.to_flat_state(nnx.state(model, converters.trainable))]
+      [('0', 'kernel')]
+    """
+    if not isinstance(variable, nnx.Param):
+        return False
+    origin = origin_of(variable)
+    return origin is None or not origin.is_frozen

@@ -1,0 +1,272 @@
+"""Applies one operator to handles.
+
+Most nodes take only floating-point arrays, and go straight to the operator's function. `apply` has all other cases: a
+write, an integer that may need 64 bits, a part of attention or of a mask, or a tiny tensor that must stay concrete.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from converters.common.errors import ConversionError
+from converters.common.trees import nested_map
+from converters.graph.nodes import Node
+from converters.model.runtime import bands, scores, wide_integers
+from converters.model.runtime.control import operators
+from converters.model.runtime.control.forms import leaves_of
+from converters.model.runtime.handles import Deferred, Handle, handles, unwrap, wrap
+from converters.model.runtime.magnitudes import dtype_of, noted
+from converters.model.runtime.masking import structured_argument
+from converters.model.runtime.meshes import at_trace_time
+from converters.model.runtime.packing import PACKING
+from converters.ops.arguments import is_symbolic
+from converters.ops.dtypes import narrow
+from converters.ops.python import ARITHMETIC, PYTHON
+from converters.ops.registry import OPERATORS, Operator, Updates, pure_form
+from converters.ops.strides import STRIDE_QUERIES, storage_offset
+from converters.ops.tensors import QUERIES
+from fusedops.attention import StructuredMask
+from fusedops.kernels.boundaries import offer
+
+if TYPE_CHECKING:
+    from converters.model.runtime.executor import Frame
+
+_MAX_CONCRETE_ROWS, _MAX_CONCRETE_LENGTH = 64, 2**17
+
+_NEVER_PLAIN = frozenset(
+    {"scaled_dot_product_attention", "to", "_to_copy", *STRIDE_QUERIES, *bands.STARTS, *operators.SPECIAL_IF_TRACED}
+)
+"""These need `apply` even on floating-point arrays. A cast may make integers of them."""
+
+
+def run_operator(frame: "Frame", node: Node) -> Any:
+    op, args, kwargs, run = node.op, frame.evaluate(node.args), frame.keywords(node), frame.run
+    if not (run.with_gradients and _is_plain(op, args, kwargs)):
+
+        def usual(op: str, args: tuple, kwargs: dict[str, Any]) -> Any:
+            return apply(op, args, dict(kwargs), frame.module.rngs, run.with_gradients, frame.place)
+
+        return operators.apply(op, args, kwargs, usual, frame.place)
+    if op in QUERIES:
+        return QUERIES[op](args[0].shape_and_dtype(), *args[1:], **kwargs)
+    operator = OPERATORS[op]
+    if operator.view:
+        return _view(op, operator, args, kwargs, in_place=False)
+    if operator.is_random:
+        kwargs["rng"] = frame.module.rngs
+    return noted(_compute(op, operator, args, kwargs), op, operator, args, kwargs)
+
+
+def _is_plain(op: str, args: tuple, kwargs: dict[str, Any]) -> bool:
+    """Whether it is a pure operator on floating-point arrays and Python constants."""
+    if op not in OPERATORS or op in _NEVER_PLAIN or OPERATORS[op].reads_memory or {"out", scores.MARK} & kwargs.keys():
+        return False
+    if not args or (op in PYTHON and not isinstance(args[0], Handle)):
+        return False
+    operands = [leaf for leaf in leaves_of((args, kwargs)) if not isinstance(leaf, int | float | str | None)]
+    return bool(operands) and all(type(leaf) is Handle and leaf.holds_floats for leaf in operands)
+
+
+def is_supported(op: str) -> bool:
+    return op in PYTHON or op in PACKING or pure_form(op) in OPERATORS
+
+
+def apply(
+    op: str, args: tuple, kwargs: dict[str, Any], rng: Any, with_gradients: bool = True, place: Callable[[], str] = str
+) -> Any:
+    """`place` names the layer, for an error."""
+    if op in PACKING:
+        return PACKING[op](*args, **kwargs)
+    name = pure_form(op)
+    if op in PYTHON and (name not in OPERATORS or not any(isinstance(arg, Handle) for arg in args)):
+        return PYTHON[op](*args, **kwargs)
+    if name not in OPERATORS:
+        raise ConversionError("this operator is not supported; add it with `converters.register_operator`")
+    if name in QUERIES and isinstance(args[0], Handle):
+        return QUERIES[name](args[0].shape_and_dtype(), *args[1:], **kwargs)
+    if name in STRIDE_QUERIES:
+        return STRIDE_QUERIES[name](args[0].memory()[1], *args[1:], **kwargs)
+    operator = OPERATORS[name]
+    if operator.reads_memory:
+        args, kwargs = _on_the_owner(name, operator, args, kwargs, in_place=name != op)
+    destination = args[0] if name != op else kwargs.pop("out", None)
+    if operator.view:
+        return noted(_view(name, operator, args, kwargs, in_place=name != op), name, operator, args, kwargs)
+    if operator.is_random:
+        kwargs["rng"] = rng
+    if name == "scaled_dot_product_attention":
+        args, kwargs = _for_the_kernel(operator, args, kwargs)
+    starts_attention = kwargs.pop(scores.MARK, False)
+    args, kwargs = wide_integers.prepared(name, operator, args, kwargs)
+    result = _size_arithmetic(name, args, kwargs)
+    if result is None:
+        result = wide_integers.compute(name, operator, args, kwargs, place)
+    if result is None and with_gradients:
+        result = _deferred(name, operator, args, kwargs, starts_attention)
+    if result is None:
+        result = _compute(name, operator, args, kwargs)
+    result = noted(result, name, operator, args, kwargs)
+    if destination is None:
+        return result if with_gradients or (args and result is args[0]) else without_gradients(result)
+    if result is not destination:
+        destination.write(result, with_gradients)
+    return destination
+
+
+def _on_the_owner(
+    name: str, operator: Operator, args: tuple, kwargs: dict[str, Any], in_place: bool
+) -> tuple[tuple, dict[str, Any]]:
+    """The same call on the tensor that owns the memory of the first argument."""
+    owner, positions = args[0].memory()
+    if in_place or name in ("resize", "as_strided_scatter"):
+        if positions.size != math.prod(owner.shape) or not positions.flags.c_contiguous:
+            raise ConversionError("it changes a view that is not all of its base, in order; call `.clone()` first")
+        return args, kwargs
+    given = operator.signature.bind(owner, *args[1:], **kwargs).arguments
+    if given.get("storage_offset") is None:
+        given["storage_offset"] = storage_offset(positions)
+    return tuple(given.values()), {}
+
+
+def _for_the_kernel(operator: Operator, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """Passes a mask as its parts, and keys and values that were repeated for groups of heads as they were before."""
+    given = operator.signature.bind(*args, **kwargs).arguments
+    mask = structured_argument(given.get("attn_mask"))
+    # The kernel has one score for all hidden keys, and `is_causal` needs minus infinity.
+    if not (given.get("is_causal") and isinstance(mask, StructuredMask) and mask.scoring.hidden_score > -np.inf):
+        given["attn_mask"] = mask
+    if (
+        len(given["query"].shape) == 4
+        and given["query"].shape[:2] == given["key"].shape[:2] == given["value"].shape[:2]
+    ):
+        given |= {name: Handle(scores.without_repeats(given[name])) for name in ("key", "value")} | {"enable_gqa": True}
+    return (), given
+
+
+def _deferred(name: str, operator: Operator, args: tuple, kwargs: dict[str, Any], starts_attention: bool) -> Any:
+    """The result, if it is part of attention or of a mask. It is then computed only if something else reads it."""
+
+    def compute(args: tuple, kwargs: dict[str, Any]) -> Handle:
+        return _compute(name, operator, args, dict(kwargs))
+
+    found = scores.start(name, args, kwargs) if starts_attention else scores.follow(name, args, kwargs)
+    found = found or bands.follow(name, operator, args, kwargs, compute)
+    if not isinstance(found, bands.Found):
+        return found
+    if operator.passes_through and found.dtype == args[0].shape_and_dtype().dtype:
+        return args[0] if not any(arg is True for arg in (*args, *kwargs.values())) else None
+    as_they_are = unwrap((args, kwargs), Handle.snapshot)
+    return Handle(Deferred(*found, lambda: compute(*as_they_are).read(), list(handles(as_they_are))))
+
+
+def without_gradients(value: Any) -> Any:
+    def stop(handle: Handle) -> Handle:
+        if dtype_of(handle).kind == "i":  # it has no gradient, and may be wide
+            return handle
+        array = handle.stored()
+        return Handle(jax.lax.stop_gradient(array), handle.channels_last) if isinstance(array, jax.Array) else handle
+
+    return unwrap(value, stop)
+
+
+def _view(name: str, operator: Operator, args: tuple, kwargs: dict[str, Any], in_place: bool) -> Any:
+    base, (rest, options) = args[0], unwrap((args[1:], kwargs))
+
+    def take(array: Any, index: int | None = None) -> Any:
+        views = operator.function(array, *rest, **options)
+        return views if index is None else views[index]
+
+    if in_place:
+        base.become(name, take)
+        return base
+    if found := scores.follow_view(name, base, take) or bands.follow_view(name, base, take):
+        as_it_is = base.snapshot()
+        return base.view(name, take, Deferred(*found, lambda: take(as_it_is.read()), [as_it_is]))
+    views = wide_integers.views_of(base, take) if wide_integers.is_wide(base) else take(base.read())
+    if isinstance(views, list):
+        return [base.view(name, functools.partial(take, index=index), view) for index, view in enumerate(views)]
+    return base.view(name, take, views)
+
+
+def _size_arithmetic(name: str, args: tuple, kwargs: dict[str, Any]) -> Handle | None:
+    """A trace computes its sizes with scalar tensors of 64 bits. Python does that exactly, and compiles nothing."""
+    if name not in ARITHMETIC or any(handle.shape for handle in handles(args)):
+        return None
+    operands = [arg.stored() if isinstance(arg, Handle) else np.array(arg) for arg in args if arg is not None]
+    if not all(isinstance(x, np.ndarray) and x.shape == () and x.dtype in (np.int64, np.float64) for x in operands):
+        return None
+    if name in ("div", "floor_divide", "remainder") and operands[1] == 0:
+        return None
+    if kwargs.get("truncates_integers") and all(x.dtype == np.int64 for x in operands):
+        kwargs = {"rounding_mode": "trunc"}
+    return Handle(np.array(ARITHMETIC[name](*(x.item() for x in operands), **kwargs)))
+
+
+def _compute(name: str, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
+    inputs = list(handles((args, kwargs)))
+    takes_layout = "channels_last" in operator.signature.parameters
+
+    # If one of the inputs that may come with its channels last does, they all do, and so does the result.
+    movable = []
+    if operator.elementwise:
+        movable = inputs
+    elif takes_layout:
+        movable = list(handles(args[:1]))
+    rank = max((len(handle.shape) for handle in movable), default=0)
+    channels_last = any(handle.channels_last and len(handle.shape) == rank for handle in movable)
+    channels_last &= operator.elementwise or all(len(handle.shape) == rank for handle in movable)
+
+    def read(handle: Handle) -> Any:
+        if name in ("to", "type_as") and handle is not args[0]:  # it gives only its dtype
+            array = np.zeros((), dtype_of(handle))
+        else:
+            array = handle.read_channels_last(rank) if channels_last and handle in movable else handle.read()
+        return narrow(array, "A constant") if isinstance(array, np.ndarray) else array
+
+    arrays, options = unwrap((args, kwargs), read)
+    if takes_layout:
+        options["channels_last"] = channels_last
+    run = functools.partial(operator.function, *arrays, **options)
+    if (result := offer(name, *arrays, **options)) is NotImplemented:
+        result = run()
+
+    if isinstance(result, Updates):
+        given = dict(zip(operator.positions, args, strict=False)) | kwargs
+        for parameter, array in result.arguments.items():
+            given[parameter].write(Handle(array))
+        result = result.result
+    if operator.passes_through and result is arrays[0]:
+        return args[0]
+
+    operands = jax.tree.leaves((arrays, options))  # with the arrays in a `Ragged`
+    if "rng" not in kwargs and not any(isinstance(leaf, jax.Array) or is_symbolic(leaf) for leaf in operands):
+        result = _concretely(run, result)
+    return wrap(result, channels_last=channels_last, reordered=_is_reordered(operator, movable, inputs, rank))
+
+
+def _is_reordered(operator: Operator, movable: list[Handle], inputs: list[Handle], rank: int) -> bool:
+    """Whether PyTorch may lay the result out as it finds the inputs, and not row by row."""
+    if not movable or (operator.row_major and rank not in (4, 5)):
+        return False
+    if operator.passes_through:  # `type_as` takes only the dtype of its other tensor
+        return any(handle.reordered for handle in movable)
+    return any(handle.reordered for handle in inputs)
+
+
+def _concretely(run: Callable[[], Any], result: Any) -> Any:
+    """`result` as a NumPy array if it could be sizes or positions, which must stay known under `jit`."""
+    if not isinstance(result, jax.Array):
+        return nested_map(lambda leaf: np.asarray(leaf) if isinstance(leaf, np.generic) else leaf, result)
+    if jnp.issubdtype(result.dtype, jnp.inexact):
+        limit = 1
+    else:
+        limit = _MAX_CONCRETE_ROWS * min(max(result.shape, default=1), _MAX_CONCRETE_LENGTH)
+    if result.size > limit:
+        return result
+    with at_trace_time():
+        return np.asarray(run() if isinstance(result, jax.core.Tracer) else result)
