@@ -289,7 +289,7 @@ def capture(
                 "with `load_weights`."
             ) from error
         try:
-            if allow_partial and convert(evaluated.program, allow_partial=True).left_out:
+            if allow_partial and convert(evaluated.program, allow_partial=True).program.left_out:
                 raise TrainingFailure("it cannot be captured, since a part of it cannot be converted", "")
             root = _with_training(layer, nests, specs, evaluated)
         except TrainingFailure as failure:
