@@ -55,9 +55,10 @@ def test_an_untouched_pdiparams_is_the_same_file(tmp_path, kind):
 def test_pytorch_takes_back_a_changed_model(torch, zoo, rng, form):
     source, ids = randomize(zoo.Tagger(), rng).eval(), rng.integers(11, size=(2, 5))
     source.unused = torch.nn.BatchNorm1d(3).half()
-    model = stored.perturb(convert(source, [ids], form), rng)
-    model.mix, source.mix = nnx.Linear(6, 6, use_bias=False, rngs=nnx.Rngs(0)), torch.nn.Linear(6, 6, bias=False)
+    model = convert(source, [ids], form)
     assert export_weights(model, "torch")["unused.weight"].dtype == np.float16
+    model = stored.perturb(model, rng)
+    model.mix, source.mix = nnx.Linear(6, 6, use_bias=False, rngs=nnx.Rngs(0)), torch.nn.Linear(6, 6, bias=False)
     assert_same(send(torch, model, source), model, ids)
 
 

@@ -75,7 +75,7 @@ def test_nested_tensors_of_the_fast_path(torch, rng):
         assert_same(source, model, normal(rng, 3, 5, 8), padding(3, 5))
 
 
-@pytest.mark.parametrize("form", ["traced", "live"])
+@pytest.mark.parametrize("form", ["frozen", "live"])
 @pytest.mark.parametrize(
     "options",
     [{}, {"packed": True}, {"fused": True}, {"fused": True, "flaw": "scale"}]
@@ -83,8 +83,8 @@ def test_nested_tensors_of_the_fast_path(torch, rng):
     ids=str,
 )
 @pytest.mark.slow
-def test_hand_written_attention_is_fused_only_if_it_is_the_same(torch, rng, form, options):
+def test_hand_written_attention_becomes_a_layer_only_if_it_is_the_same_and_has_no_names(torch, rng, form, options):
     source = randomize(zoo.HandWritten(**options), rng).eval()
     model = convert(source, [normal(rng, 2, 5, 12), normal(rng, 2, 1, 1, 5)], form)
-    assert census(model)["MultiHeadAttention"] == ("flaw" not in options)
+    assert census(model)["MultiHeadAttention"] == (form == "frozen" and "flaw" not in options)
     assert_learns_alike(source, model, normal(rng, 6, 7, 12), normal(rng, 6, 1, 1, 7))

@@ -59,6 +59,8 @@ def _as_captured(source, model, inputs):
         if name not in inputs and like.get(name) is not None:
             shape = like[name].shape
             inputs = inputs | {name: np.broadcast_to(np.arange(shape[1]) < 0.7 * shape[1], shape).astype(np.int64)}
+    if getattr(source.config, "type_vocab_size", None) == 0:
+        inputs = {"token_type_ids": np.zeros_like(inputs["input_ids"])} | inputs
     return source, inputs
 
 

@@ -35,7 +35,12 @@ from converters.frontends.transformers.defaults import decoder_inputs_for, defau
 from converters.frontends.transformers.describing import describe
 from converters.frontends.transformers.examples import example_inputs
 from converters.frontends.transformers.losses import problem_type_of, with_padded_ctc_targets
-from converters.frontends.transformers.patches import reading_omitted_masks, with_stateless_longrope, without_cache
+from converters.frontends.transformers.patches import (
+    reading_omitted_masks,
+    with_stateless_longrope,
+    without_cache,
+    without_idle_masks,
+)
 from converters.frontends.transformers.positions import length_limits
 from converters.frontends.transformers.running import Inputs, are_equal, parameters_of, try_to_run
 from converters.frontends.transformers.stand_ins import FILL_VALUES, StandIn, stand_in_for
@@ -64,7 +69,7 @@ def capture(module: Any, args: tuple, kwargs: dict[str, Any], dynamic_shapes: An
         }
         marked = [name for name, stand_in in stand_ins.items() if stand_in is StandIn.MARKED]
         example = _with_integers(example, marked)
-        with reading_omitted_masks(module) if marked else contextlib.nullcontext():
+        with without_idle_masks(module), reading_omitted_masks(module) if marked else contextlib.nullcontext():
             root = _capture_most(module, example.args, example.kwargs, example.dynamic_shapes)
 
         inputs = {name: x for name, x in example.by_name.items() if name in root.methods["forward"].inputs}

@@ -21,6 +21,9 @@ from transformers import masking_utils
 from converters.common.errors import ConversionError
 from converters.frontends.torch.live.exporting import cause_of, left_as_it_was
 
+_SIZES_OF_A_MASK = {"config", "inputs_embeds", "input_embeds", "encoder_hidden_states"}
+"""The arguments of a mask builder that hide nothing."""
+
 OMITTED = -1
 """A mask that is filled with this stands for no mask. To transformers it is as true as 1."""
 
@@ -43,25 +46,44 @@ def with_shared_keys() -> contextlib.AbstractContextManager:
     return mock.patch.dict(os.environ, TRANSFORMERS_SDPA_FORCE_GQA="1")
 
 
-@contextlib.contextmanager
-def reading_omitted_masks(module: Any) -> Iterator[None]:
+def reading_omitted_masks(module: Any) -> contextlib.AbstractContextManager:
     """Makes the model treat a mask of `OMITTED` as no mask, so that one capture serves calls with and without one.
 
     Only without a mask does transformers look in the positions for documents that are packed into one row. It has no
     hook there, so this wraps its mask builders in each file of the model that imports them.
     """
+    return _wrapping_mask_builders(module, _with_and_without_mask)
+
+
+def without_idle_masks(module: Any) -> contextlib.AbstractContextManager:
+    """Where every token sees every other, transformers passes its blocks no mask, except in an export."""
+    return _wrapping_mask_builders(module, _none_if_idle)
+
+
+@contextlib.contextmanager
+def _wrapping_mask_builders(module: Any, wrap: Callable[[Any], Any]) -> Iterator[None]:
     files = {sys.modules.get(cls.__module__) for inner in module.modules() for cls in type(inner).__mro__}
     with contextlib.ExitStack() as patches:
         for file in filter(None, files):
             for name, value in list(vars(file).items()):
                 if _builds_masks(value):
-                    patches.enter_context(mock.patch.object(file, name, _with_and_without_mask(value)))
+                    patches.enter_context(mock.patch.object(file, name, functools.wraps(value)(wrap(value))))
         yield
 
 
 def _builds_masks(value: Any) -> bool:
     is_from_masking = inspect.isfunction(value) and value.__module__ == masking_utils.__name__
     return is_from_masking and "attention_mask" in inspect.signature(value).parameters
+
+
+def _none_if_idle(build: Callable[..., Any]) -> Callable[..., Any]:
+    def build_if_needed(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(inspect.signature(build).parameters, args, strict=False)) | kwargs
+        passed = {name for name, value in given.items() if value is not None}
+        is_plain = build.__name__ == "create_bidirectional_mask" and passed <= _SIZES_OF_A_MASK
+        return None if is_plain and given["config"]._attn_implementation == "sdpa" else build(*args, **kwargs)
+
+    return build_if_needed
 
 
 def _with_and_without_mask(build: Callable[..., Any]) -> Callable[..., Any]:

@@ -36,7 +36,7 @@ class _SameDraws(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def run_program(module: Any, program: Any, inputs: Example) -> Any:
+def _run_program(module: Any, program: Any, inputs: Example) -> Any:
     """Runs the graph itself, on the tensors that `module` holds now."""
     given = iter(pytree.tree_leaves((inputs.args, inputs.kwargs)))
     stored = pytree.tree_map_only(torch.Tensor, torch.clone, program.constants)
@@ -44,7 +44,7 @@ def run_program(module: Any, program: Any, inputs: Example) -> Any:
     stored.update(module.named_buffers(remove_duplicate=False))
     specs = program.graph_signature.input_specs
     operands = [next(given) if spec.kind == InputKind.USER_INPUT else stored[spec.target] for spec in specs]
-    return Interpreter(program.graph_module).run(*operands, enable_io_processing=False)
+    return Interpreter(program.graph_module).run(*operands)
 
 
 def gives_the_same(module: Any, program: Any, example: Example, caches: list[Cache], calls: int = 1) -> bool:
@@ -64,7 +64,7 @@ def gives_the_same(module: Any, program: Any, example: Example, caches: list[Cac
 
     expected = results(run_module)
     try:
-        actual = results(functools.partial(run_program, module, program))
+        actual = results(functools.partial(_run_program, module, program))
     except Exception:
         return False
     return len(expected) == len(actual) and all(map(is_close, expected, actual))

@@ -264,6 +264,9 @@ class Interpreter(torch.fx.Interpreter):
         super().__init__(module, garbage_collect_values=False)
         self.extra_traceback = False
 
+    def run(self, *operands: Any) -> Any:
+        return super().run(*operands, enable_io_processing=False)
+
     def run_node(self, node: torch.fx.Node) -> Any:
         if node.target is not operators.repeats:
             return super().run_node(node)

@@ -1,6 +1,7 @@
 """Exports a live module in eval mode, with as many of its inputs' sizes left free as its code allows."""
 
 import contextlib
+import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,7 +15,6 @@ from converters.common.caveats import Caveat, listed
 from converters.common.errors import ConversionError, printable
 from converters.frontends.torch.live.assumptions import checked_export
 from converters.frontends.torch.live.caches import find_caches
-from converters.frontends.torch.live.comparing import run_program
 from converters.frontends.torch.live.exporting import (
     Export,
     cause_of,
@@ -25,6 +25,7 @@ from converters.frontends.torch.live.exporting import (
 )
 from converters.frontends.torch.live.inputs import Example, tensors_of
 from converters.frontends.torch.live.observer import Observer, Progress, TooIntricate
+from converters.frontends.torch.live.repeats import Interpreter
 from converters.frontends.torch.live.small_sizes import traced_inputs
 
 
@@ -107,13 +108,14 @@ def _check_holds_for(example: Example, exported: Export, module: Any) -> None:
         if all(tensors[axis.name].shape[axis.axis] == size for axis, size in sizes.items()):
             raise ValueError("it has code of its own for the example's sizes")
     # Copies, as running may write to weights, buffers and inputs.
-    results = []
-    for is_program in (True, False):
-        twin, inputs = copy_of(module), example.map(torch.clone)
-        twin.eval()
+    results, program, in_eval = [], copy.deepcopy(exported.program.module()), copy_of(module)
+    in_eval.eval()
+    # The program's own hooks still refuse the sizes that it does not hold for.
+    program.forward = lambda *args, **kwargs: Interpreter(program).run(*pytree.tree_leaves((args, kwargs)))
+    for twin in (program, in_eval):
+        inputs = example.map(torch.clone)
         with without_drawing(twin), torch.no_grad():
-            outputs = run_program(twin, exported.program, inputs) if is_program else twin(*inputs.args, **inputs.kwargs)
-        results.append(tensors_of(outputs))
+            results.append(tensors_of(twin(*inputs.args, **inputs.kwargs)))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3, equal_nan=True)
 
 
