@@ -95,8 +95,7 @@ def test_integer_weights_become_floats_that_train_and_go_back(paddle, rng, tmp_p
     save_model(load_model(path), tmp_path / "saved")
     model = load_model(tmp_path / "saved")
     assert_close(model.conv2d_0.bias[...], read_checkpoint(path)["conv2d_0.b_0"])  # the layer has the source's name
-    # A live layer holds its ranges beside its weights, which stay where they are.
-    assert census(model)["Int8Conv"] == census(model)["Int8Linear"] == (form != "live")
+    assert census(model)["Int8Conv"] == census(model)["Int8Linear"] == 1
     y, (gradients, _) = outputs_and_gradients(model, lambda model, x: model(x), [x])
     assert_close(y, released.predict(paddle, path, path.with_suffix(".pdiparams"), x=x))
     assert [bool(np.any(gradient)) for gradient in jax.tree.leaves(gradients)] == [True] * 4
