@@ -65,7 +65,17 @@ def _as_captured(source, model, inputs):
 
 
 def assert_same_calls(source, model, inputs):
-    for name, (args, kwargs, expected) in _calls_of(*_as_captured(source, model, inputs)).items():
+    _replay(_calls_of(*_as_captured(source, model, inputs)), source, model)
+
+
+def assert_same_calls_without_padding(source, model, inputs):
+    """transformers then passes None as the mask. The embeddings are left out, since they fill in other inputs."""
+    calls = _calls_of(source, inputs)
+    _replay({name: call for name, call in calls.items() if "embeddings" not in name}, source, model)
+
+
+def _replay(calls, source, model):
+    for name, (args, kwargs, expected) in calls.items():
         module, theirs = model, source.get_submodule(name)
         for part in name.split("."):
             module = module[part]

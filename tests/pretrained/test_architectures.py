@@ -6,7 +6,7 @@ from flax import nnx
 from parity import assert_close, to_numpy
 from tiny_models import BY_KIND, inputs_for, tiny_model
 
-from converters import ConversionWarning, from_pretrained, save_pretrained, verify
+from converters import ConversionWarning, from_pretrained, load_model, save_pretrained, verify
 from converters.model.interface import source_of
 
 transformers = pytest.importorskip("transformers")
@@ -47,3 +47,12 @@ def test_architecture(kind, torch, rng, tmp_path):
     back, loading = type(source).from_pretrained(tmp_path / "back", output_loading_info=True)
     assert not any(loading.values()), loading
     torch.testing.assert_close(back.state_dict(), source.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "kind", ["llama", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("bert", "gpt2", "distilbert"))]
+)
+def test_a_block_takes_none_for_its_mask(kind, rng):
+    source = tiny_model(kind).base_model
+    source.config.use_cache = False
+    own_tree.assert_same_calls_without_padding(source, load_model(source), {"input_ids": rng.integers(3, 20, (3, 7))})

@@ -6,9 +6,10 @@
 | `peft_layers.py` | Takes PEFT's adapters out of it |
 | `describing.py`, `checkpoint_layout.py` | Note what `save_pretrained` will need |
 | `restacking.py` | Finds the config for a changed stack of blocks |
-| `loading/examples.py` | Makes example inputs |
+| `examples.py` | Makes example inputs |
 | `stand_ins.py` | Finds the value that is as good as leaving out a mask or the token types |
 | `defaults.py` | Writes the graphs that fill in the inputs that a call leaves out |
+| `optional_masks.py` | Lets a block take None for its mask |
 | `positions.py` | Finds the most tokens that the model takes |
 | `rules.py` | Finds what its `generate` does beyond continuing a prompt |
 | `decoding.py` | Captures a step of generation, as more methods of the same modules |
@@ -35,6 +36,7 @@ from converters.frontends.transformers.defaults import decoder_inputs_for, defau
 from converters.frontends.transformers.describing import describe
 from converters.frontends.transformers.examples import example_inputs
 from converters.frontends.transformers.losses import problem_type_of, with_padded_ctc_targets
+from converters.frontends.transformers.optional_masks import make_masks_optional
 from converters.frontends.transformers.patches import (
     reading_omitted_masks,
     with_stateless_longrope,
@@ -76,6 +78,7 @@ def capture(module: Any, args: tuple, kwargs: dict[str, Any], dynamic_shapes: An
         with quietly():
             root.methods["forward"] = _called_as_the_source(root.methods["forward"], module, inputs, stand_ins)
             step = capture_step(module, inputs, root) if may_generate else None
+            make_masks_optional(root, module, inputs)
     root.caveats = [caveat for caveat in root.caveats if _OWN_BOOKKEEPING not in caveat.text]
     assert root.source is not None
     root.source = dataclasses.replace(root.source, pretrained=describe(module)._replace(decoding_step=step))
