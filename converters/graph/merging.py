@@ -243,13 +243,17 @@ def _key(step: Step) -> str:
 
 
 def _can_run_in_both(evaluated: Sequence[Step], trained: Sequence[Step]) -> bool:
-    """Dropout can follow the mode. `contiguous` is recorded only where the strides need it, which dropout changes."""
+    """Dropout can follow the mode, and so can the steps that are recorded or not because of it.
 
-    def is_contiguous(step: Step) -> bool:
-        return isinstance(step, Node) and step.op == "contiguous"
+    `contiguous` is recorded only where the strides need it. `alias` is recorded where a module returns its argument,
+    as dropout does in eval mode from torch 2.14 on.
+    """
 
-    others = [step for step in trained if not is_contiguous(step)]
-    return all(map(is_contiguous, evaluated)) and all(isinstance(step, Node) and is_dropout(step) for step in others)
+    def keeps_values(step: Step) -> bool:
+        return isinstance(step, Node) and step.op in ("contiguous", "alias")
+
+    others = [step for step in trained if not keeps_values(step)]
+    return all(map(keeps_values, evaluated)) and all(isinstance(step, Node) and is_dropout(step) for step in others)
 
 
 def _align(evaluated: list[Step], trained: list[Step]) -> Iterator[tuple[list[Step], list[Step], bool]]:
