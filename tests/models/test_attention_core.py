@@ -101,6 +101,8 @@ def mask_from_a_long_loop(self, q, k, v, keep):
 
 @pytest.mark.parametrize("code", [finite_mask_beside_causal, written_through_a_view, mask_from_a_long_loop])
 def test_deferring_changes_no_result(rng, code):
+    if code is finite_mask_beside_causal and torch.__version__ >= "2.14":
+        pytest.skip("PyTorch refuses a mask beside `is_causal`")
     source, inputs = build(code), example(rng, LENGTH)
     inputs = (*inputs[:2], inputs[1], inputs[3])  # PyTorch takes a mask beside `is_causal` only for equal widths
     assert_same(source, convert(source, inputs, "traced"), *inputs)
