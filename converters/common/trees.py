@@ -62,3 +62,11 @@ def follow(module: Any, path: Path) -> Any:
             raise AttributeError(name)
         module = module[int(name)] if isinstance(module, nnx.List) else getattr(module, name)
     return module
+
+
+def follow_or_none(module: Any, path: Path) -> Any:
+    """None if the user has removed or replaced something on the way."""
+    try:
+        return follow(module, path)
+    except AttributeError:
+        return None

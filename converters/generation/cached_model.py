@@ -10,7 +10,7 @@ from typing import Any
 from flax import nnx
 from jaxtyping import Array, Int
 
-from converters.common.trees import Path, follow
+from converters.common.trees import Path, follow_or_none
 from converters.generation.choosing import Logits, Tokens
 from converters.graph.nodes import CACHED, Graph
 from converters.graph.provenance import DecodingStep
@@ -66,7 +66,7 @@ def _unknown(module: Any, path: Path, step: DecodingStep) -> Iterator[Path]:
         yield path
         return
     for inner in _called_by(module, cached or graphs_of(module)):
-        yield from _unknown(_at(module, inner), path + inner, step)
+        yield from _unknown(follow_or_none(module, inner), path + inner, step)
 
 
 def _called_by(module: GraphModule, graphs: Mapping[str, Graph]) -> dict[Path, None]:
@@ -74,17 +74,9 @@ def _called_by(module: GraphModule, graphs: Mapping[str, Graph]) -> dict[Path, N
     for graph in graphs.values():
         stacks = stacks_in(graph)
         for path in (node.args[0].module for node in graph.walk() if node.op == "call"):
-            layers = (stack_of(_at(module, path)) or ()) if path in stacks else None
+            layers = (stack_of(follow_or_none(module, path)) or ()) if path in stacks else None
             called |= dict.fromkeys([path] if layers is None else [(*path, layer.name) for layer in layers])
     return called
-
-
-def _at(module: GraphModule, path: Path) -> Any:
-    """None for what has been removed. Running the model reports that."""
-    try:
-        return follow(module, path)
-    except AttributeError:
-        return None
 
 
 def _works_token_by_token(layer: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from flax import nnx
 
-from converters.common.trees import Path, follow, walk
+from converters.common.trees import follow, follow_or_none, walk
 from converters.graph.builder import bound_inputs
 from converters.graph.dataflow import argument
 from converters.graph.nodes import Argument, Graph, Node, Ref, Target, leaves, names, stem, substitute
@@ -147,7 +147,7 @@ class Flow:
                 case Ref(name):
                     return scope.get(name)
                 case Member(path) | Weight((path, *_)):
-                    return _at(module, path)
+                    return follow_or_none(module, path)
             return leaf
 
         path = self._paths[id(module)]
@@ -251,14 +251,6 @@ class Flow:
         step.result = Value(step, any(value.depends_on_inputs for value in read))
         self.steps.append(step)
         return step
-
-
-def _at(module: GraphModule, path: Path) -> Any:
-    """None if the user has replaced the layer that held it."""
-    try:
-        return follow(module, path)
-    except AttributeError:
-        return None
 
 
 def _method_for(called: str, graphs: Mapping[str, Graph]) -> str:
