@@ -18,7 +18,7 @@ from converters.model.runtime.meshes import at_trace_time
 from converters.ops.registry import Operator
 
 _SMALLEST_PLANE = 4097
-"""Of queries times keys. A smaller mask is cheaper to build than to follow."""
+"""Of queries times keys. A smaller tensor is followed only if it has a mask's usual shape."""
 
 _MOST_BANDS = 4
 _COMPARISONS = frozenset("lt le gt ge eq ne less less_equal greater greater_equal not_equal sub subtract".split())  # noqa: SIM905
@@ -65,7 +65,7 @@ def _is_large(shape: Sequence[Any]) -> bool:
     return (
         len(plane) == 2
         and all(type(size) is int and size > 1 for size in plane)
-        and math.prod(plane) >= _SMALLEST_PLANE
+        and (math.prod(plane) >= _SMALLEST_PLANE or (len(shape) == 4 and shape[1] == 1))
     )
 
 
