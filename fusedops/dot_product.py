@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 from fusedops.checks import check_broadcasts, check_choice, check_fraction, check_shape
 from fusedops.kernels.attention import IMPLEMENTATIONS, attention, log_normalizers
 from fusedops.kernels.dropout import Dropout
-from fusedops.kernels.scores import Masks, Scoring
+from fusedops.kernels.scores import Masks, Scoring, Segments
 
 
 def dot_product_attention(
@@ -29,13 +29,14 @@ def dot_product_attention(
     local_window_size: int | tuple[int, int] | None = None,
     implementation: Literal["reference", "xla", "native", "cudnn"] | None = None,
     return_residual: bool = False,
+    segment_ids: Int[ArrayLike, "*batch queries"] | None = None,
     soft_cap: float | None = None,
     mask_value: float = -math.inf,
     dropout_rate: float = 0.0,
     dropout_rng: PRNGKeyArray | None = None,
     precision: PrecisionLike = None,
 ) -> Any:
-    """Computes attention like `jax.nn.dot_product_attention`, with dropout, soft capping and linear memory.
+    """Computes attention like `jax.nn.dot_product_attention`, with dropout, packing, soft caps and linear memory.
 
     Unlike in JAX's function, the values may have another width than the keys, and a query whose keys are all hidden
     gets an output of zeros.
@@ -57,6 +58,8 @@ def dot_product_attention(
       implementation: the back end, as for `MultiHeadAttention`.
       return_residual: whether to also return the log-sum-exp of each query's scores, of shape
         `[batch, queries, heads]`. It has no gradient, and computing it takes quadratic memory.
+      segment_ids: integers of shape `[batch, length]`, for several documents that are packed into one sequence. A query
+        sees only the keys that have its own id. There must be as many keys as queries.
       soft_cap: if given, each scaled dot product `s` becomes `soft_cap * tanh(s / soft_cap)` before the bias is added.
       mask_value: the score of a hidden key. If it is finite, a query whose keys are all hidden attends equally to all.
       dropout_rate: the rate of dropout on the attention weights.
@@ -86,7 +89,9 @@ def dot_product_attention(
         raise ValueError(f"`mask` must be boolean, but has dtype {keep[0].dtype}. Pass one that is added as `bias`.")
     if key_value_seq_lengths is not None:
         keep.append(_is_within("key_value_seq_lengths", key_value_seq_lengths, key)[:, None, None])
-    masks = Masks(tuple(keep), () if bias is None else (_four_axes("bias", bias, sizes),))
+    add = () if bias is None else (_four_axes("bias", bias, sizes),)
+    segments = None if segment_ids is None else _segments(segment_ids, sizes, is_batched)
+    masks = Masks(tuple(keep), add, segments=segments)
 
     left, right = local_window_size if isinstance(local_window_size, tuple | list) else (local_window_size,) * 2
     if is_causal:
@@ -126,6 +131,21 @@ def _four_axes(name: str, array: ArrayLike, sizes: dict[str, int]) -> Array:
     array = jnp.asarray(array)
     check_broadcasts(name, array, sizes)
     return lax.broadcast_to_rank(array, 4)
+
+
+def _segments(segment_ids: ArrayLike, sizes: dict[str, int], is_batched: bool) -> Segments:
+    ids = jnp.asarray(segment_ids)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise ValueError(f"`segment_ids` must be integers, but has dtype {ids.dtype}.")
+    if sizes["queries"] != sizes["keys"]:
+        raise ValueError(
+            f"`segment_ids` needs as many keys as queries, but there are {sizes['keys']} and {sizes['queries']}. "
+            "Pass a `mask` instead."
+        )
+    batch = {"batch": sizes["batch"]} if is_batched else {}
+    check_shape("segment_ids", ids, batch | {"length": sizes["queries"]})
+    ids = lax.broadcast_to_rank(ids, 2)
+    return Segments(ids[:, None, :, None], ids[:, None, None, :])
 
 
 def _is_within(name: str, lengths: ArrayLike, heads: Array) -> Bool[Array, "batch steps"]:

@@ -14,7 +14,7 @@ from fusedops.kernels import backends, cudnn, native
 from fusedops.kernels.blockwise import blockwise_attention
 from fusedops.kernels.boundaries import boundary
 from fusedops.kernels.dropout import Dropout, DropoutMask
-from fusedops.kernels.scores import Masks, Scoring, masked_scores, products, softmax_parts
+from fusedops.kernels.scores import Masks, Scoring, Segments, masked_scores, products, softmax_parts
 
 IMPLEMENTATIONS = (None, "reference", "xla", "native", "cudnn")
 
@@ -64,7 +64,7 @@ def attention(
 
     dropped = None if dropout is None else dropout.mask((batch, heads, queries, key.shape[1]))
     operands = query, key, value, masks, dropped, scale, scoring
-    if native.applies(implementation, query, key, value, pays=lambda: not return_weights):
+    if native.applies(implementation, query, key, value, pays=lambda: not return_weights, widens=True):
         output = _native(*operands, precision, is_required=implementation == "native")
         return output, _dense(*operands, precision)[1] if return_weights else None
     if return_weights or implementation == "reference":
@@ -78,6 +78,9 @@ def _native(
     scoring: Scoring, precision: PrecisionLike, *, is_required: bool,
 ) -> Heads:  # fmt: skip
     masks = masks._replace(add=tuple(term.astype(jnp.float32) for term in masks.add))
+    if masks.segments is not None:
+        segments = (jnp.broadcast_to(ids, (len(query), *ids.shape[1:])).astype(jnp.int32) for ids in masks.segments)
+        masks = masks._replace(segments=Segments(*segments))
     leaves, modifiers = jax.tree.flatten((masks, dropout))
     kernel = native.Attention(
         is_required=is_required,

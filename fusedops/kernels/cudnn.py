@@ -40,6 +40,7 @@ def requirements(query: Heads, key: Heads, value: Heads, masks: Masks, scoring: 
         "values as wide as the keys": value.shape[-1] == depth,
         "at least one query and one key": query.size > 0 and key.size > 0,
         "masks that are the same for every query": all(mask.shape[2] == 1 for mask in masks.keep + masks.add),
+        "no segment ids": masks.segments is None,
         "no appended keys beside a causal mask": not scoring.last_offset,
         "no window, soft cap or finite score for hidden keys": (
             scoring.first_offset is None and scoring.soft_cap is None and scoring.hidden_score == -math.inf

@@ -11,6 +11,13 @@ from jaxtyping import Array, Bool, Float, Int
 from fusedops.kernels.devices import accumulator
 
 
+class Segments(NamedTuple):
+    """The document that each query and each key belongs to. A query sees only the keys of its own."""
+
+    queries: Int[Array, "*#batch queries 1"]
+    keys: Int[Array, "*#batch 1 keys"]
+
+
 class Masks(NamedTuple):
     """What modifies the scores. The parts stay apart, so that padding and causality cost no `[queries, keys]` array."""
 
@@ -18,6 +25,7 @@ class Masks(NamedTuple):
     add: tuple[Float[Array, "*#batch #queries #keys"], ...] = ()
     positions: Int[Array, "*#batch queries 1"] | None = None
     """Each query's index, which a block of queries needs for `Scoring`'s offsets."""
+    segments: Segments | None = None
 
 
 class Scoring(NamedTuple):
@@ -29,7 +37,7 @@ class Scoring(NamedTuple):
     soft_cap: float | None = None
     """Bounds each product as `soft_cap * tanh(product / soft_cap)`, before the biases are added."""
     hidden_score: float = -math.inf
-    """The score of a key that `Masks.keep` or the offsets hide. If finite, a query that sees no key attends to all."""
+    """The score of a key that a mask, segment or offset hides. If finite, a query that sees no key attends to all."""
     hidden_keeps: Literal["product", "biases"] | None = None
     """What is added to that: a model may add its mask to the products, or fill it in before it adds a bias."""
 
@@ -57,6 +65,8 @@ def masked_scores(
     if scoring.hidden_score > -math.inf and scoring.hidden_keeps:
         hidden = sum([products] if scoring.hidden_keeps == "product" else biases, hidden)
     keeps = list(masks.keep)
+    if masks.segments is not None:
+        keeps.append(masks.segments.queries == masks.segments.keys)
     if masks.positions is not None:
         offsets = lax.broadcast_to_rank(jnp.arange(scores.shape[-1]), scores.ndim) - masks.positions
         keeps += [] if scoring.first_offset is None else [offsets >= scoring.first_offset]

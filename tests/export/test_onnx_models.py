@@ -151,6 +151,15 @@ def test_the_forms_of_attention(rng, options, max_opset):
     assert_close(Exported(model, *inputs(2, 5), max_opset=max_opset, strict=False)(*other), [model(*other)], 1e-5)
 
 
+@pytest.mark.parametrize("max_opset", [None, 14])
+def test_attention_within_segments(rng, max_opset):
+    from fusedops import dot_product_attention
+
+    model = Function(lambda x, ids: dot_product_attention(x, x, x, segment_ids=ids, is_causal=True))
+    example, other = ((normal(rng, *shape, 6, 8), rng.integers(3, size=shape)) for shape in ((2, 5), (3, 9)))
+    assert_close(Exported(model, *example, max_opset=max_opset, strict=False)(*other), [model(*other)], 1e-5)
+
+
 def test_names_order_and_dtypes_follow_the_call(rng):
     class Model(nnx.Module):
         def __call__(self, ids, extras, scale=1.0, *, keep=None):

@@ -26,7 +26,7 @@ from fusedops.kernels.linear import project, project_steps
 from fusedops.kernels.normalization import batch_norm, layer_norm, static_batch_norm
 from fusedops.kernels.pooling import max_pool
 from fusedops.kernels.scan import Weights, scan
-from fusedops.kernels.scores import Masks, Scoring
+from fusedops.kernels.scores import Masks, Scoring, Segments
 from fusedops.kernels.search import search_attention
 from fusedops.kernels.windows import Geometry
 
@@ -288,6 +288,35 @@ def test_attention_with_a_window_a_cap_and_finite_masks(check, rng, length, scor
 
     heads = normal(rng, 2, length, 4, 9), normal(rng, 2, length, 2, 9), normal(rng, 2, length, 2, 5)
     check(attend, *heads, normal(rng, 4, 1, length)[None], normal(rng, 2, 1, length, 1))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_attention_skips_only_what_does_not_count(check, seed):
+    """Packed documents, padding on either side, and outputs that nothing reads."""
+    rng, length = np.random.default_rng(seed), [1100, 1100, 430, 150][seed]
+    ids = (rng.random((2, length)) < 5 / length).cumsum(1) % 4  # an id may come back
+    real = (np.arange(length) >= np.array([[length * 5 // 8], [0]])) & (np.arange(length) < np.array([[length], [83]]))
+    segments = Segments(ids[:, None, :, None], ids[:, None, None])
+    keep, segments, scoring = [
+        ((), segments, Scoring(None, 0)),
+        ((real[:, None, None],), None, Scoring(-300, 40)),
+        ((segments.queries == segments.keys,), None, Scoring(hidden_score=-1e30)),
+        ((real[:, None, None],), segments, Scoring(None, 0, hidden_score=-1e9)),
+    ][seed]
+    is_read = (rng.random((2, length, 2, 1)) < 0.7) & real[..., None, None]
+
+    def attend(query, key, value, bias):
+        masks, dropout = Masks(keep, (bias,), segments=segments), Dropout(jax.random.key(seed), 0.2)
+        return attention(query, key, value, masks, scoring, dropout=dropout)[0] * is_read
+
+    heads = normal(rng, 2, length, 2, 9), normal(rng, 2, length, 1, 9), normal(rng, 2, length, 1, 5)
+    check(attend, *heads, normal(rng, 1, 1, 1, length))
+
+
+def test_attention_with_a_bias_that_all_heads_share(check, rng):
+    biases = normal(rng, 1, 1, 70, 90), normal(rng, 3, 4, 1, 90)
+    heads = normal(rng, 3, 70, 4, 19), normal(rng, 3, 90, 2, 19), normal(rng, 3, 90, 2, 21)
+    check(lambda query, key, value, biases: attention(query, key, value, Masks(add=biases))[0], *heads, biases)
 
 
 def test_search_attention(check, rng):

@@ -39,12 +39,53 @@ def test_a_cap_a_finite_mask_and_narrow_values_agree_with_pytorch(torch, rng):
     assert_close(ours, (scores.softmax(-1) @ value).transpose(0, 1))
 
 
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_packed_documents_agree_with_pytorch_on_each_alone(torch, rng, implementation):
+    ids = np.array([[7] * 4 + [2] * 5, [0] * 8 + [-1]])
+    arrays = normal(rng, 2, 9, 6, 5), normal(rng, 2, 9, 3, 5), normal(rng, 2, 9, 3, 4)
+
+    def alone(*tensors):
+        output = torch.zeros(2, 9, 6, 4)
+        for row, document in ((0, slice(4)), (0, slice(4, 9)), (1, slice(8)), (1, slice(8, 9))):
+            heads = (x[row, document].transpose(0, 1) for x in tensors)
+            attended = torch.nn.functional.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
+            output[row, document] = attended.transpose(0, 1)
+        return output
+
+    def packed(*heads, ids=ids):
+        return dot_product_attention(*heads, segment_ids=ids, is_causal=True, implementation=implementation)
+
+    tensors, cotangent = tuple(map(torch.tensor, arrays)), normal(rng, 2, 9, 6, 4)
+    output, gradients = torch.autograd.functional.vjp(alone, tensors, torch.tensor(cotangent))
+    ours, pull_back = jax.vjp(jax.jit(packed), *arrays)
+    assert_close((ours, pull_back(cotangent)), (output, gradients))
+    assert_close(jax.jit(jax.vmap(packed))(*arrays, ids=ids), output)
+
+
+def test_long_packed_sequences_have_forward_mode_vmap_and_linear_memory(rng):
+    x, ids = normal(rng, 2, 1030, 1, 4), np.arange(1030) // np.array([[200], [700]])
+
+    def attend(implementation, x, ids):
+        return dot_product_attention(x, x, x, segment_ids=ids, implementation=implementation)
+
+    def slopes(implementation):
+        return jax.jit(jax.vmap(lambda x, ids: jax.jvp(lambda x: attend(implementation, x, ids), (x,), (x,))))(x, ids)
+
+    assert_close(slopes("xla"), slopes("reference"))
+    long = jax.ShapeDtypeStruct((16384, 1, 64), np.float32), jax.ShapeDtypeStruct((16384,), np.int32)
+    saved = jax.eval_shape(lambda x, ids: jax.vjp(lambda x: attend("xla", x, ids), x)[1], *long)
+    assert sum(array.size for array in jax.tree.leaves(saved)) < 8 * 16384 * 64
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"key": np.ones((2, 5, 3, 8)), "value": np.ones((2, 5, 3, 8))}, "3 heads of `key` must divide"),
         ({"mask": np.ones((5, 5))}, "`mask` must be boolean"),
         ({"dropout_rate": 0.1}, "needs a `dropout_rng`"),
+        ({"segment_ids": np.ones((2, 5))}, "`segment_ids` must be integers"),
+        ({"segment_ids": np.ones((2, 4), int)}, "`segment_ids` must have"),
+        ({"segment_ids": np.ones((2, 3), int), "query": np.ones((2, 3, 4, 8))}, "as many keys as queries"),
     ],
 )
 def test_bad_arguments_are_named(options, message):

@@ -114,6 +114,44 @@ def test_options_may_be_arrays(rng):
     assert_close(layer_norm(x, None, None, np.array(0.1)), jax.nn.standardize(x, epsilon=0.1))
 
 
+def test_attention_computes_only_the_needed_queries(rng):
+    heads, needed = list(normal(rng, 3, 2, 130, 3, 8)), rng.random((2, 130)) < 0.5
+    options = {"modifiers": jax.tree.structure((Masks(), None)), "scale": 0.3, "scoring": Scoring(), "precision": None}
+    kernel = native.Attention(is_required=True, in_xla=None, has_needed=True, **options)
+    ours, pull_back = jax.vjp(lambda *heads: native.run(kernel, *heads, needed)[0], *heads)
+    exact, pull_back_exactly = jax.vjp(
+        lambda *heads: jax.nn.dot_product_attention(*heads, scale=0.3) * needed[..., None, None], *heads
+    )
+    assert_close((ours, pull_back(heads[0])), (exact, pull_back_exactly(heads[0])))
+
+
+def test_attention_has_a_second_derivative_where_its_gradient_is_zero(rng):
+    x = normal(rng, 2, 9, 2, 8)
+
+    def slope(implementation):
+        _, pull_back = jax.vjp(lambda x: attention(x, x, x, Masks(), implementation=implementation)[0], x)
+        return jax.jvp(pull_back, (np.zeros_like(x),), (x,))[1]
+
+    assert_close(slope("native"), slope("reference"))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_half_precision_is_widened(rng, dtype):
+    def layers(x):
+        return attention(x, x, x, Masks())[0]
+
+    def run(x):
+        y, pull_back = jax.vjp(layers, x)
+        return y, pull_back(y)
+
+    x = normal(rng, 2, 9, 5, 8).astype(dtype)
+    lowered = jax.jit(run).lower(x)
+    assert "@fusedops_attention_gradients" in lowered.as_text()
+    results = lowered.compile()(x)
+    assert {result.dtype for result in jax.tree.leaves(results)} == {x.dtype}
+    assert_close(results, jax.jit(run)(x.astype(np.float32)), 2e-2)
+
+
 def test_checkpoint():
     recomputed = jax.checkpoint(functools.partial(network, implementation="native"))
     assert_close(jax.jit(jax.value_and_grad(recomputed, (0, 1)))(*draw()), expected())
@@ -192,6 +230,12 @@ def test_lengths_out_of_range_are_clamped(rng):
     linear = native.Linear(is_required=True, in_xla=None, precision=None)
     (y,) = native.run(linear, x, kernel, np.array([-1, 6, 2**31 - 1, -(2**31)], np.int32))
     assert_close(y, (x @ kernel) * np.array([0, 1, 1, 0])[:, None, None])
+
+
+def test_the_kernels_check_dtypes_themselves():
+    operands = jnp.ones((5, 3)), jnp.ones((4, 2, 3)), jnp.ones(4)  # the last must be integers
+    with pytest.raises(Exception, match="input 2 has the wrong shape or dtype"):
+        jax.block_until_ready(native.run(native.GroupedProduct(is_required=True, in_xla=None), *operands))
 
 
 def test_the_ends_of_groups_are_clamped(rng):

@@ -16,6 +16,8 @@ from fusedops.kernels.native import library
 
 Arrays = Sequence[Array]
 
+_HALF = (jnp.bfloat16, jnp.float16)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Kernel:
@@ -61,6 +63,18 @@ class Kernel:
         target = library.register(name, self.instruction_set)
         return jax.ffi.ffi_call(target, outputs, input_output_aliases=dict(aliases or {}))(*inputs, **attributes)
 
+    def call_widened(
+        self, name: str, inputs: Arrays, outputs: Sequence[jax.ShapeDtypeStruct], **options: Any
+    ) -> Arrays:
+        """`call` in float32. Inputs in half precision are widened, and such outputs are rounded afterwards."""
+        types = [jax.ShapeDtypeStruct(y.shape, _widened(y.dtype)) for y in outputs]
+        results = self.call(name, [x.astype(_widened(x.dtype)) for x in inputs], types, **options)
+        return [result.astype(y.dtype) for result, y in zip(results, outputs, strict=True)]
+
+
+def _widened(dtype: jnp.dtype) -> jnp.dtype:
+    return jnp.dtype(jnp.float32) if dtype in _HALF else dtype
+
 
 def machine_requirements() -> dict[str, bool]:
     built = "the native kernels, which are compiled only if fusedops is installed where there is a C++ compiler"
@@ -72,18 +86,23 @@ def resolve_precision(precision: PrecisionLike) -> PrecisionLike:
     return jax.config.values["jax_default_matmul_precision"] if precision is None else precision
 
 
-def applies(implementation: str | None, *floats: Array, pays: Callable[[], bool] = lambda: True) -> bool:
+def applies(
+    implementation: str | None, *floats: Array, pays: Callable[[], bool] = lambda: True, widens: bool = False
+) -> bool:
     """Whether to run a native kernel on these arrays. If it was named and cannot run, this raises.
 
     Args:
       implementation: the back end that was asked for, or None.
       *floats: the operands that decide the dtype.
       pays: whether the kernel is faster than XLA at this size. It is asked only if the sizes are plain numbers.
+      widens: whether the kernel also takes half precision, through `Kernel.call_widened`.
     """
     if implementation not in (None, "native") or not all(jnp.issubdtype(x.dtype, jnp.floating) for x in floats):
         return False
     requirements = machine_requirements()
-    requirements |= {f"float32, not {x.dtype}": x.dtype == jnp.float32 for x in floats}
+    requirements |= {
+        f"float32, not {x.dtype}": (_widened(x.dtype) if widens else x.dtype) == jnp.float32 for x in floats
+    }
     is_symbolic = any(jax.export.is_symbolic_dim(size) for x in floats for size in x.shape)
     requirements["sizes that are not symbolic"] = not is_symbolic
     if implementation == "native":

@@ -65,4 +65,4 @@ def opaque(*shape: int) -> jax.ShapeDtypeStruct:
 
 def gradient_of(x: Array, is_wanted: bool = True) -> jax.ShapeDtypeStruct:
     """An empty result tells the kernel to skip that gradient."""
-    return floats(*x.shape) if is_wanted else floats(0)
+    return jax.ShapeDtypeStruct(x.shape if is_wanted else (0,), x.dtype)

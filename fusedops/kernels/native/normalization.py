@@ -36,7 +36,7 @@ class BatchNorm(Kernel):
     ) -> Sequence[Array | None]:
         x, scale, _ = operands
         inverse_deviation = lax.rsqrt(outputs[2] + self.epsilon)
-        rough, rest = saved
+        rough, rest = (part.view(jnp.float32) for part in saved)
         return _gradients(self, x, rough, rest, inverse_deviation, scale, d_outputs[0], wanted[0], from_batch=True)
 
 

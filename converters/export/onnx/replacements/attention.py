@@ -23,7 +23,7 @@ def _bias(masks: Masks, scoring: Scoring, query: Array, key: Array) -> tuple[Arr
 
     A softmax would give NaN for such a query, so its row of the term is zero.
     """
-    if not (masks.keep or masks.add or scoring.has_offsets):
+    if not (jax.tree.leaves(masks) or scoring.has_offsets):
         return None, None
     masks = _with_positions(masks, scoring, query.shape[1])
     shape = jnp.broadcast_shapes((1, 1, 1, key.shape[1]), *(part.shape for part in jax.tree.leaves(masks)))
@@ -50,7 +50,7 @@ def fused_attention(
     attributes: dict[str, Any] = {"q_num_heads": heads, "kv_num_heads": key.shape[2]}
     attributes["scale"] = float(scale or depth**-0.5)
 
-    if scoring == Scoring(last_offset=0) and not (masks.keep or masks.add) and key.shape[1] == queries:
+    if scoring == Scoring(last_offset=0) and not jax.tree.leaves(masks) and key.shape[1] == queries:
         attributes, scoring = attributes | {"is_causal": 1}, Scoring()
     bias, sees_a_key = _bias(masks, scoring, query, key)
     if bias is not None:  # onnxruntime broadcasts only the batch and the heads

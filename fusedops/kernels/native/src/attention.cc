@@ -1,6 +1,7 @@
 #include "attention.h"
 
 #include <array>
+#include <unordered_map>
 
 #include "activations.h"
 
@@ -23,6 +24,38 @@ std::vector<Broadcast<const T>> take_masks(Call& call, Index count, const Shape&
   return masks;
 }
 
+// Drops the hidden keys from both ends.
+template <class IsHidden>
+Range trimmed(Range keys, const IsHidden& is_hidden) {
+  while (keys.size() > 0 && is_hidden(keys.begin)) ++keys.begin;
+  while (keys.size() > 0 && is_hidden(keys.end - 1)) --keys.end;
+  return keys;
+}
+
+void find_spans(const Threads& threads, const Broadcast<const std::uint8_t>& mask, Index keys, Spans& spans) {
+  const auto count = static_cast<Index>(spans.ranges.size());
+  const Index columns = mask.shape[3];
+  threads.for_pass(count * columns).for_parts(count, [&](Range rows) {
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      const Range kept = trimmed({0, columns}, [&](Index key) { return mask.data[row * columns + key] == 0; });
+      spans.ranges[row] = mask.varies_by_key() ? kept : Range{0, kept.size() * keys};
+    }
+  });
+}
+
+void find_segments(const Attention& attention, Spans& spans) {
+  for (Index sequence = 0; sequence < attention.batch; ++sequence) {
+    std::unordered_map<std::int32_t, Range> segments;
+    for (Index key = 0; key < attention.keys; ++key) {
+      Range& segment = segments[attention.key_segments[sequence * attention.keys + key]];
+      segment = segment.hull({key, key + 1});
+    }
+    for (Index row = sequence * attention.queries; row < (sequence + 1) * attention.queries; ++row) {
+      spans.ranges[row] = segments[attention.query_segments[row]];
+    }
+  }
+}
+
 }  // namespace
 
 Attention::Attention(Call& call)
@@ -40,39 +73,91 @@ Attention::Attention(Call& call)
   const Shape scores{batch, heads, queries, keys};
   keep_masks = take_masks<std::uint8_t>(call, call.integer("keep_masks"), scores);
   biases = take_masks<float>(call, call.integer("biases"), scores);
+  for (const auto& mask : keep_masks) find_spans(call.threads(), mask, keys, spans.emplace_back(mask.shape));
+  if (call.integer("segments") != 0) {
+    query_segments = call.input<std::int32_t>({batch, 1, queries, 1}).data;
+    key_segments = call.input<std::int32_t>({batch, 1, 1, keys}).data;
+    find_segments(*this, spans.emplace_back(Shape{batch, 1, queries}));
+  }
   if (call.integer("dropout") != 0) {
     row_seeds = call.input<std::uint32_t>({batch, heads, queries, 1}).data;
     const std::uint32_t* seeds = call.input<std::uint32_t>({1, 1, 1, keys}).data;
     key_seeds.assign(seeds, seeds + keys);
-    key_seeds.resize(round_up(keys, kLanes));
+    key_seeds.resize(keys + kLanes);
     threshold = static_cast<std::uint32_t>(call.integer("threshold"));
     kept_scale = call.real("kept_scale");
   }
+  if (call.integer("needed") != 0) needed = call.input<std::uint8_t>({batch, queries}).data;
 }
 
-Head::Head(const Attention& attention, Index sequence, Index head)
-    : attention_(attention),
-      sequence_(sequence),
-      head_(head),
-      queries_end_(attention.queries),
-      keys_end_(attention.keys) {
+Head::Head(const Attention& attention, Index sequence, Index head, const Filter& matters)
+    : attention_(attention), sequence_(sequence), head_(head), real_keys_{0, attention.keys} {
+  for (Index query = 0; query < attention.queries; ++query) {
+    (matters(*this, query) ? queries_ : skipped_).push_back(query);
+  }
   merge_key_biases();
   merge_key_masks();
-  if (!can_ignore_hidden_keys()) {
-    hides_finitely_ = true;
+
+  // A very low score acts as minus infinity, unless some query has no other.
+  if (attention.hidden_score != -kInfinity) {
+    hides_finitely_ =
+        attention.hidden_score > kNegligible ||
+        !std::all_of(queries_.begin(), queries_.end(), [&](Index query) { return sees_a_real_key(query); });
+  }
+  if (hides_finitely_) {
     key_bias_.clear();
     merge_key_biases();
-    return;
+  } else if (!key_bias_.empty()) {
+    real_keys_ = trimmed(real_keys_, [&](Index key) { return key_bias_[key] == -kInfinity; });
+    // A mask that only marked the padding has nothing left to do.
+    const auto first = key_bias_.begin() + real_keys_.begin;
+    if (std::all_of(first, first + real_keys_.size(), [](float term) { return term == 0; })) key_bias_.clear();
   }
-  for (const auto& mask : attention.keep_masks) {
-    if (!mask.varies_by_query() || mask.varies_by_key()) continue;
-    while (queries_end_ > 0 && *mask_row(mask, queries_end_ - 1) == 0) --queries_end_;
+  make_blocks();
+}
+
+// The keys outside it get no weight from the query.
+Range Head::span(Index query) const {
+  if (hides_finitely_) return real_keys_;
+  Range keys = real_keys_.overlap({query + attention_.first_offset, query + attention_.last_offset + 1});
+  for (const Spans& spans : attention_.spans) keys = keys.overlap(*mask_row(spans.rows, query));
+  return keys;
+}
+
+bool Head::sees_a_real_key(Index query) const {
+  const Range keys = span(query);
+  for (Index key = keys.begin; key < keys.end; ++key) {
+    std::array<float, kLanes> scores{};
+    add_biases(scores.data(), query, {key, key + 1});
+    hide(scores.data(), query, {key, key + 1});
+    if (scores[0] > kNegligible / 2) return true;
   }
-  if (key_bias_.empty()) return;
-  while (keys_end_ > 0 && key_bias_[keys_end_ - 1] == -kInfinity) --keys_end_;
-  // A mask that only marked the padding has nothing left to do.
-  if (std::all_of(key_bias_.begin(), key_bias_.begin() + keys_end_, [](float term) { return term == 0; })) {
-    key_bias_.clear();
+  return false;
+}
+
+void Head::make_blocks() {
+  std::vector<Range> spans;
+  spans.reserve(queries_.size());
+  Index count = 0;
+  for (const Index query : queries_) {
+    if (const Range keys = span(query); keys.size() > 0) {
+      queries_[count++] = query;
+      spans.push_back(keys);
+      seen_keys_ = seen_keys_.hull(keys);
+    } else {
+      skipped_.push_back(query);
+    }
+  }
+  queries_.resize(count);
+
+  // Large blocks multiply a little faster, but small ones follow the edge of a mask more closely.
+  const auto is_narrow = [&](Range keys) { return keys.size() < seen_keys_.size(); };
+  const Index most = std::any_of(spans.begin(), spans.end(), is_narrow) ? kBlockQueries / 2 : kBlockQueries;
+  const Index size = even_block(count, most, kTileRows);
+  for (Index first = 0; first < count; first += size) {
+    Queries block{queries_.data() + first, std::min(size, count - first), {}};
+    for (Index row = first; row < first + block.count; ++row) block.keys = block.keys.hull(spans[row]);
+    blocks_.push_back(block);
   }
 }
 
@@ -96,25 +181,6 @@ void Head::merge_key_masks() {
       if (keep[mask.varies_by_key() ? key : 0] == 0) key_bias_[key] = -kInfinity;
     }
   }
-}
-
-// A very low score acts as minus infinity, unless some query has no other.
-bool Head::can_ignore_hidden_keys() const {
-  if (attention_.hidden_score == -kInfinity) return true;
-  const auto varies_by_query = [](const auto& mask) { return mask.varies_by_query(); };
-  if (attention_.hidden_score > kNegligible ||
-      std::any_of(attention_.keep_masks.begin(), attention_.keep_masks.end(), varies_by_query) ||
-      std::any_of(attention_.biases.begin(), attention_.biases.end(), varies_by_query)) {
-    return false;
-  }
-  const auto is_real = [&](Index key) { return key_bias_.empty() || key_bias_[key] > kNegligible / 2; };
-  Index first_real = 0;
-  for (Index query = 0; query < attention_.queries; ++query) {
-    first_real = std::max(first_real, query + attention_.first_offset);
-    while (first_real < attention_.keys && !is_real(first_real)) ++first_real;
-    if (first_real >= attention_.keys || first_real > query + attention_.last_offset) return false;
-  }
-  return true;
 }
 
 void Head::copy_keys(const Array<const float>& from, Range keys, float factor, Matrix to) const {
@@ -200,6 +266,11 @@ void Head::hide(float* scores, Index query, Range keys) const {
     } else if (*keep == 0) {
       seen = 0;
     }
+  }
+  if (attention_.key_segments != nullptr) {
+    const std::int32_t own = attention_.query_segments[sequence_ * attention_.queries + query];
+    const std::int32_t* segments = attention_.key_segments + sequence_ * attention_.keys + keys.begin;
+    for (Index at = 0; at < count; ++at) scores[at] = segments[at] == own ? scores[at] : -kInfinity;
   }
 
   for (Index at = seen / kLanes * kLanes; at < count; at += kLanes) {

@@ -1,10 +1,13 @@
 // What the forward and the backward pass of attention share: the operands, and one head's masked scores.
 //
 // Scores exist only as blocks of `kBlockQueries` by `kBlockKeys`, so memory is linear in the lengths. The backward pass
-// computes them again (Dao et al., "FlashAttention").
+// computes them again (Dao et al., "FlashAttention"). Queries that do not matter are left out of the blocks, and a
+// block is cut down to the span of keys that its queries see.
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <list>
 #include <vector>
 
 #include "call.h"
@@ -33,6 +36,15 @@ struct Broadcast {
   }
 };
 
+// For each row of a mask, the keys from the first that it keeps to the last.
+struct Spans {
+  std::vector<Range> ranges;
+  Broadcast<const Range> rows;
+
+  explicit Spans(const Shape& shape)
+      : ranges(shape[0] * shape[1] * shape[2]), rows{ranges.data(), {shape[0], shape[1], shape[2], 1}} {}
+};
+
 struct Attention {
   explicit Attention(Call& call);
 
@@ -57,12 +69,19 @@ struct Attention {
   bool keeps_biases;
   std::vector<Broadcast<const std::uint8_t>> keep_masks;
   std::vector<Broadcast<const float>> biases;
+  // A query sees only the keys of its own segment. Null without segments.
+  const std::int32_t* query_segments = nullptr;  // [batch, queries]
+  const std::int32_t* key_segments = nullptr;    // [batch, keys]
+  std::list<Spans> spans;                        // of the segments and of each keep mask
 
   // Null without dropout. A row is a query of one head.
   const std::uint32_t* row_seeds = nullptr;
-  std::vector<std::uint32_t> key_seeds;  // padded to whole vectors
+  std::vector<std::uint32_t> key_seeds;  // padded by a vector
   std::uint32_t threshold = 0;
   float kept_scale = 1;
+
+  // The queries whose outputs anything reads, as `[batch, queries]`. Null for all.
+  const std::uint8_t* needed = nullptr;
 
   Shape output_shape() const { return {batch, queries, heads, width}; }
   // For each row, the largest score and the sum of the exponentials. They stay apart: beside a mask of -1e9, their
@@ -73,7 +92,7 @@ struct Attention {
 
 struct Statistics {
   float peak;
-  float total;  // zero for a query that sees no key
+  float total;  // zero for a query that sees no key, or that was skipped
 };
 
 // How one query's final scores change with its products and with its biases. Each is a row of `kScoreStride`.
@@ -82,20 +101,47 @@ struct Slopes {
   float* by_bias;
 };
 
+// A block of a head's queries, which need not be neighbours.
+struct Queries {
+  const Index* indices;
+  Index count;
+  Range keys;  // they see no others
+
+  template <class T>
+  View<T> rows_of(View<T> all) const {
+    return {all.data, all.row_stride, 1, indices};
+  }
+
+  // The part of a block of keys that may count for them. It starts at one of the block's panels.
+  Range visible(Range block) const {
+    const Range seen = block.overlap(keys);
+    if (seen.size() == 0) return {};
+    return {seen.begin - (seen.begin - block.begin) % kPanelWidth, seen.end};
+  }
+};
+
 // One head of one sequence.
 class Head {
  public:
-  Head(const Attention& attention, Index sequence, Index head);
+  // It skips the queries that see no key, and those that `matters` rejects.
+  using Filter = std::function<bool(const Head& head, Index query)>;
+  Head(const Attention& attention, Index sequence, Index head, const Filter& matters);
+  Head(const Head&) = delete;
+  Head& operator=(const Head&) = delete;
 
-  // The padding at the end is left out of these.
-  Range queries() const { return {0, queries_end_}; }
-  Range keys() const { return {0, keys_end_}; }
+  const std::vector<Index>& skipped() const { return skipped_; }
 
-  // Those of `keys` that may count for any of `queries`. A block of keys can be cut short only at its end.
-  Range visible(Range keys, Range queries) const {
-    if (hides_finitely_) return keys;
-    if (keys.end <= queries.begin + attention_.first_offset) return {keys.begin, keys.begin};
-    return {keys.begin, std::min(keys.end, queries.end + attention_.last_offset)};
+  // These visit every `parts`th block, so that under a causal mask all parts have about the same work.
+  template <class Visit>
+  void for_query_blocks(Index part, Index parts, const Visit& visit) const {
+    for (Index block = part; block < static_cast<Index>(blocks_.size()); block += parts) visit(blocks_[block]);
+  }
+  template <class Visit>
+  void for_key_blocks(Index part, Index parts, const Visit& visit) const {
+    // All heads cut the keys at the same places, so that no two parts add to the gradient of one key.
+    for (Index first = part * kBlockKeys; first < seen_keys_.end; first += parts * kBlockKeys) {
+      if (const Range block = seen_keys_.overlap({first, first + kBlockKeys}); block.size() > 0) visit(block);
+    }
   }
 
   // Whether any of the `Slopes` can differ from one where it matters.
@@ -134,7 +180,9 @@ class Head {
  private:
   void merge_key_biases();
   void merge_key_masks();
-  bool can_ignore_hidden_keys() const;
+  Range span(Index query) const;
+  bool sees_a_real_key(Index query) const;
+  void make_blocks();
   void cap(float* scores, Index count, const Slopes* slopes) const;
   void add_biases(float* scores, Index query, Range keys) const;
   void hide(float* scores, Index query, Range keys) const;
@@ -143,8 +191,11 @@ class Head {
   const Attention& attention_;
   Index sequence_;
   Index head_;
-  Index queries_end_;
-  Index keys_end_;
+  std::vector<Index> queries_;
+  std::vector<Index> skipped_;
+  std::vector<Queries> blocks_;
+  Range real_keys_;  // without the padding at either end
+  Range seen_keys_;  // by any of `queries_`
   // All masks that are the same for every query, as one. Empty if there are none.
   std::vector<float> key_bias_;
   // Whether hidden keys may get a weight. Then none is skipped, and `key_bias_` holds only the biases.

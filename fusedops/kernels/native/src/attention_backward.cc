@@ -37,15 +37,14 @@ class Backward {
 
   // Takes every `parts`th block of each, from those two on.
   void run(Index key_part, Index query_part, Index parts) {
-    for (Index key = key_part * kBlockKeys; key < head_.keys().end; key += parts * kBlockKeys) {
-      const Range block = head_.keys().block(key, kBlockKeys);
+    head_.for_key_blocks(key_part, parts, [&](Range block) {
       read_keys(block);
-      for (Index query = query_part * kBlockQueries; query < head_.queries().end; query += parts * kBlockQueries) {
-        const Range queries = head_.queries().block(query, kBlockQueries);
-        if (const Range keys = head_.visible(block, queries); keys.size() > 0) add_block(queries, keys);
-      }
+      head_.for_query_blocks(query_part, parts, [&](const Queries& queries) {
+        if (const Range keys = queries.visible(block); keys.size() > 0)
+          add_block(queries, keys, keys.begin - block.begin);
+      });
       write_keys(block);
-    }
+    });
   }
 
  private:
@@ -67,41 +66,30 @@ class Backward {
     }
   }
 
-  const Statistics& statistics(Index query) const { return gradients_.statistics[head_.row_number(query)]; }
-
-  void read_queries(Range queries) const {
-    copy_padded(head_.query_rows(attention_.query.data, depth_).from(queries.begin), queries_.matrix(), queries.size(),
-                depth_);
-    copy_padded(head_.query_rows(gradients_.d_output, width_).from(queries.begin), d_outputs_.matrix(), queries.size(),
-                width_);
-    for (Index query = queries.begin; query < queries.end; ++query) {
-      if (statistics(query).total != 0) continue;
-      // It saw no key, so it may be padding.
-      zero_row(queries_.matrix().row(query - queries.begin), depth_);
-      zero_row(d_outputs_.matrix().row(query - queries.begin), width_);
-    }
-  }
-
-  void add_block(Range queries, Range keys) const {
-    const Index rows = queries.size();
+  // `first` is where `keys` start in the block that has been read.
+  void add_block(const Queries& queries, Range keys, Index first) const {
+    const Index rows = queries.count;
     const Index columns = keys.size();
     const Matrix weights{weights_.data(), kScoreStride};
     const Matrix d_scores{d_scores_.data(), kScoreStride};
-    read_queries(queries);
-    multiply({rows, columns, depth_}, queries_.matrix(), packed(transposed_keys_.data(), depth_), weights,
-             Write::kOverwrite);
-    multiply({rows, columns, width_}, d_outputs_.matrix(), packed(transposed_values_.data(), width_), d_scores,
-             Write::kOverwrite);
+    copy_padded(queries.rows_of(head_.query_rows(attention_.query.data, depth_)), queries_.matrix(), rows, depth_);
+    copy_padded(queries.rows_of(head_.query_rows(gradients_.d_output, width_)), d_outputs_.matrix(), rows, width_);
+    multiply({rows, columns, depth_}, queries_.matrix(), packed(transposed_keys_.data(), depth_).from(0, first),
+             weights, Write::kOverwrite);
+    multiply({rows, columns, width_}, d_outputs_.matrix(), packed(transposed_values_.data(), width_).from(0, first),
+             d_scores, Write::kOverwrite);
     for (Index row = 0; row < rows; ++row) {
-      const Index query = queries.begin + row;
+      const Index query = queries.indices[row];
       head_.score(weights.row(row), query, keys, head_.has_slopes() ? &slopes_ : nullptr);
       pull_back_softmax(query, keys, d_outputs_.matrix().row(row), weights.row(row), d_scores.row(row));
       pull_back_scores(query, keys, d_scores.row(row));
     }
-    multiply({columns, width_, rows}, weights.transposed(), d_outputs_.panels(), d_values_.matrix(), Write::kAdd);
-    multiply({columns, depth_, rows}, d_scores.transposed(), queries_.panels(), d_keys_.matrix(), Write::kAdd);
-    multiply({rows, depth_, columns}, d_scores, keys_.panels(),
-             head_.query_rows(gradients_.d_query, depth_).from(queries.begin), Write::kAdd);
+    multiply({columns, width_, rows}, weights.transposed(), d_outputs_.panels(), d_values_.matrix().from(first),
+             Write::kAdd);
+    multiply({columns, depth_, rows}, d_scores.transposed(), queries_.panels(), d_keys_.matrix().from(first),
+             Write::kAdd);
+    multiply({rows, depth_, columns}, d_scores, keys_.panels().from(first),
+             queries.rows_of(head_.query_rows(gradients_.d_query, depth_)), Write::kAdd);
   }
 
   // Turns one query's scores into its weights after dropout, and those weights' gradient into that of the scores.
@@ -112,9 +100,9 @@ class Backward {
     for (Index at = 0; at < width_; at += kLanes) products += load(d_output + at) * load(output + at, width_ - at);
     const float mean = sum_of_lanes(products);
 
-    const auto [peak, total] = statistics(query);
+    const auto [peak, total] = gradients_.statistics[head_.row_number(query)];
     const float shift = peak == -kInfinity ? 0 : peak;
-    const float inverse_total = total == 0 ? 0 : 1 / total;
+    const float inverse_total = 1 / total;
     const bool drops = attention_.row_seeds != nullptr;
     const Vector kept_scale = broadcast(attention_.kept_scale);
     for (Index at = 0; at < keys.size(); at += kLanes) {
@@ -173,7 +161,7 @@ Gradients take_gradients(Call& call, const Attention& attention, const Threads& 
   };
   Gradients gradients{};
   gradients.output = call.input(attention.output_shape()).data;
-  gradients.statistics = reinterpret_cast<const Statistics*>(call.input(attention.statistics_shape()).data);
+  gradients.statistics = reinterpret_cast<const Statistics*>(call.opaque_input(attention.statistics_shape()).data);
   gradients.d_output = call.input(attention.output_shape()).data;
   gradients.d_query = zeroed(call.output(attention.query.shape).data, attention.query.shape);
   gradients.d_key = zeroed(call.output(attention.key.shape).data, attention.key.shape);
@@ -187,37 +175,89 @@ Gradients take_gradients(Call& call, const Attention& attention, const Threads& 
   return gradients;
 }
 
+// A query adds to no gradient if it saw no key, or if its own gradient is zero, as it is for padding.
+bool has_gradient(const Attention& attention, const Gradients& gradients, const Head& head, Index query) {
+  const float* d_output = head.query_rows(gradients.d_output, attention.width).row(query);
+  return gradients.statistics[head.row_number(query)].total != 0 &&
+         std::any_of(d_output, d_output + attention.width, [](float term) { return term != 0; });
+}
+
+Index size_of(const Broadcast<float>& bias) { return bias.shape[0] * bias.shape[1] * bias.shape[2] * bias.shape[3]; }
+
+// Lets several teams of heads work on one bias at once. Each but the first adds to a copy of its gradient.
+class Copies {
+ public:
+  Copies(const Attention& attention, const Gradients& gradients, Index count) : gradients_(count, gradients) {
+    for (Index copy = 1; copy < count; ++copy) {
+      for (Broadcast<float>& d_bias : gradients_[copy].d_biases) {
+        if (d_bias.shape[0] == attention.batch && d_bias.shape[1] == attention.heads) continue;  // it is not shared
+        sums_.push_back({d_bias.data, std::vector<float>(size_of(d_bias))});
+        d_bias.data = sums_.back().copy.data();
+      }
+    }
+  }
+
+  const Gradients& operator[](Index copy) const { return gradients_[copy]; }
+
+  void add_up(const Threads& threads) const {
+    threads.for_each(sums_.empty() ? 0 : threads.count(), [&](Index part) {
+      for (const Sum& sum : sums_) {
+        const Range own = Range{0, static_cast<Index>(sum.copy.size())}.part(part, threads.count());
+        add_row(sum.copy.data() + own.begin, sum.total + own.begin, own.size());
+      }
+    });
+  }
+
+ private:
+  struct Sum {
+    float* total;
+    std::vector<float> copy;
+  };
+  std::vector<Gradients> gradients_;
+  std::list<Sum> sums_;
+};
+
 void attention_gradients(Call& call) {
   const Attention attention(call);
   const Threads team = call.threads().for_work(2 * attention.multiplications());
   const Gradients gradients = take_gradients(call, attention, team);
+  const auto matters = [&](const Head& head, Index query) { return has_gradient(attention, gradients, head, query); };
 
-  // Heads that add to the same gradient, of their keys or of a bias, belong to one task.
+  // Heads that add to the same gradient, of their keys or of a bias, form a group.
+  const Index heads_per_key = attention.heads / attention.key_heads;
   Index sequences_together = 1;
-  Index heads_together = attention.heads / attention.key_heads;
+  Index heads_together = heads_per_key;
   for (const auto& d_bias : gradients.d_biases) {
     if (d_bias.shape[0] == 1) sequences_together = attention.batch;
     if (d_bias.shape[1] == 1) heads_together = attention.heads;
   }
   const Index head_groups = attention.heads / heads_together;
   const Index groups = attention.batch / sequences_together * head_groups;
+  const Range members{0, sequences_together * heads_together};
 
-  // If that leaves threads idle, the queries and the keys are both cut into parts. In each round, every part of the
-  // keys meets another part of the queries, so no two tasks add to the same row.
+  // If that leaves threads idle, each group is cut into shares that have only biases in common.
+  const Index shares = std::min(team.parts_for(groups), members.size() / heads_per_key);
+  const Copies copies(attention, gradients, shares);
+
+  // If that still does, the queries and the keys are both cut into parts. In each round, every part of the keys meets
+  // another part of the queries, so no two tasks add to the same row.
   const auto has_one_column = [](const auto& d_bias) { return !d_bias.varies_by_key(); };
   const bool shares_rows = std::any_of(gradients.d_biases.begin(), gradients.d_biases.end(), has_one_column);
-  const Index parts = shares_rows ? 1 : std::min(team.parts_for(groups), ceil_div(attention.keys, kBlockKeys));
+  const Index parts = shares_rows ? 1 : std::min(team.parts_for(groups * shares), ceil_div(attention.keys, kBlockKeys));
   for (Index round = 0; round < parts; ++round) {
-    team.for_each(groups * parts, [&](Index task) {
-      const Index group = task / parts;
+    team.for_each(groups * shares * parts, [&](Index task) {
+      const Index group = task / parts / shares;
+      const Index share = task / parts % shares;
       const Index key_part = task % parts;
-      for (Index member = 0; member < sequences_together * heads_together; ++member) {
+      const Range own = members.part(share, shares, heads_per_key);
+      for (Index member = own.begin; member < own.end; ++member) {
         const Head head(attention, group / head_groups * sequences_together + member / heads_together,
-                        group % head_groups * heads_together + member % heads_together);
-        Backward(attention, gradients, head).run(key_part, (key_part + round) % parts, parts);
+                        group % head_groups * heads_together + member % heads_together, matters);
+        Backward(attention, copies[share], head).run(key_part, (key_part + round) % parts, parts);
       }
     });
   }
+  copies.add_up(team);
 }
 
 }  // namespace

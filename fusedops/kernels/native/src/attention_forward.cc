@@ -33,7 +33,7 @@ void weigh(const Attention& attention, const Head& head, Index query, Range keys
   running.total += sum_of_lanes(totals);
 }
 
-// Takes every `parts`th block of queries, so that under a causal mask all parts have about the same work.
+// Computes one part of the queries.
 void attend(const Attention& attention, const Head& head, Index part, Index parts, Matrix output,
             Statistics* statistics) {
   const Index depth = attention.depth;
@@ -45,59 +45,59 @@ void attend(const Attention& attention, const Head& head, Index part, Index part
   const Scratch score_storage(kBlockQueries * kScoreStride);
   const Matrix scores{score_storage.data(), kScoreStride};
 
-  const auto for_own_blocks = [&](Range all, const auto& visit) {
-    for (Index first = part * kBlockQueries; first < all.end; first += parts * kBlockQueries) {
-      visit(all.block(first, kBlockQueries));
-    }
+  const auto clear = [&](Index query) {
+    statistics[query] = {-kInfinity, 0};
+    zero_row(output.row(query), width);
   };
+  if (part == 0) std::for_each(head.skipped().begin(), head.skipped().end(), clear);
+  head.for_query_blocks(part, parts,
+                        [&](const Queries& queries) { std::for_each_n(queries.indices, queries.count, clear); });
 
-  for_own_blocks({0, attention.queries}, [&](Range queries) {
-    for (Index query = queries.begin; query < queries.end; ++query) {
-      statistics[query] = {-kInfinity, 0};
-      zero_row(output.row(query), width);
-    }
-  });
-
-  for (Index first_key = 0; first_key < head.keys().end; first_key += kBlockKeys) {
-    const Range block = head.keys().block(first_key, kBlockKeys);
+  head.for_key_blocks(0, 1, [&](Range block) {
     const Matrix scaled_keys{plain_keys.data(), round_up(depth, kLanes)};
     head.copy_keys(attention.key, block, attention.scale, scaled_keys);
     head.copy_keys(attention.value, block, 1, {values.data(), round_up(width, kLanes)});
     const Panels key_panels = pack(scaled_keys.transposed(), depth, block.size(), key_storage.data());
     const Panels value_panels{values.data(), round_up(width, kLanes)};
 
-    for_own_blocks(head.queries(), [&](Range queries) {
-      const Range keys = head.visible(block, queries);
+    head.for_query_blocks(part, parts, [&](const Queries& queries) {
+      const Range keys = queries.visible(block);
       if (keys.size() == 0) return;
-      multiply({queries.size(), keys.size(), depth}, query_rows.from(queries.begin), key_panels, scores,
+      const Index first = keys.begin - block.begin;
+      multiply({queries.count, keys.size(), depth}, queries.rows_of(query_rows), key_panels.from(0, first), scores,
                Write::kOverwrite);
-      for (Index query = queries.begin; query < queries.end; ++query) {
-        float* row = scores.row(query - queries.begin);
-        head.score(row, query, keys);
-        weigh(attention, head, query, keys, row, statistics[query], output.row(query));
+      for (Index row = 0; row < queries.count; ++row) {
+        const Index query = queries.indices[row];
+        head.score(scores.row(row), query, keys);
+        weigh(attention, head, query, keys, scores.row(row), statistics[query], output.row(query));
       }
-      multiply({queries.size(), width, keys.size()}, scores, value_panels, output.from(queries.begin), Write::kAdd);
+      multiply({queries.count, width, keys.size()}, scores, value_panels.from(first), queries.rows_of(output),
+               Write::kAdd);
     });
-  }
+  });
 
-  for_own_blocks(head.queries(), [&](Range queries) {
-    for (Index query = queries.begin; query < queries.end; ++query) {
+  head.for_query_blocks(part, parts, [&](const Queries& queries) {
+    std::for_each_n(queries.indices, queries.count, [&](Index query) {
       const float total = statistics[query].total;
       if (total != 0) scale_row(output.row(query), attention.kept_scale / total, width);
-    }
+    });
   });
 }
 
 void attention(Call& call) {
   const Attention attention(call);
   float* output = call.output(attention.output_shape()).data;
-  auto* statistics = reinterpret_cast<Statistics*>(call.output(attention.statistics_shape()).data);
+  auto* statistics = reinterpret_cast<Statistics*>(call.opaque_output(attention.statistics_shape()).data);
 
   const Threads team = call.threads().for_work(attention.multiplications());
   const Index heads = attention.batch * attention.heads;
   const Index parts = std::min(team.parts_for(heads), ceil_div(attention.queries, kBlockQueries));
   team.for_each(heads * parts, [&](Index task) {
-    const Head head(attention, task / parts / attention.heads, task / parts % attention.heads);
+    const Index sequence = task / parts / attention.heads;
+    const auto is_needed = [&](const Head& /*head*/, Index query) {
+      return attention.needed == nullptr || attention.needed[sequence * attention.queries + query] != 0;
+    };
+    const Head head(attention, sequence, task / parts % attention.heads, is_needed);
     attend(attention, head, task % parts, parts, head.query_rows(output, attention.width),
            statistics + head.row_number(0));
   });

@@ -1,5 +1,6 @@
 #include "call.h"
 
+#include <array>
 #include <exception>
 #include <memory>
 #include <stdexcept>
@@ -18,19 +19,18 @@ namespace {
 constexpr int kMajorVersion = 0;
 constexpr int kMinorVersion = 3;
 
-std::size_t element_size_of(const XLA_FFI_Buffer& buffer) {
-  switch (buffer.dtype) {
-    case XLA_FFI_DataType_PRED:
-    case XLA_FFI_DataType_U8:
-      return 1;
-    case XLA_FFI_DataType_F32:
-    case XLA_FFI_DataType_S32:
-    case XLA_FFI_DataType_U32:
-      return 4;
-    default:
-      return 0;
-  }
-}
+struct Element {
+  XLA_FFI_DataType type;
+  std::size_t bytes;
+};
+
+// In the order of `Dtype`.
+constexpr std::array<Element, 6> kElements{{{XLA_FFI_DataType_PRED, 1},
+                                            {XLA_FFI_DataType_U8, 1},
+                                            {XLA_FFI_DataType_S32, 4},
+                                            {XLA_FFI_DataType_U32, 4},
+                                            {XLA_FFI_DataType_BF16, 2},
+                                            {XLA_FFI_DataType_F32, 4}}};
 
 // XLA maps large buffers afresh for every run. Their page faults can take a third of a training step, and far less with
 // huge pages. NumPy gives the same advice for its large arrays.
@@ -77,7 +77,8 @@ void require(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(what);
 }
 
-Array<void> Call::next(Side side, std::size_t element_size, const Shape& expected) {
+Array<void> Call::next_buffer(Side side, Dtype dtype, const Shape& expected) {
+  const Element element = kElements.at(static_cast<std::size_t>(dtype));
   const bool is_input = side == Side::kInput;
   const Index index = is_input ? inputs_taken_++ : outputs_taken_++;
   require(index < (is_input ? frame_->args.size : frame_->rets.size), "an array is missing");
@@ -85,13 +86,12 @@ Array<void> Call::next(Side side, std::size_t element_size, const Shape& expecte
 
   const Shape shape(buffer.dims, buffer.dims + buffer.rank);
   const auto fits = [](Index size, Index wanted) { return size == wanted || (wanted == kAny && size > 0); };
-  if (element_size_of(buffer) != element_size ||
-      !std::equal(shape.begin(), shape.end(), expected.begin(), expected.end(), fits)) {
+  if (buffer.dtype != element.type || !std::equal(shape.begin(), shape.end(), expected.begin(), expected.end(), fits)) {
     throw std::invalid_argument((is_input ? "input " : "output ") + std::to_string(index) +
                                 " has the wrong shape or dtype");
   }
   if (!is_input) {
-    std::size_t bytes = element_size;
+    std::size_t bytes = element.bytes;
     for (const Index size : shape) bytes *= size;
     advise_huge_pages(buffer.data, bytes);
   }

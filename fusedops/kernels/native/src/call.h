@@ -1,9 +1,10 @@
-// One call from XLA: its arrays, each checked against the shape that the kernel expects, its options and its threads.
+// One call from XLA: its arrays, each checked against the expected shape and dtype, its options and its threads.
 //
 // This uses only the C part of XLA's foreign function interface, whose layout is stable. So a library that was built
 // with the headers of one supported jaxlib runs on all of them.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <string_view>
 #include <type_traits>
@@ -32,22 +33,41 @@ struct Array {
   Shape shape;
 };
 
+enum class Bfloat16 : std::uint16_t;
+
+enum class Dtype : std::uint8_t { kBool, kUint8, kInt32, kUint32, kBfloat16, kFloat32 };
+
+// Booleans are `std::uint8_t`, and raw bytes are `std::byte`.
+template <class T>
+constexpr Dtype dtype_of() {
+  if constexpr (std::is_same_v<T, std::uint8_t>) return Dtype::kBool;
+  if constexpr (std::is_same_v<T, std::byte>) return Dtype::kUint8;
+  if constexpr (std::is_same_v<T, std::int32_t>) return Dtype::kInt32;
+  if constexpr (std::is_same_v<T, std::uint32_t>) return Dtype::kUint32;
+  if constexpr (std::is_same_v<T, Bfloat16>) return Dtype::kBfloat16;
+  return Dtype::kFloat32;
+}
+
 class Call {
  public:
   explicit Call(XLA_FFI_CallFrame* frame) : frame_(frame) {}
 
-  // Arrays are taken in their order. Booleans are `std::uint8_t`.
+  // Arrays are taken in their order.
   template <class T = float>
   Array<const T> input(const Shape& expected) {
-    const Array<void> array = next(Side::kInput, sizeof(T), expected);
-    return {static_cast<const T*>(array.data), array.shape};
+    return next<const T>(Side::kInput, dtype_of<T>(), expected);
   }
 
   template <class T = float>
   Array<T> output(const Shape& expected) {
-    const Array<void> array = next(Side::kOutput, sizeof(T), expected);
-    return {static_cast<T*>(array.data), array.shape};
+    return next<T>(Side::kOutput, dtype_of<T>(), expected);
   }
+
+  // For floats that only a kernel reads. Python declares them as integers, with `opaque`.
+  Array<const float> opaque_input(const Shape& expected) {
+    return next<const float>(Side::kInput, Dtype::kUint32, expected);
+  }
+  Array<float> opaque_output(const Shape& expected) { return next<float>(Side::kOutput, Dtype::kUint32, expected); }
 
   // Null if Python passed an empty array, as it does for a gradient that nothing needs.
   float* optional_output(const Shape& expected);
@@ -60,7 +80,14 @@ class Call {
 
  private:
   enum class Side : std::uint8_t { kInput, kOutput };
-  Array<void> next(Side side, std::size_t element_size, const Shape& expected);
+  Array<void> next_buffer(Side side, Dtype dtype, const Shape& expected);
+
+  template <class T>
+  Array<T> next(Side side, Dtype dtype, const Shape& expected) {
+    static_assert(std::is_same_v<const T, const float> || dtype_of<std::remove_const_t<T>>() != Dtype::kFloat32);
+    const Array<void> array = next_buffer(side, dtype, expected);
+    return {static_cast<T*>(array.data), array.shape};
+  }
 
   XLA_FFI_CallFrame* frame_;
   Index inputs_taken_ = 0;

@@ -19,7 +19,7 @@ void max_pool(Call& call) {
   const Array<float> y = call.output({kAny, kAny, kAny, kAny, channels});
   const Window window(call, x.shape, y.shape);
   const Index stride = round_up(channels, 16);
-  std::uint8_t* winners = call.output<std::uint8_t>({window.output_pixels(), stride}).data;
+  std::byte* winners = call.output<std::byte>({window.output_pixels(), stride}).data;
   require(window.tap_count() <= 256, "a window may have at most 256 taps");
 
   team_for(call, window, channels).for_parts(window.output_pixels(), [&](Range outputs) {
@@ -48,7 +48,7 @@ void max_pool_gradient(Call& call) {
   const Array<float> d_x = call.output({kAny, kAny, kAny, kAny, channels});
   const Window window(call, d_x.shape, d_y.shape);
   const Index stride = round_up(channels, 16);
-  const std::uint8_t* winners = call.input<std::uint8_t>({window.output_pixels(), stride}).data;
+  const std::byte* winners = call.input<std::byte>({window.output_pixels(), stride}).data;
 
   window.for_each_band(team_for(call, window, channels), [&](Range band, Range outputs) {
     Index zeroed = band.begin;  // just ahead of the windows, so that they find the zeros in the cache

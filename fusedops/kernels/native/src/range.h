@@ -25,6 +25,14 @@ struct Range {
   constexpr Index size() const { return std::max<Index>(end - begin, 0); }
   constexpr bool contains(Index index) const { return begin <= index && index < end; }
 
+  constexpr Range overlap(Range other) const { return {std::max(begin, other.begin), std::min(end, other.end)}; }
+
+  // The smallest range that holds both.
+  constexpr Range hull(Range other) const {
+    if (size() == 0 || other.size() == 0) return size() == 0 ? other : *this;
+    return {std::min(begin, other.begin), std::max(end, other.end)};
+  }
+
   // Up to `length` indices from `start`.
   constexpr Range block(Index start, Index length) const { return {start, std::min(start + length, end)}; }
 

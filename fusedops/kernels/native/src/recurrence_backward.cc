@@ -15,9 +15,9 @@ class Backward {
     const Shape state_shape{Cell::kHasCellState ? 2 : 1, layer_.batch, hidden};
     const Shape gates_shape = layer_.saved_shape(layer_.width);
     const Shape extra_shape = layer_.saved_shape(kHasExtra<Cell> ? hidden : 0);
-    const float* gates = call.input(gates_shape).data;
-    const float* previous = call.input(layer_.saved_shape(hidden)).data;
-    const float* extra = call.input(extra_shape).data;
+    const float* gates = call.opaque_input(gates_shape).data;
+    const float* previous = call.opaque_input(layer_.saved_shape(hidden)).data;
+    const float* extra = call.opaque_input(extra_shape).data;
     d_outputs_ = layer_.packing.by_row(call.input({layer_.batch, layer_.steps, hidden}).data, hidden);
     const float* d_final = call.input(state_shape).data;
 
@@ -27,9 +27,9 @@ class Backward {
     d_bias_ih_ = call.optional_output({layer_.width});
     d_bias_hh_ = call.optional_output({layer_.width});
     float* d_state = call.output(state_shape).data;
-    saved_ = {{call.output(gates_shape).data, layer_.width},
+    saved_ = {{call.opaque_output(gates_shape).data, layer_.width},
               {previous, hidden},
-              {call.output(extra_shape).data, hidden},
+              {call.opaque_output(extra_shape).data, hidden},
               hidden};
     require(saved_.gates.data == gates && (!kHasExtra<Cell> || saved_.extra.data == extra),
             "the saved gates must be aliased to outputs");

@@ -17,12 +17,12 @@ class Forward {
     const float* initial = call.input(state_shape).data;
     outputs_ = call.output({layer_.batch, layer_.steps, hidden}).data;
     float* state = call.output(state_shape).data;
-    const Array<float> saved_gates = call.output({kAny, layer_.width});
+    const Array<float> saved_gates = call.opaque_output({kAny, layer_.width});
     capacity_ = saved_gates.shape[0];
     require(capacity_ >= layer_.batch, "there must be room for the gates of one step");
     const Matrix gates{saved_gates.data, layer_.width};
-    previous_ = {call.output({capacity_, hidden}).data, hidden};
-    const Matrix extra{call.output({capacity_, kHasExtra<Cell> ? hidden : 0}).data, hidden};
+    previous_ = {call.opaque_output({capacity_, hidden}).data, hidden};
+    const Matrix extra{call.opaque_output({capacity_, kHasExtra<Cell> ? hidden : 0}).data, hidden};
     saved_ = {gates, previous_, extra, hidden};
 
     // The final state starts as the initial one, and each step of a sequence overwrites its row.

@@ -55,6 +55,16 @@ struct LockstepJob : Job {
   }
 };
 
+// Never throws, since the helpers that have started use a task on the caller's stack. The caller does the rest itself.
+template <class Work>
+void call_helpers(const Threads::Schedule& schedule, Index helpers, const Work& work) noexcept {
+  try {
+    for (Index helper = 0; helper < helpers; ++helper) schedule(work);
+  } catch (const std::exception&) {
+    return;
+  }
+}
+
 }  // namespace
 
 Threads Threads::for_work(double multiplications) const {
@@ -73,7 +83,7 @@ void Threads::for_each(Index tasks, const std::function<void(Index)>& task) cons
   const auto work = [job, tasks, &task] {
     for (Index index = job->started++; index < tasks; index = job->started++) job->run([&] { task(index); });
   };
-  for (Index helper = 1; helper < std::min(tasks, count_); ++helper) schedule_(work);
+  call_helpers(schedule_, std::min(tasks, count_) - 1, work);
   work();
   job->wait_for(tasks);
   job->rethrow();
@@ -97,7 +107,7 @@ void Threads::in_lockstep(Index steps, Index slots, const std::function<void(Ind
       job->wait_for((step + 1) * slots);
     }
   };
-  for (Index helper = 1; helper < std::min(slots, count_); ++helper) schedule_(work);
+  call_helpers(schedule_, std::min(slots, count_) - 1, work);
   work();
   job->rethrow();
 }
