@@ -85,6 +85,9 @@ def build(rng):
     layers["fast_layer_norm"] = MODULES["LayerNorm"](WIDTH, use_bias=False, **norm)
     layers["lean_rms_norm"] = MODULES["RMSNorm"](WIDTH, **norm)
     layers["fast_dropout"] = MODULES["Dropout"](0.4, **rngs)
+    layers["fast_transposed"] = MODULES["ConvTranspose"](
+        WIDTH, 4, 3, 2, padding=[(1, 2)], transpose_kernel=True, **exact
+    )
     for _, node in nnx.iter_graph(layers):
         if isinstance(node, nnx.Param | nnx.BatchStat):
             low, high = (0.5, 1.5) if isinstance(node, nnx.BatchStat) else (-1, 1)

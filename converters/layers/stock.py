@@ -4,11 +4,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
+from flax.nnx.nn.linear import canonicalize_padding
 from flax.typing import Dtype, PrecisionLike
 from jaxtyping import Array, Float, Int
 
 from converters.common.ties import Borrower
+from fusedops.kernels.convolution import convolve, mirrored
 from fusedops.kernels.linear import project_transposed
 from fusedops.kernels.normalization import layer_norm
 from fusedops.stochastic import draw_dropout
@@ -63,6 +66,24 @@ class PaddedConv(nnx.Conv):
     def __call__(self, inputs: Array, *args: Any, **kwargs: Any) -> Array:
         widths = [(0, 0)] * (inputs.ndim - len(self.margins) - 1) + [*self.margins, (0, 0)]
         return super().__call__(jnp.pad(inputs, widths, self.mode), *args, **kwargs)
+
+
+class ConvTranspose(nnx.ConvTranspose):
+    """Runs our kernel, unless it has options that only Flax's code knows."""
+
+    def __call__(self, inputs: Array) -> Array:
+        rank = len(self.kernel_size)
+        is_plain = self.transpose_kernel and self.mask is None and self.preferred_element_type is None
+        if not is_plain or isinstance(self.padding, str) or jnp.ndim(inputs) != rank + 2:
+            return super().__call__(inputs)
+        bias = None if self.bias is None else self.bias[...]
+        x, kernel, bias = self.promote_dtype((inputs, self.kernel[...], bias), dtype=self.dtype)
+        spread, dilation = (
+            np.broadcast_to(steps or 1, rank).tolist() for steps in (self.strides, self.kernel_dilation)
+        )
+        padding = canonicalize_padding(self.padding, rank)
+        y = convolve(x, mirrored(kernel, 1), (1,) * rank, padding, spread, dilation, precision=self.precision)
+        return y if bias is None else y + jax.lax.broadcast_to_rank(bias, y.ndim)
 
 
 def is_over_last_axis(norm: nnx.LayerNorm | nnx.RMSNorm, x: Array) -> bool:

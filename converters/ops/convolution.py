@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from converters.ops.arguments import Ints, choose, per_axis
 from converters.ops.arithmetic import add
 from converters.ops.facts import Lookup, Matrix, outputs_on_axis
 from converters.ops.promotion import promote
 from converters.ops.registry import operator
-from fusedops.kernels.convolution import convolve
+from fusedops.kernels.convolution import convolve, mirrored
 
 
 def margins(
@@ -35,13 +35,6 @@ def _kernel(argument: Lookup) -> list[Matrix]:
     return [Matrix(argument("weight"), output_axis=1 if argument("transposed") is True else 0)]
 
 
-def _mirrored(weight: Float[Array, "inputs outputs_per_group *window"], groups: int) -> Array:
-    """The weight of the plain convolution that equals a transposed one, on an input spread out by its stride."""
-    inputs, per_group, *window = weight.shape
-    swapped = weight.reshape(groups, inputs // groups, per_group, *window).swapaxes(1, 2)
-    return jnp.flip(swapped.reshape(groups * per_group, inputs // groups, *window), range(2, weight.ndim))
-
-
 @operator(weights=("weight", "bias"), matrices=_kernel)
 def convolution(
     x: Array, weight: Array, bias: Array | None, stride: Ints, padding: Ints | str, dilation: Ints,
@@ -55,9 +48,9 @@ def convolution(
     rank = weight.ndim - 2
     stride, dilation, ones = per_axis(stride, rank), per_axis(dilation, rank), (1,) * rank
     pads = margins(weight.shape[2:], padding, dilation, transposed, output_padding)
-    weight = _mirrored(weight, groups) if transposed else weight
     stride, spread = (ones, stride) if transposed else (stride, ones)
     x, kernel = x if channels_last else jnp.moveaxis(x, 1, -1), jnp.moveaxis(weight, (0, 1), (-1, -2))
+    kernel = mirrored(kernel, groups) if transposed else kernel
     apply = functools.partial(
         convolve, window_strides=stride, padding=pads, lhs_dilation=spread, rhs_dilation=dilation,
         feature_group_count=groups,

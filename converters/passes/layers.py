@@ -12,7 +12,7 @@ from converters.graph.layers import stored_like
 from converters.graph.nodes import Argument, Callee, Graph, Node, Ref, Training
 from converters.graph.placement import Placement
 from converters.graph.units import Binding, Layer, Tensor, Unit
-from converters.layers import Dropout, Embed, LayerNorm, PaddedConv, RMSNorm, TiedLinear
+from converters.layers import ConvTranspose, Dropout, Embed, LayerNorm, PaddedConv, RMSNorm, TiedLinear
 from converters.ops.arguments import per_axis
 from converters.ops.convolution import margins
 from converters.ops.padding import MODES
@@ -57,7 +57,7 @@ def _convolution(
         if groups != 1:
             return None
         sizes = {"in_features": first, "out_features": second}
-        layer = _layer(nnx.ConvTranspose, weight, bias, **sizes, **options, padding=pads, transpose_kernel=True)
+        layer = _layer(ConvTranspose, weight, bias, **sizes, **options, padding=pads, transpose_kernel=True)
         return Found(layer, x, -rank - 1)
     sizes = {"in_features": second * groups, "out_features": first, "feature_group_count": groups}
     layer = _layer(nnx.Conv, weight, bias, **sizes, **options, padding=pads, conv_general_dilated=convolve)

@@ -130,6 +130,7 @@ CONSTRUCTORS = {
     "Embed": Constructor(layers.Embed, f"{_EMBED} padding_idx"),
     "TiedLinear": Constructor(layers.TiedLinear, f"in_features out_features use_bias {_DTYPES} precision"),
     "PaddedConv": Constructor(layers.PaddedConv, f"{_CONV} margins mode"),
+    "ConvTranspose": Constructor(layers.ConvTranspose, f"{_WINDOW} transpose_kernel"),
     "FluidGRU": Constructor(layers.FluidGRU, f"{_FLUID} origin_mode"),
     "FluidLSTM": Constructor(layers.FluidLSTM, f"{_FLUID} peepholes"),
     "Dropout": Constructor(layers.Dropout, _DROPOUT),

@@ -39,25 +39,42 @@ def convolve(
     """`lax.conv_general_dilated`, channels last by default. `nnx.Conv` takes it as its `conv_general_dilated`."""
     implementation = backends.resolve(None)
     layout = lax.conv_dimension_numbers(x.shape, kernel.shape, dimension_numbers or _channels_last(x.ndim))
-    is_plain = math.prod(lhs_dilation or ()) == 1 and all(option is None for option in rest.values())
+    is_plain = layout == _channels_last(x.ndim) and all(option is None for option in rest.values())
     fits = x.shape[-1] == kernel.shape[-2] * feature_group_count and kernel.shape[-1] % feature_group_count == 0
-    if implementation != "reference" and layout == _channels_last(x.ndim) and is_plain and fits and x.size:
-        geometry = Geometry.of(x.shape[1:-1], kernel.shape[:-2], window_strides, padding, rhs_dilation)
-        if min(geometry.result_size(x.shape[1:-1])) > 0:
-            pays = functools.partial(_suits_native, x, kernel)
-            if x.ndim - 2 <= native.MOST_AXES and native.applies(implementation, x, kernel, pays=pays):
-                return _native(x, kernel, geometry, precision, is_required=implementation == "native")
-            return _tuned(x, kernel, geometry, precision)
+    if implementation != "reference" and is_plain and fits and x.size:
+        size, window, is_required = x.shape[1:-1], kernel.shape[:-2], implementation == "native"
+        if lhs_dilation is None or math.prod(lhs_dilation) == 1:
+            geometry = Geometry.of(size, window, window_strides, padding, rhs_dilation)
+            if min(geometry.result_size(size)) > 0:
+                if _is_native(implementation, x, kernel):
+                    return _native(x, kernel, geometry, precision, is_required=is_required)
+                return _tuned(x, kernel, geometry, precision)
+        elif math.prod(window_strides) == 1 and not isinstance(padding, str) and _is_native(implementation, x, kernel):
+            geometry = Geometry.of(size, window, lhs_dilation, padding, rhs_dilation).transposed()
+            if min(geometry.input_size(size)) > 0:
+                return _native_transposed(x, kernel, geometry, feature_group_count, precision, is_required=is_required)
     return lax.conv_general_dilated(
         x, kernel, window_strides, padding, lhs_dilation, rhs_dilation, layout, feature_group_count,
         precision=precision, **rest,
     )  # fmt: skip
 
 
+def mirrored(kernel: Float[Array, "*window _inputs _outputs"], groups: int) -> Float[Array, "*window _rows _columns"]:
+    """The kernel of the transposed convolution, which runs on an input that is spread out by the strides."""
+    *window, inputs, outputs = kernel.shape
+    swapped = kernel.reshape(*window, inputs, groups, outputs // groups).swapaxes(-1, -3)
+    return jnp.flip(swapped.reshape(*window, outputs // groups, groups * inputs), range(len(window)))
+
+
 def _channels_last(rank: int) -> lax.ConvDimensionNumbers:
     last = rank - 1
     activations = (0, last, *range(1, last))
     return lax.ConvDimensionNumbers(activations, (last, last - 1, *range(last - 1)), activations)
+
+
+def _is_native(implementation: str | None, x: Image, kernel: Array) -> bool:
+    pays = functools.partial(_suits_native, x, kernel)
+    return x.ndim - 2 <= native.MOST_AXES and native.applies(implementation, x, kernel, pays=pays, widens=True)
 
 
 def _suits_native(x: Image, kernel: Array) -> bool:
@@ -74,6 +91,28 @@ def _native(x: Image, kernel: Array, geometry: Geometry, precision: PrecisionLik
     precision = native.resolve_precision(precision)
     convolution = native.Convolution(is_required=is_required, in_xla=_tuned, geometry=geometry, precision=precision)
     return native.run(convolution, x, kernel)[0]
+
+
+def _native_transposed(
+    x: Image, kernel: Array, geometry: Geometry, groups: int, precision: PrecisionLike, *, is_required: bool
+) -> Image:
+    """It multiplies none of the zeros between the pixels. `geometry` is that of the plain convolution."""
+    convolution = native.TransposedConvolution(
+        is_required=is_required,
+        in_xla=_spread_out,
+        geometry=geometry,
+        groups=groups,
+        precision=native.resolve_precision(precision),
+    )
+    return native.run(convolution, x, mirrored(kernel, groups))[0]
+
+
+def _spread_out(x: Image, kernel: Array, geometry: Geometry, groups: int, precision: PrecisionLike) -> Image:
+    window, spread, padding, dilation = geometry.transposed()
+    return lax.conv_general_dilated(
+        x, mirrored(kernel, groups), (1,) * len(window), padding, spread, dilation, _channels_last(x.ndim), groups,
+        precision=precision,
+    )  # fmt: skip
 
 
 def _tuned(x: Image, kernel: Array, geometry: Geometry, precision: PrecisionLike) -> Image:

@@ -17,7 +17,7 @@ MOST_TAPS = 27
 def max_pool(x: Image, geometry: Geometry) -> Image:
     """Of equal values the first gets the gradient. The padding never wins."""
     implementation = backends.resolve(None)
-    if native.applies(implementation, x, pays=lambda: x.shape[-1] >= 4 and math.prod(x.shape[1:]) >= 1024):
+    if native.applies(implementation, x, pays=lambda: x.shape[-1] >= 4 and math.prod(x.shape[1:]) >= 1024, widens=True):
         kernel = native.MaxPool(is_required=implementation == "native", in_xla=_largest_slice, geometry=geometry)
         return native.run(kernel, x)[0]
     return _largest_slice(x, geometry)

@@ -29,6 +29,15 @@ class Geometry(NamedTuple):
     def result_size(self, size: Sequence[int]) -> list[int]:
         return (-((self.reach - size - np.sum(self.padding, 1)) // self.strides)).tolist()
 
+    def input_size(self, result_size: Sequence[int]) -> list[int]:
+        """The smallest size that gives this result."""
+        return (np.subtract(result_size, 1) * self.strides + 1 + self.reach - np.sum(self.padding, 1)).tolist()
+
+    def transposed(self) -> "Geometry":
+        """With the padding that the transposed convolution puts round its spread-out input, or the other way round."""
+        margins = self.reach[:, None] - np.array(self.padding)
+        return self._replace(padding=tuple(map(tuple, margins.tolist())))
+
     @property
     def is_contiguous(self) -> bool:
         """Whether it skips and crops nothing."""

@@ -176,7 +176,7 @@ def test_every_listed_type_can_be_stored(tmp_path, folder):
 def test_the_docs_list_every_type():
     page = (DATA.parents[1] / "docs/saving.md").read_text("utf-8")
     inner = {"nnx.RngStream", "CellParams", "PaddedConv", "Identity", "FluidGRU", "FluidLSTM"}
-    inner |= {"LayerNorm", "RMSNorm", "Dropout"}  # our subclasses of Flax's
+    inner |= {"ConvTranspose", "LayerNorm", "RMSNorm", "Dropout"}  # our subclasses of Flax's
     inner |= {name for name in MODULES if name.startswith(("Adapted", "LowRank"))}
     assert not [name for name in MODULES.keys() - inner if f"`{name}`" not in page]
 

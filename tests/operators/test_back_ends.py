@@ -107,15 +107,27 @@ def test_convolution(check, seed):
     check(lambda x, kernel: convolve(x, kernel, strides, padding, None, dilation, None, groups), x, kernel)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_transposed_convolution(check, seed):
+    rng, rank = np.random.default_rng(seed), 1 + seed % 3
+    window, spread, dilation = rng.integers([[1], [2], [1]], 4, (3, rank)).tolist()
+    padding, size = rng.integers(-1, 5, (rank, 2)).tolist(), rng.integers(5, (70, 20, 8)[rank - 1], rank)
+    groups, inputs, outputs = [(1, 25, 19), (3, 2, 7), (37, 1, 1)][seed // 2]
+    x, kernel = normal(rng, 2, *size, groups * inputs), normal(rng, *window, inputs, groups * outputs)
+    check(lambda x, kernel: convolve(x, kernel, (1,) * rank, padding, spread, dilation, None, groups), x, kernel)
+
+
 @pytest.mark.parametrize(
     ("shape", "window", "stride", "groups", "outputs"),
     [
         ((1, 61, 47, 3), (7, 7), 2, 1, 37),
         ((3, 15, 14, 70), (3, 3), 2, 1, 150),
         ((2, 17, 13, 45), (1, 1), 2, 1, 71),
+        ((3, 27, 23, 45), (1, 1), 1, 1, 71),
         ((1, 50, 43, 52), (5, 3), 1, 52, 52),
+        ((3, 47, 43, 35), (3, 3), 1, 5, 55),
     ],
-    ids=["stem", "strided", "pointwise", "depthwise"],
+    ids=["stem", "strided", "strided pointwise", "pointwise", "depthwise", "grouped"],
 )
 def test_large_convolution(check, rng, shape, window, stride, groups, outputs):
     x, kernel = normal(rng, *shape), normal(rng, *window, shape[-1] // groups, outputs)

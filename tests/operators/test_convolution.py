@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax import lax
 from parity import assert_close, normal
 
+from converters.layers import ConvTranspose
 from fusedops.kernels import convolution
 from fusedops.kernels.backends import Pinned
 
@@ -90,6 +92,20 @@ def test_half_precision_sums_in_single(rng):
     x, kernel = (rng.integers(-99, 99, shape).astype(np.float32) for shape in ((2, 30, 3), (9, 1, 3)))
     actual = ours(x.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16))
     np.testing.assert_array_equal(actual, theirs(x, kernel).astype(jnp.bfloat16), strict=True)
+
+
+@pytest.mark.parametrize("transform", [with_gradients, forward_mode, for_each_example])
+def test_the_transposed_layer_agrees_with_flax(rng, transform):
+    options = {"strides": 2, "padding": [(2, 1), (0, 3)], "kernel_dilation": (1, 2), "transpose_kernel": True}
+
+    def apply(cls, x, kernel):
+        layer = cls(5, 4, (3, 2), **options, bias_init=lambda *_: jnp.arange(4.0), rngs=nnx.Rngs(0))
+        layer.kernel.set_value(kernel)
+        return layer(x)
+
+    x, kernel = normal(rng, 2, 6, 7, 5), normal(rng, 3, 2, 4, 5)
+    run = jax.jit(lambda cls, *arrays: transform(functools.partial(apply, cls), *arrays), static_argnums=0)
+    assert_close(run(ConvTranspose, x, kernel), run(nnx.ConvTranspose, x, kernel))
 
 
 @pytest.mark.parametrize("shape", [(0, 5, 3), (2, 2, 3)])

@@ -138,15 +138,19 @@ def test_attention_has_a_second_derivative_where_its_gradient_is_zero(rng):
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_half_precision_is_widened(rng, dtype):
     def layers(x):
-        return attention(x, x, x, Masks())[0]
+        pooled = max_pool(x, Geometry((2, 1), (2, 1), ((0, 0),) * 2, (1, 1)))
+        y = convolve(pooled, x[:, :3, :8] / 8, (1, 1), [(1, 1), (1, 1)], (2, 1))
+        y = convolve(y, x[:, :2, :8] / 8, (1, 1), "SAME")
+        return attention(y, y, y, Masks())[0]
 
     def run(x):
         y, pull_back = jax.vjp(layers, x)
         return y, pull_back(y)
 
-    x = normal(rng, 2, 9, 5, 8).astype(dtype)
+    x = (normal(rng, 2, 15, 9, 8) / 2).astype(dtype)
     lowered = jax.jit(run).lower(x)
-    assert "@fusedops_attention_gradients" in lowered.as_text()
+    for kernel in ("max_pool", "transposed_convolution", "convolution_gradients", "attention_gradients"):
+        assert f"@fusedops_{kernel}" in lowered.as_text()
     results = lowered.compile()(x)
     assert {result.dtype for result in jax.tree.leaves(results)} == {x.dtype}
     assert_close(results, jax.jit(run)(x.astype(np.float32)), 2e-2)

@@ -1,7 +1,7 @@
 """The CPU kernels that are written in C++. `src/` has their source, and each class here calls one of them."""
 
 from fusedops.kernels.native.attention import Attention
-from fusedops.kernels.native.convolution import MOST_AXES, Convolution, MaxPool
+from fusedops.kernels.native.convolution import MOST_AXES, Convolution, MaxPool, TransposedConvolution
 from fusedops.kernels.native.experts import GroupedProduct
 from fusedops.kernels.native.kernel import applies, resolve_precision
 from fusedops.kernels.native.linear import Linear
@@ -22,6 +22,7 @@ __all__ = [
     "MaxPool",
     "Recurrence",
     "StaticBatchNorm",
+    "TransposedConvolution",
     "applies",
     "resolve_precision",
     "run",

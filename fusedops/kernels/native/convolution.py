@@ -11,29 +11,27 @@ from jax.lax import Precision, PrecisionLike
 from jaxtyping import Array
 
 from fusedops.kernels.native.kernel import Arrays, Kernel
-from fusedops.kernels.native.library import floats, gradient_of
+from fusedops.kernels.native.library import gradient_of
 from fusedops.kernels.windows import Geometry
 
 MOST_AXES = 3
 
 
-def _three_axes(shape: Sequence[int]) -> tuple[int, ...]:
-    """C++ takes images with exactly that many."""
-    return *shape[:-1], *[1] * (MOST_AXES + 2 - len(shape)), shape[-1]
-
-
-def _as_volume(x: Array) -> Array:
-    return x.reshape(_three_axes(x.shape))
-
-
 def _window_options(geometry: Geometry) -> dict[str, Any]:
-    missing = MOST_AXES - len(geometry.window)
     return {
-        "window": [*geometry.window, *[1] * missing],
-        "strides": [*geometry.strides, *[1] * missing],
-        "dilation": [*geometry.dilation, *[1] * missing],
-        "before": [*geometry.before, *[0] * missing],
+        "window": geometry.window,
+        "strides": geometry.strides,
+        "dilation": geometry.dilation,
+        "before": geometry.before,
     }
+
+
+def _by_tap(kernel: Array) -> Array:
+    return kernel.reshape(-1, *kernel.shape[-2:])
+
+
+def _images_like(x: Array, size: Sequence[int], channels: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((len(x), *size, channels), x.dtype)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,24 +46,17 @@ class Convolution(Kernel):
 
     def forward(self, *operands: Array) -> tuple[Arrays, Arrays]:
         x, kernel = operands
-        shape = len(x), *self.geometry.result_size(x.shape[1:-1]), kernel.shape[-1]
-        (y,) = self.call(
-            "convolution", self._flatten(x, kernel), [floats(*_three_axes(shape))], **self._options(x, kernel)
-        )
-        return [y.reshape(shape)], []
+        y = _images_like(x, self.geometry.result_size(x.shape[1:-1]), kernel.shape[-1])
+        return self.call_widened("convolution", [x, _by_tap(kernel)], [y], **self._options(x, kernel)), []
 
     def backward(
         self, operands: Arrays, outputs: Arrays, saved: Arrays, d_outputs: Arrays, wanted: Sequence[bool]
     ) -> Sequence[Array | None]:
-        flat = self._flatten(*operands)
-        inputs = [*flat, _as_volume(d_outputs[0])]
-        gradients = self.call(
-            "convolution_gradients", inputs, list(map(gradient_of, flat, wanted)), **self._options(*operands)
-        )
-        return [d.reshape(x.shape) if d.size else None for d, x in zip(gradients, operands, strict=True)]
-
-    def _flatten(self, x: Array, kernel: Array) -> Arrays:
-        return _as_volume(x), kernel.reshape(-1, *kernel.shape[-2:])
+        x, kernel = operands
+        inputs = x, _by_tap(kernel), d_outputs[0]
+        types = list(map(gradient_of, inputs[:2], wanted))
+        d_x, d_kernel = self.call_widened("convolution_gradients", inputs, types, **self._options(x, kernel))
+        return d_x, d_kernel.reshape(kernel.shape) if wanted[1] else None
 
     def _options(self, x: Array, kernel: Array) -> dict[str, Any]:
         return _window_options(self.geometry) | {"winograd": self._suits_winograd(x, kernel)}
@@ -80,6 +71,30 @@ class Convolution(Kernel):
         size = geometry.result_size(x.shape[1:-1])
         pays = min(inputs, outputs) >= 16 and min(size) >= 3 and len(x) * math.prod(size) >= 64
         return is_plain and pays and _allows_rounding(self.precision)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TransposedConvolution(Convolution):
+    """The input's gradient of the `Convolution` with these fields. Its operands are `d_y` and that one's kernel."""
+
+    groups: int
+
+    def fallback(self, *operands: Array) -> Arrays:
+        return [self.in_xla(*operands, self.geometry, self.groups, self.precision)]
+
+    def forward(self, *operands: Array) -> tuple[Arrays, Arrays]:
+        x, kernel = operands
+        y = _images_like(x, self.geometry.input_size(x.shape[1:-1]), kernel.shape[-2] * self.groups)
+        options = _window_options(self.geometry) | {"winograd": False}
+        return self.call_widened("transposed_convolution", [x, _by_tap(kernel)], [y], **options), []
+
+    def backward(
+        self, operands: Arrays, outputs: Arrays, saved: Arrays, d_outputs: Arrays, wanted: Sequence[bool]
+    ) -> Sequence[Array | None]:
+        (x, kernel), (d_y,) = operands, d_outputs
+        (d_x,), _ = super().forward(d_y, kernel)
+        _, d_kernel = super().backward((d_y, kernel), (), (), [x], (False, True))
+        return d_x, d_kernel
 
 
 def _allows_rounding(precision: Any) -> bool:
@@ -99,16 +114,13 @@ class MaxPool(Kernel):
 
     def forward(self, *operands: Array) -> tuple[Arrays, Arrays]:
         (x,) = operands
-        shape = len(x), *self.geometry.result_size(x.shape[1:-1]), x.shape[-1]
-        winners = jax.ShapeDtypeStruct((math.prod(shape[:-1]), math.ceil(shape[-1] / 16) * 16), jnp.uint8)
-        y, saved = self.call(
-            "max_pool", [_as_volume(x)], [floats(*_three_axes(shape)), winners], **_window_options(self.geometry)
-        )
-        return [y.reshape(shape)], [saved]
+        pooled = _images_like(x, self.geometry.result_size(x.shape[1:-1]), x.shape[-1])
+        winners = jax.ShapeDtypeStruct((math.prod(pooled.shape[:-1]), math.ceil(x.shape[-1] / 16) * 16), jnp.uint8)
+        y, saved = self.call_widened("max_pool", [x], [pooled, winners], **_window_options(self.geometry))
+        return [y], [saved]
 
     def backward(
         self, operands: Arrays, outputs: Arrays, saved: Arrays, d_outputs: Arrays, wanted: Sequence[bool]
     ) -> Arrays:
-        shape, inputs = operands[0].shape, [_as_volume(d_outputs[0]), *saved]
-        (d_x,) = self.call("max_pool_gradient", inputs, [floats(*_three_axes(shape))], **_window_options(self.geometry))
-        return [d_x.reshape(shape)]
+        options = _window_options(self.geometry)
+        return self.call_widened("max_pool_gradient", [*d_outputs, *saved], [gradient_of(operands[0])], **options)

@@ -9,9 +9,9 @@ namespace {
 
 using Pair = std::array<Vector, 2>;
 
-// For each channel, two sums over the rows of `terms(row, channel, channels left)`.
-template <class Terms>
-std::vector<double> sum_terms(const Threads& threads, Index rows, Index channels, const Terms& terms) {
+// For each channel, two sums over the rows of `terms(row, channel, channels left)`, which reads `arrays`.
+template <class Arrays, class Terms>
+std::vector<double> sum_terms(const Threads& threads, Index rows, Index channels, Arrays arrays, const Terms& terms) {
   // Short sums in single precision, of rows that fit the first-level cache, are added up in double precision.
   const Index block_rows = std::clamp<Index>(2048 / channels, 8, 64);
   const Index stride = round_up(channels, kLanes);
@@ -22,9 +22,13 @@ std::vector<double> sum_terms(const Threads& threads, Index rows, Index channels
     std::vector<double> totals(2 * stride);
     for (Index first = own.begin; first < own.end; first += block_rows) {
       const Range block = own.block(first, block_rows);
+      // The processor does not foresee this order of reads, so the next block is asked for on the way.
+      Index ahead = block.end * channels;
       for (Index channel = 0; channel < channels; channel += kLanes) {
         Pair sums{};
         for (Index row = block.begin; row < block.end; ++row) {
+          for (const float* array : arrays) __builtin_prefetch(array + ahead);
+          ahead += kLanes;
           const Pair pair = terms(row, channel, channels - channel);
           sums[0] += pair[0];
           sums[1] += pair[1];
@@ -58,7 +62,7 @@ void batch_statistics(Call& call) {
 
   const auto measure = [&] {
     const std::vector<double> sums =
-        sum_terms(call.threads(), rows, channels, [&](Index row, Index channel, Index left) {
+        sum_terms(call.threads(), rows, channels, std::array{x.data}, [&](Index row, Index channel, Index left) {
           const Vector centered = load(x.data + row * channels + channel, left) - load(rough + channel, left);
           return Pair{centered, centered * centered};
         });
@@ -103,10 +107,11 @@ void batch_norm_gradients(Call& call) {
     const Vector centered = load(x.data + row * channels + channel, left) - load(rough + channel, left);
     return (centered - load(rest + channel, left)) * load(inverse_deviation + channel, left);
   };
-  const std::vector<double> sums = sum_terms(call.threads(), rows, channels, [&](Index row, Index channel, Index left) {
-    const Vector gradient = load(d_y + row * channels + channel, left);
-    return Pair{gradient, gradient * normalized(row, channel, left)};
-  });
+  const std::vector<double> sums =
+      sum_terms(call.threads(), rows, channels, std::array{x.data, d_y}, [&](Index row, Index channel, Index left) {
+        const Vector gradient = load(d_y + row * channels + channel, left);
+        return Pair{gradient, gradient * normalized(row, channel, left)};
+      });
   std::copy_n(sums.begin(), channels, d_bias);
   std::copy_n(sums.begin() + channels, channels, d_scale);
   if (d_x == nullptr) return;

@@ -6,11 +6,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "pages.h"
 #include "xla/ffi/api/c_api.h"
-
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
 
 namespace fusedops {
 namespace {
@@ -31,19 +28,6 @@ constexpr std::array<Element, 6> kElements{{{XLA_FFI_DataType_PRED, 1},
                                             {XLA_FFI_DataType_U32, 4},
                                             {XLA_FFI_DataType_BF16, 2},
                                             {XLA_FFI_DataType_F32, 4}}};
-
-// XLA maps large buffers afresh for every run. Their page faults can take a third of a training step, and far less with
-// huge pages. NumPy gives the same advice for its large arrays.
-void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr std::size_t kHugePage = std::size_t{1} << 21;
-  if (bytes < kHugePage / 2) return;
-  // An array is usually a slice of one large buffer, so the advice covers every huge page that the array touches.
-  const std::size_t offset = reinterpret_cast<std::uintptr_t>(data) % kHugePage;
-  const std::size_t pages = (offset + bytes + kHugePage - 1) / kHugePage;
-  madvise(static_cast<char*>(data) - offset, pages * kHugePage, MADV_HUGEPAGE);
-#endif
-}
 
 template <class Attribute>
 const Attribute& find_attribute(const XLA_FFI_Attrs& attributes, std::string_view name, XLA_FFI_AttrType kind,

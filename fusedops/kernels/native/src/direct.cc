@@ -84,32 +84,73 @@ ConstMatrix read_patches(const Convolution& conv, Index group, Range pixels, Ran
   return block;
 }
 
+// Whether the image is its own matrix of patches.
+bool is_pointwise(const Convolution& conv) {
+  const bool keeps_size = std::equal(conv.x.shape.begin(), conv.x.shape.end() - 1, conv.output_shape.begin());
+  return conv.groups == 1 && conv.window.tap_count() == 1 && keeps_size && conv.window.strides() == Point{1, 1, 1} &&
+         conv.window.padding_before() == Point{};
+}
+
+// Runs `task(group, rows, team)` on all rows of each group's product. One group has all threads. Several groups share
+// one set of tasks, which each have one thread.
+template <class Task>
+void for_each_group(const Threads& threads, const Convolution& conv, Index rows, const Task& task) {
+  if (conv.groups == 1) {
+    task(0, Range{0, rows}, threads);
+    return;
+  }
+  const Threads team = threads.for_work(sizes_of(conv).multiplications() * static_cast<double>(conv.groups));
+  const Threads alone = threads.for_work(0);
+  // A task takes neighbouring groups, which share cache lines, for rows that stay in the cache from one to the next.
+  constexpr Index kFloatsAtOnce = Index{64} * 1024;
+  const Index runs = std::min(team.count(), conv.groups);
+  const Index cached_parts = ceil_div(rows * conv.inputs, runs * kFloatsAtOnce);
+  const Index parts = std::min(std::max(team.parts_for(runs), cached_parts), ceil_div(rows, kTileRows));
+  team.for_each(parts * runs, [&](Index index) {
+    const Range own_rows = Range{0, rows}.part(index / runs, parts, kTileRows);
+    const Range groups = Range{0, conv.groups}.part(index % runs, runs);
+    for (Index group = groups.begin; group < groups.end; ++group) task(group, own_rows, alone);
+  });
+}
+
 }  // namespace
 
 void convolve(const Threads& threads, const Convolution& conv, float* y) {
   const Sizes sizes = sizes_of(conv);
-  for (Index group = 0; group < conv.groups; ++group) {
+  if (is_pointwise(conv)) {
+    product(threads, sizes, blocks_of({conv.x.data, conv.inputs}), {conv.kernel.data, conv.outputs}, {y, conv.outputs});
+    return;
+  }
+  for_each_group(threads, conv, sizes.rows, [&](Index group, Range own, const Threads& team) {
     const auto patches = [&](Range pixels, Range columns, float* scratch) {
-      return read_patches(conv, group, pixels, columns, scratch);
+      return read_patches(conv, group, own.block(own.begin + pixels.begin, pixels.size()), columns, scratch);
     };
     const Index first = group * sizes.columns;
-    product(threads, sizes, patches, {conv.kernel.data + first, conv.outputs}, {y + first, conv.outputs});
-  }
+    product(team, {own.size(), sizes.columns, sizes.depth}, patches, {conv.kernel.data + first, conv.outputs},
+            Matrix{y, conv.outputs}.from(own.begin, first));
+  });
 }
 
 void kernel_gradient(const Threads& threads, const Convolution& conv, const float* d_y, float* d_kernel) {
   const Sizes sizes = sizes_of(conv);
-  for (Index group = 0; group < conv.groups; ++group) {
+  for_each_group(threads, conv, sizes.depth, [&](Index group, Range own, const Threads& team) {
     const auto transposed_patches = [&](Range columns, Range pixels, float* scratch) {
-      return read_patches(conv, group, pixels, columns, scratch).transposed();
+      return read_patches(conv, group, pixels, own.block(own.begin + columns.begin, columns.size()), scratch)
+          .transposed();
     };
     const Index first = group * sizes.columns;
-    product(threads, {sizes.depth, sizes.columns, sizes.rows}, transposed_patches, {d_y + first, conv.outputs},
-            {d_kernel + first, conv.outputs});
-  }
+    product(team, {own.size(), sizes.columns, sizes.rows}, transposed_patches, {d_y + first, conv.outputs},
+            Matrix{d_kernel, conv.outputs}.from(own.begin, first));
+  });
 }
 
 void input_gradient(const Threads& threads, const Convolution& conv, const float* d_y, float* d_x) {
+  if (is_pointwise(conv)) {
+    const ConstMatrix kernel{conv.kernel.data, conv.outputs};
+    product(threads, {conv.window.output_pixels(), conv.inputs, conv.outputs}, blocks_of({d_y, conv.outputs}),
+            kernel.transposed(), {d_x, conv.inputs});
+    return;
+  }
   constexpr Index kBlockPixels = 16 * kTileRows;
   constexpr Index kKernelFloats = Index{64} * 1024;  // in one packed block
   const Sizes sizes = sizes_of(conv);

@@ -5,8 +5,8 @@
 namespace fusedops {
 namespace {
 
-// With this many groups for each thread, whole groups keep all threads busy, and no product needs to be shared.
-constexpr Index kGroupsPerThread = 4;
+// With this many tasks for each thread, none is left idle for long.
+constexpr Index kTasksPerThread = 4;
 
 struct Experts {
   Array<const float> x;        // [rows, inputs]
@@ -31,16 +31,23 @@ struct Experts {
     return {stack + group * outputs * inputs, inputs};
   }
 
-  // Runs `task(group, team)` for every group, with the threads that this group may use.
-  void for_each_group(const Threads& threads, const std::function<void(Index, const Threads&)>& task) const {
-    const auto count = static_cast<Index>(groups.size());
-    const auto is_busy = [](Range group) { return group.size() > 0; };
-    if (std::count_if(groups.begin(), groups.end(), is_busy) < kGroupsPerThread * threads.count()) {
-      for (Index group = 0; group < count; ++group) task(group, threads);
-      return;
+  // Runs `task(group, part, alone)` for parts of `[0, size)` in every group, each on one thread. A group with more
+  // rows has more parts.
+  void for_each_part(const Threads& threads, Index size,
+                     const std::function<void(Index, Range, const Threads&)>& task) const {
+    const Threads team =
+        threads.for_work(Sizes{rows + static_cast<Index>(groups.size()), outputs, inputs}.multiplications());
+    const Index wanted = team.count() > 1 ? kTasksPerThread * team.count() : 1;
+    std::vector<std::pair<Index, Range>> tasks;
+    for (Index group = 0; group < static_cast<Index>(groups.size()); ++group) {
+      const Index parts =
+          std::clamp<Index>(ceil_div(groups[group].size() * wanted, rows), 1, ceil_div(size, kPanelWidth));
+      for (Index part = 0; part < parts; ++part)
+        tasks.emplace_back(group, Range{0, size}.part(part, parts, kPanelWidth));
     }
     const Threads alone = threads.for_work(0);
-    threads.for_each(count, [&](Index group) { task(group, alone); });
+    team.for_each(static_cast<Index>(tasks.size()),
+                  [&](Index index) { task(tasks[index].first, tasks[index].second, alone); });
   }
 
   // For an array of `[rows, width]`.
@@ -54,11 +61,12 @@ void grouped_product(Call& call) {
   const Experts layer(call);
   const ConstMatrix x{layer.x.data, layer.inputs};
   const Matrix y{call.output({layer.rows, layer.outputs}).data, layer.outputs};
-  layer.for_each_group(call.threads(), [&](Index group, const Threads& team) {
+  layer.for_each_part(call.threads(), layer.outputs, [&](Index group, Range outputs, const Threads& alone) {
     const Range rows = layer.groups[group];
     if (rows.size() == 0) return;
-    product(team, {rows.size(), layer.outputs, layer.inputs}, blocks_of(x.from(rows.begin)),
-            layer.matrix_of(group, layer.weights.data).transposed(), y.from(rows.begin));
+    product(alone, {rows.size(), outputs.size(), layer.inputs}, blocks_of(x.from(rows.begin)),
+            layer.matrix_of(group, layer.weights.data).from(outputs.begin).transposed(),
+            y.from(rows.begin, outputs.begin));
   });
   layer.zero_rows_without_group(y.data, layer.outputs);
 }
@@ -69,18 +77,22 @@ void grouped_product_gradients(Call& call) {
   const ConstMatrix d_y{call.input({layer.rows, layer.outputs}).data, layer.outputs};
   const Matrix d_x{call.optional_output(layer.x.shape), layer.inputs};
   float* d_weights = call.optional_output(layer.weights.shape);
-  layer.for_each_group(call.threads(), [&](Index group, const Threads& team) {
-    const Range rows = layer.groups[group];
-    if (d_x.data != nullptr && rows.size() > 0) {
-      product(team, {rows.size(), layer.inputs, layer.outputs}, blocks_of(d_y.from(rows.begin)),
-              layer.matrix_of(group, layer.weights.data), d_x.from(rows.begin));
-    }
-    if (d_weights != nullptr) {  // an expert without rows gets zeros
-      product(team, {layer.outputs, layer.inputs, rows.size()}, blocks_of_transposed(d_y.from(rows.begin)),
-              x.from(rows.begin), layer.matrix_of(group, d_weights));
-    }
+  if (d_x.data != nullptr) {
+    layer.for_each_part(call.threads(), layer.inputs, [&](Index group, Range inputs, const Threads& alone) {
+      const Range rows = layer.groups[group];
+      if (rows.size() == 0) return;
+      product(alone, {rows.size(), inputs.size(), layer.outputs}, blocks_of(d_y.from(rows.begin)),
+              layer.matrix_of(group, layer.weights.data).from(0, inputs.begin), d_x.from(rows.begin, inputs.begin));
+    });
+    layer.zero_rows_without_group(d_x.data, layer.inputs);
+  }
+  if (d_weights == nullptr) return;
+  layer.for_each_part(call.threads(), layer.outputs, [&](Index group, Range outputs, const Threads& alone) {
+    const Range rows = layer.groups[group];  // an expert without rows gets zeros
+    product(alone, {outputs.size(), layer.inputs, rows.size()},
+            blocks_of_transposed(d_y.from(rows.begin, outputs.begin)), x.from(rows.begin),
+            layer.matrix_of(group, d_weights).from(outputs.begin));
   });
-  if (d_x.data != nullptr) layer.zero_rows_without_group(d_x.data, layer.inputs);
 }
 
 }  // namespace

@@ -9,15 +9,20 @@ namespace {
 // Which tap won is kept in a byte.
 using Bytes = std::uint8_t __attribute__((vector_size(kLanes)));
 
+Window describe(const Call& call, const Shape& input, const Shape& output) {
+  require(input.back() == output.back(), "the input and the output must have the same channels");
+  return {call, three_axes(input), three_axes(output)};
+}
+
 Threads team_for(const Call& call, const Window& window, Index channels) {
   return call.threads().for_pass(window.output_pixels() * window.tap_count() * channels / 4);
 }
 
 void max_pool(Call& call) {
-  const Array<const float> x = call.input(any_images());
-  const Index channels = x.shape[4];
-  const Array<float> y = call.output({kAny, kAny, kAny, kAny, channels});
-  const Window window(call, x.shape, y.shape);
+  const Array<const float> x = call.input(any_images(call));
+  const Array<float> y = call.output(any_images(call));
+  const Index channels = x.shape.back();
+  const Window window = describe(call, x.shape, y.shape);
   const Index stride = round_up(channels, 16);
   std::byte* winners = call.output<std::byte>({window.output_pixels(), stride}).data;
   require(window.tap_count() <= 256, "a window may have at most 256 taps");
@@ -43,10 +48,10 @@ void max_pool(Call& call) {
 }
 
 void max_pool_gradient(Call& call) {
-  const Array<const float> d_y = call.input(any_images());
-  const Index channels = d_y.shape[4];
-  const Array<float> d_x = call.output({kAny, kAny, kAny, kAny, channels});
-  const Window window(call, d_x.shape, d_y.shape);
+  const Array<const float> d_y = call.input(any_images(call));
+  const Array<float> d_x = call.output(any_images(call));
+  const Index channels = d_y.shape.back();
+  const Window window = describe(call, d_x.shape, d_y.shape);
   const Index stride = round_up(channels, 16);
   const std::byte* winners = call.input<std::byte>({window.output_pixels(), stride}).data;
 

@@ -3,25 +3,37 @@
 namespace fusedops {
 namespace {
 
-Point option(const Call& call, const char* name, Index least) {
+Point option(const Call& call, const char* name, Index least, Index missing) {
   constexpr Index kMost = Index{1} << 30;  // so that no index overflows
-  const std::vector<Index> values = call.integers(name);
-  require(values.size() == 3, "a window must have three axes");
+  std::vector<Index> values = call.integers(name);
+  require(values.size() <= 3, "a window may have at most three axes");
+  values.resize(3, missing);
   for (const Index value : values) require(least <= value && value <= kMost, "a window's option is out of range");
   return {values[0], values[1], values[2]};
 }
 
 }  // namespace
 
+Shape any_images(const Call& call) {
+  Shape shape(call.integers("window").size() + 2, kAny);
+  return shape;
+}
+
+Shape three_axes(Shape shape) {
+  require(shape.size() <= 5, "images may have at most three axes");
+  shape.insert(shape.end() - 1, 5 - shape.size(), 1);
+  return shape;
+}
+
 Window::Window(const Call& call, const Shape& input, const Shape& output)
     : batch_(input[0]),
       input_{input[1], input[2], input[3]},
       output_{output[1], output[2], output[3]},
-      size_(option(call, "window", 1)),
-      stride_(option(call, "strides", 1)),
-      before_(option(call, "before", -(Index{1} << 30))) {
+      size_(option(call, "window", 1, 1)),
+      stride_(option(call, "strides", 1, 1)),
+      before_(option(call, "before", -(Index{1} << 30), 0)) {
   require(output[0] == batch_, "the input and the output must have the same batch");
-  const Point dilation = option(call, "dilation", 1);
+  const Point dilation = option(call, "dilation", 1, 1);
   for (Index i = 0; i < size_[0]; ++i) {
     for (Index j = 0; j < size_[1]; ++j) {
       for (Index k = 0; k < size_[2]; ++k) {

@@ -1,5 +1,5 @@
-// How a window slides over a batch of channels-last images. Images have three axes; Python adds missing ones at the
-// end.
+// How a window slides over a batch of channels-last images. Images with fewer than three axes get axes of
+// size 1 at the end. If Python added those, XLA would sometimes copy the images.
 #pragma once
 
 #include <array>
@@ -12,8 +12,11 @@
 
 namespace fusedops {
 
-// The expected shape of `[batch, three axes, channels]`.
-inline Shape any_images() { return {kAny, kAny, kAny, kAny, kAny}; }
+// The expected shape of `[batch, *space, channels]`, with as many axes as the call's window.
+Shape any_images(const Call& call);
+
+// The same shape with three axes of space.
+Shape three_axes(Shape shape);
 
 using Point = std::array<Index, 3>;
 
@@ -38,10 +41,11 @@ class Window {
     bool is_inside;      // whether no tap lies in the padding
   };
 
-  // Both shapes are `[batch, *space, channels]`. The call's options give the rest.
+  // Both shapes are `[batch, three axes, channels]`. The call's options give the rest.
   Window(const Call& call, const Shape& input, const Shape& output);
 
   const Point& size() const { return size_; }
+  const Point& strides() const { return stride_; }
   const Point& padding_before() const { return before_; }
   const std::vector<Tap>& taps() const { return taps_; }
   Index tap_count() const { return static_cast<Index>(taps_.size()); }
