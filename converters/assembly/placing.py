@@ -1,7 +1,7 @@
 """Moves a finished model's tensors to their devices. Until then its Variables hold NumPy views of the source.
 
-Each tensor is copied once, straight into its final layout, dtype and shards. So loading needs little more memory than
-the weights that this process keeps.
+Each tensor is brought straight into its final layout, dtype and shards, one at a time. So loading needs little more
+memory than the weights that this process keeps.
 """
 
 import ctypes
@@ -27,6 +27,8 @@ _LARGE = 2**25
 """In bytes. For smaller models, collecting garbage would take longer than loading."""
 _ALIGNMENT = 64
 """On a CPU, JAX takes over an array that is aligned so, and copies any other."""
+_MOST_TO_DOUBLE = 2 / 3
+"""Of a model's bytes. A second copy of a larger tensor would nearly double the memory that loading needs."""
 
 
 class Disposable(NamedTuple):
@@ -40,14 +42,19 @@ def place(model: nnx.Module, sharding: ShardingOption, param_dtype: Dtype | None
     variables = {".".join(map(str, path)): node for path, node in nodes if isinstance(node, nnx.Variable)}
     shardings = shardings_for(variables, sharding, param_dtype)
     unplaced = {path: _addresses(variable.get_value()) for path, variable in variables.items()}
-    if sum(map(len, unplaced.values())) > _LARGE:
+    total = sum(map(len, unplaced.values()))
+    if total > _LARGE:
         # What was read and not mapped is freed as it is placed, but only once the conversion's own objects are gone.
         gc.collect()
-    for path, variable in variables.items():
-        source, addresses = variable.get_value(), unplaced.pop(path)
+    # A tensor is held twice for a moment, so the large ones come while a mapped file still leaves room for that.
+    for path in sorted(variables, key=lambda path: -len(unplaced[path])):
+        variable, addresses = variables[path], unplaced.pop(path)
         empties = empties_source and isinstance(variable, nnx.Param) and not _overlaps(addresses, unplaced.values())
-        target = _Target(variable, shardings[path], param_dtype, empties)
-        variable.set_value(nested_map(target.put, source))
+        may_double = len(addresses) <= _MOST_TO_DOUBLE * total
+        target = _Target(variable, shardings[path], param_dtype, empties, may_double)
+        variable.set_value(nested_map(target.put, variable.get_value()))
+    if total > _LARGE:
+        _trim_heap()
 
 
 class _Target(NamedTuple):
@@ -57,6 +64,7 @@ class _Target(NamedTuple):
     sharding: jax.NamedSharding | None
     param_dtype: Dtype | None
     empties_source: bool
+    may_double: bool
 
     def put(self, value: Any) -> Any:
         if isinstance(value, jax.Array) and self.sharding is not None:  # a random stream's key or count
@@ -74,6 +82,9 @@ class _Target(NamedTuple):
 
         if self.sharding is None:
             placed = jax.device_put(copy_of_shard(()))
+            if self.may_double and placed.device.platform == "cpu":
+                # Memory that JAX has taken over cannot be donated, so the first step of training would hold it twice.
+                placed = jax.device_put(placed, may_alias=False)
         else:
             placed = jax.make_array_from_callback(array.shape, self.sharding, copy_of_shard, dtype)
         if self.empties_source:
@@ -92,6 +103,12 @@ def _copy(array: np.ndarray, dtype: np.dtype, empties_source: bool) -> np.ndarra
         if empties_source and array[chunk].flags.forc:  # a chunk with gaps has other shards in them
             _empty(_addresses(array[chunk]))
     return copy
+
+
+def _trim_heap() -> None:
+    """Has glibc return the memory that the conversion has freed. Arrays are too large to ever use it again."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(ctypes.c_size_t(0))
 
 
 def _addresses(value: Any) -> range:

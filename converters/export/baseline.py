@@ -5,7 +5,8 @@ import json
 
 from flax import nnx
 
-from converters.export.structure import checksum, roles_of, stamp_code
+from converters.export.checksums import checksum
+from converters.export.structure import roles_of, stamp_code
 from converters.graph.provenance import Pretrained
 from converters.model.entries import entries
 from converters.model.interface import set_source, source_of
@@ -30,4 +31,4 @@ def unchanged_weights(model: nnx.Module, pretrained: Pretrained) -> set[str]:
 def _checksums(model: nnx.Module) -> dict[str, list[int]]:
     """For each tensor of the source, one for each Variable that holds it or a part of it."""
     found = {name: entry for name, entry in entries(model, "torch").items() if not entry.is_constant}
-    return {name: [int(checksum(x.variable.get_value())) for x in entry.pieces] for name, entry in found.items()}
+    return {name: [checksum(x.variable.get_value()) for x in entry.pieces] for name, entry in found.items()}

@@ -8,14 +8,12 @@ import dataclasses
 import hashlib
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, UInt32
 
 from converters.adapters.loose import LooseAdapter
 from converters.adapters.uses import is_linear_layer
 from converters.common.trees import walk
+from converters.export.checksums import checksum
 from converters.graph.provenance import Attributes
 from converters.graph.variables import origin_of
 from converters.layers import Identity, TiedLinear
@@ -92,17 +90,6 @@ def _simplest(value: Any) -> Any:
         return value
     items = list(map(_simplest, value))
     return items[0] if items and items.count(items[0]) == len(items) else items
-
-
-@jax.jit
-def checksum(array: Array) -> UInt32[Array, ""]:
-    """A sum of the bit patterns, weighted by their places. It stays on the devices, however the array is sharded."""
-    bits = jax.lax.bitcast_convert_type(array.real.astype(jnp.float32), jnp.uint32)
-    bits ^= bits >> 16  # the lower half of a bfloat16's is zero
-    place = jnp.uint32(0)
-    for size, index in zip(array.shape, jnp.indices(array.shape, jnp.uint32, sparse=True), strict=True):
-        place = place * size + index
-    return (bits * (2 * place + 1)).sum(dtype=jnp.uint32)
 
 
 @dataclasses.dataclass

@@ -6,13 +6,16 @@ import sys
 import tracemalloc
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import stored
 from capturing import convert
+from flax import nnx
 from parity import DATA, assert_close
 
 from converters import ConversionError, export_weights, from_pretrained, load_model, read_checkpoint, save_model
+from converters.export.checksums import checksum
 from converters.formats import mapping
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="files are not mapped there")
@@ -68,6 +71,21 @@ def test_a_large_matrix_is_held_once(torch, tmp_path, form):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert 1 < peak / (4096 * 2048 * 4) < 1.3
+
+
+def test_the_first_step_can_reuse_the_memory_of_the_weights():
+    weights = jax.tree.leaves(nnx.state(load_model(stored.read("traced")[0]), nnx.Param))
+    addresses = {weight.unsafe_buffer_pointer() for weight in weights}
+    updated = jax.jit(lambda weights: [weight + 1 for weight in weights], donate_argnums=0)(weights)
+    assert {weight.unsafe_buffer_pointer() for weight in updated} == addresses
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.bool_, jnp.complex64])
+@pytest.mark.parametrize("shape", [(), (4, 5, 3331)])
+def test_a_checksum_is_the_same_on_the_host_and_on_devices(rng, dtype, shape):
+    array = np.asarray(100 * rng.standard_normal(shape)).astype(dtype)
+    everywhere = jax.NamedSharding(jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2]), jax.P())
+    assert checksum(jax.device_put(array)) == checksum(jax.device_put(array, everywhere))
 
 
 @pytest.mark.slow
