@@ -1,5 +1,6 @@
 """Going through nested containers, and through trees of modules."""
 
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ Path = tuple[str, ...]
 """The names of the attributes that lead from a module to something below it."""
 
 _HAVE_MEMBERS = (list, tuple, nnx.Pytree, Mapping)
+_SETTINGS = frozenset({bool, int, float, str, type(None), types.FunctionType})
+"""Looking these up is much quicker than `isinstance` with an abstract class."""
 
 
 def nested_map(change: Callable[[Any], Any], value: Any) -> Any:
@@ -37,7 +40,7 @@ def walk(node: Any, prefix: str = "", ancestors: tuple[Any, ...] = ()) -> Iterat
     """`node` and all below it, each with its path and a final dot. What is shared comes once for each path."""
     yield prefix, node
     for name, member in _members(node):
-        if not isinstance(member, _HAVE_MEMBERS):  # most are a module's settings
+        if type(member) in _SETTINGS or not isinstance(member, _HAVE_MEMBERS):  # most are a module's settings
             yield f"{prefix}{name}.", member
         elif not any(member is ancestor for ancestor in (*ancestors, node)):
             # `nnx.Sequential` keeps its layers in a list; the source's are its direct children.

@@ -6,6 +6,7 @@ import copy
 import functools
 import inspect
 import itertools
+import operator
 import random
 import sys
 import threading
@@ -38,14 +39,17 @@ _CONTAINERS = (list, dict, set)
 
 
 class _Snapshot:
-    """A module's attributes, with a shallow copy of what its containers hold. A capture takes many of every module."""
+    """The modules' attributes, with a shallow copy of what their containers hold.
 
-    def __init__(self, module: Any) -> None:
-        self._table = vars(module)
-        self.attributes = dict(self._table)
-        containers = [value for value in self._table.values() if isinstance(value, _CONTAINERS)]
+    A capture takes dozens of these, so each step goes through all modules at once.
+    """
+
+    def __init__(self, modules: Modules) -> None:
+        self._tables = list(map(vars, modules.values()))
+        self.attributes = list(map(dict, self._tables))
+        containers = [value for table in self._tables for value in table.values() if isinstance(value, _CONTAINERS)]
         self._empty = list(itertools.filterfalse(None, containers))  # most are tables of hooks
-        self._filled = {id(value): (value, copy.copy(value)) for value in filter(None, containers)}
+        self._filled = {id(x): (x, x.copy() if type(x) is dict else copy.copy(x)) for x in filter(None, containers)}
 
     def has_same_items(self, value: Any) -> bool:
         if id(value) in self._filled:
@@ -53,9 +57,11 @@ class _Snapshot:
         return not (isinstance(value, _CONTAINERS) and value)
 
     def restore(self) -> None:
-        for name in self._table.keys() - self.attributes.keys():
-            del self._table[name]
-        self._table.update(self.attributes)
+        for table, attributes in zip(self._tables, self.attributes, strict=True):
+            table.update(attributes)
+            if len(table) > len(attributes):
+                for name in table.keys() - attributes.keys():
+                    del table[name]
         for value in filter(None, self._empty):
             value.clear()
         for value, items in self._filled.values():
@@ -67,21 +73,18 @@ class _Snapshot:
 @contextlib.contextmanager
 def preserved(modules: Modules) -> Iterator[None]:
     """Afterwards each module has the attributes that it had, which include its mode and its hooks."""
-    before = list(map(_Snapshot, modules.values()))
+    before = _Snapshot(modules)
     try:
         yield
     finally:
-        for snapshot in before:
-            snapshot.restore()
+        before.restore()
 
 
 def _has_items(container: Any, items: Any) -> bool:
     """By identity, because `==` on tensors is no test."""
-
-    def identities(held: Any) -> list[int]:
-        return list(map(id, held.values() if isinstance(held, dict) else held))
-
-    return identities(container) == identities(items)
+    if isinstance(container, dict):
+        container, items = container.values(), items.values()
+    return len(container) == len(items) and all(map(operator.is_, container, items))
 
 
 def is_computed_weight(module: Any, name: str) -> bool:
@@ -98,21 +101,20 @@ def noting_python_state(
     def version(value: Any) -> Any:
         return getattr(value, "_version", None) if hasattr(value, "shape") else None  # counts writes to a tensor
 
-    def is_same(value: Any, old: Any, snapshot: _Snapshot) -> bool:
+    def is_same(value: Any, old: Any) -> bool:
         if isinstance(value, int | float | str | np.generic) and isinstance(old, int | float | str | np.generic):
             return bool(value == old)
-        return value is old and snapshot.has_same_items(value)
+        return value is old and before.has_same_items(value)
 
-    before = {path: _Snapshot(module) for path, module in modules.items()}
-    versions = {id(value): version(value) for snapshot in before.values() for value in snapshot.attributes.values()}
+    before = _Snapshot(modules)
+    versions = {id(value): version(value) for attributes in before.attributes for value in attributes.values()}
     yield
-    for path, module in modules.items():
-        old = before[path].attributes
+    for (path, module), old in zip(modules.items(), before.attributes, strict=True):
         changed = [
             f"`{name}`"
             for name, value in vars(module).items()
             if not is_ignored(module, name)
-            and not (is_same(value, old.get(name, ...), before[path]) and versions.get(id(value)) == version(value))
+            and not (is_same(value, old.get(name, ...)) and versions.get(id(value)) == version(value))
         ]
         if changed:
             text = (
@@ -158,12 +160,11 @@ def noting_host_draws(modules: Modules, note: Callable[[], None]) -> Iterator[No
             note()
             return getattr(copy_of(self._generator), name)
 
-    files = {random, np.random, *(sys.modules.get(type(module).__module__, random) for module in modules.values())}
+    classes = set(map(type, modules.values()))
+    files = {random, np.random, *(sys.modules.get(cls.__module__, random) for cls in classes)}
     with contextlib.ExitStack() as patches:
         for owner in (*files, *modules.values()):
-            for name, value in list(vars(owner).items()):
-                if type(value) in _PLAIN_TYPES:
-                    continue
+            for name, value in [item for item in vars(owner).items() if type(item[1]) not in _PLAIN_TYPES]:
                 generator = getattr(value, "__self__", None) if inspect.isroutine(value) else None
                 replacement: Any = None
                 if isinstance(generator, _GENERATORS) and not isinstance(generator, random.SystemRandom):

@@ -15,7 +15,7 @@ def fresh(name: str = "") -> str:
 
 
 def refs(target: Target) -> Argument:
-    return substitute(target, Ref)
+    return Ref(target) if isinstance(target, str) else substitute(target, Ref)
 
 
 def bound_inputs(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -78,39 +78,42 @@ def _rewrite(graph: Graph, rule: Callable[[Builder, Node], Argument], blocks: bo
     def current(leaf: Argument) -> Argument:
         return results.get(leaf.name, leaf) if isinstance(leaf, Ref) else leaf
 
+    builder = Builder()
     for original in graph.nodes:
         is_changed = results and not results.keys().isdisjoint(reads(original))
         node = substitute(original, current) if is_changed else original
         if blocks and node.blocks:
             args = (_rewrite(arg, rule, True, results) if isinstance(arg, Graph) else arg for arg in node.args)
             node = node.replace(args=tuple(args))
-        builder = Builder()
+        builder.nodes = []
         if (result := rule(builder, node)) is KEEP:
             nodes.append(node)
         else:
             nodes += _named(builder, node.target, result, results)
+    if not results and tuple(nodes) == graph.nodes:  # most rules apply to few graphs
+        return graph
     return graph.replace(nodes=tuple(nodes), output=substitute(graph.output, current))
 
 
 def _named(builder: Builder, target: Target, result: Argument, results: dict[str, Argument]) -> tuple[Node, ...]:
     """The builder's nodes, with `result` named `target`. What cannot be renamed is noted in `results`."""
-    made, renamed, others = {name for node in builder.nodes for name in names(node.target)}, {}, {}
-
-    def bind(target: Target, value: Argument) -> None:
-        if isinstance(target, str):
-            if isinstance(value, Ref) and value.name in made and value.name not in renamed:
-                renamed[value.name] = target
-            else:
-                others[target] = value
-        elif isinstance(value, tuple) and len(value) == len(target):
-            for pair in zip(target, value, strict=True):
-                bind(*pair)
-        elif names(target):
-            builder.emit("identity", value, into=target)
+    made = {name for node in builder.nodes for name in names(node.target)}
+    renamed, others = dict[str, str](), dict[str, Argument]()
 
     def change(leaf: Argument) -> Argument:
         return Ref(renamed.get(leaf.name, leaf.name)) if isinstance(leaf, Ref) else leaf
 
-    bind(target, result)
+    pending = [(target, result)]
+    while pending:
+        part, value = pending.pop(0)
+        if isinstance(part, str):
+            if isinstance(value, Ref) and value.name in made and value.name not in renamed:
+                renamed[value.name] = part
+            else:
+                others[part] = value
+        elif isinstance(value, tuple) and len(value) == len(part):
+            pending[:0] = zip(part, value, strict=True)
+        elif names(part):
+            builder.emit("identity", value, into=part)
     results.update({name: substitute(value, change) for name, value in others.items()})
     return substitute(tuple(builder.nodes), change, lambda name: renamed.get(name, name))

@@ -1,6 +1,7 @@
 """Questions about a graph that patterns ask."""
 
 import collections
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -89,13 +90,27 @@ class Dataflow:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.position = {node: index for index, node in enumerate(graph.nodes)}
-        self._producers = {name: node for node in graph.nodes for name in names(node.target)}
-        self._users = collections.defaultdict[str, list[Node]](list)
-        self.returned = set(reads(graph.output))
-        for node in graph.nodes:
+
+    # Most passes find nothing to ask about most graphs, so each table is made when it is first needed.
+    @functools.cached_property
+    def position(self) -> dict[Node, int]:
+        return {node: index for index, node in enumerate(self.graph.nodes)}
+
+    @functools.cached_property
+    def returned(self) -> set[str]:
+        return set(reads(self.graph.output))
+
+    @functools.cached_property
+    def _producers(self) -> dict[str, Node]:
+        return {name: node for node in self.graph.nodes for name in names(node.target)}
+
+    @functools.cached_property
+    def _users(self) -> dict[str, list[Node]]:
+        users = collections.defaultdict[str, list[Node]](list)
+        for node in self.graph.nodes:
             for name in dict.fromkeys(reads(node)):
-                self._users[name].append(node)
+                users[name].append(node)
+        return users
 
     def producer(self, argument: Argument, *ops: str) -> Node | None:
         """The node that makes `argument`, provided that it is one of `ops` if any are given."""

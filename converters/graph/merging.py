@@ -131,7 +131,9 @@ class Merger:
     def _share(self, evaluated: Node, trained: Node) -> None:
         call = self._open[-1]
         joined = follow_together(evaluated, trained, is_assumed=call.path in self._assumed)
-        if joined is None or skeleton(joined.evaluated) != skeleton(joined.trained):
+        # `_align` has compared all but the arguments that follow the mode.
+        has_mode = joined is not None and joined.evaluated is not evaluated
+        if joined is None or (has_mode and skeleton(joined.evaluated) != skeleton(joined.trained)):
             self._fork([evaluated], [trained])
             return
         made = defined_names([evaluated])

@@ -146,6 +146,10 @@ class Graph:
         return isinstance(other, Graph) and self._text == other._text
 
 
+_COMMONEST = frozenset({Ref, int, str, bool, type(None)})
+"""Among the kinds of leaves."""
+
+
 def leaves(part: Any) -> Iterator[Argument]:
     """The arguments in a node, a graph or a nest of them."""
     found: list[Argument] = []
@@ -156,11 +160,14 @@ def leaves(part: Any) -> Iterator[Argument]:
 def _collect(parts: Iterable[Any], found: list[Argument]) -> None:
     """Every pass goes through this for every node, and nested generators would be three times as slow."""
     for part in parts:
-        if isinstance(part, tuple):
+        if type(part) in _COMMONEST:
+            found.append(part)
+        elif isinstance(part, tuple):
             _collect(part, found)
         elif isinstance(part, Node):
             _collect(part.args, found)
-            _collect(part.kwargs.values(), found)
+            if part.kwargs:
+                _collect(part.kwargs.values(), found)
         elif isinstance(part, Graph):
             _collect((part.nodes, part.output), found)
         else:
@@ -169,22 +176,23 @@ def _collect(parts: Iterable[Any], found: list[Argument]) -> None:
 
 def substitute(part: Any, change: Callable[[Argument], Argument], rename: Callable[[str], str] | None = None) -> Any:
     """`part` with `change` applied to its `leaves` in their order, and `rename` to each name that it defines."""
+    # Inner functions that call themselves would leave cycles behind, and collecting those took a fifth of the time.
+    if isinstance(part, tuple):
+        return type(part)([change(x) if type(x) in _COMMONEST else substitute(x, change, rename) for x in part])
+    if isinstance(part, Node):
+        args = substitute(part.args, change, rename)
+        kwargs = {name: substitute(value, change, rename) for name, value in part.kwargs.items()}
+        return Node(part.op, args, kwargs, _renamed(part.target, rename))
+    if isinstance(part, Graph):
+        inputs, nodes = _renamed(part.inputs, rename), substitute(part.nodes, change, rename)
+        return Graph(inputs, nodes, substitute(part.output, change, rename), part.defaults, part.fixed, part.sizes)
+    return change(part)
 
-    def retarget(target: Target) -> Any:
-        return target if rename is None else rename(target) if isinstance(target, str) else tuple(map(retarget, target))
 
-    def visit(part: Any) -> Any:
-        if isinstance(part, tuple):
-            return type(part)(map(visit, part))
-        if isinstance(part, Node):
-            args = visit(part.args)
-            kwargs = {name: visit(value) for name, value in part.kwargs.items()}
-            return Node(part.op, args, kwargs, retarget(part.target))
-        if isinstance(part, Graph):
-            return part.replace(inputs=retarget(part.inputs), nodes=visit(part.nodes), output=visit(part.output))
-        return change(part)
-
-    return visit(part)
+def _renamed(target: Target, rename: Callable[[str], str] | None) -> Any:
+    if rename is None:
+        return target
+    return rename(target) if isinstance(target, str) else tuple(_renamed(name, rename) for name in target)
 
 
 def canonical(graph: Graph, keeps_stems: bool = False) -> Graph:
