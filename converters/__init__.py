@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from converters.common.collecting import collecting_rarely
 from converters.common.errors import ConversionError, ConversionWarning
 from converters.formats import read_checkpoint
 
@@ -83,8 +84,9 @@ _NEED_JAX = {
 def __getattr__(name: str) -> Any:
     if name not in _NEED_JAX:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    importlib.import_module("fusedops")  # it explains why importing Flax fails
-    return getattr(importlib.import_module(f"{__name__}.{_NEED_JAX[name]}"), name)
+    with collecting_rarely():
+        importlib.import_module("fusedops")  # it explains why importing Flax fails
+        return getattr(importlib.import_module(f"{__name__}.{_NEED_JAX[name]}"), name)
 
 
 def __dir__() -> list[str]:

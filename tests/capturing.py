@@ -91,7 +91,7 @@ def assert_learns_alike(source, model, *inputs, steps=2, tolerance=1e-5):
 
     for _ in range(steps):
         given = [x.requires_grad_(index in floats) for index, x in enumerate(tensors(inputs))]
-        outputs = jax.tree.leaves(source(*(x.clone() for x in given)))
+        outputs = [y.clone() for y in jax.tree.leaves(source(*(x.clone() for x in given)))]  # one may be a weight
         cotangents = [normal(rng, *y.shape) / y.numel() ** 0.5 for y in outputs]
         optimizer.zero_grad()
         sum((y * torch.tensor(c)).sum() for y, c in zip(outputs, cotangents, strict=True)).backward()

@@ -17,6 +17,7 @@ from converters.assembly.freezing import settle_frozen
 from converters.assembly.naming import name_by_place
 from converters.assembly.placing import Disposable, place
 from converters.assembly.shardings import ShardingOption, check_sharding
+from converters.common.collecting import collecting_rarely
 from converters.common.errors import ConversionError, ConversionWarning
 from converters.common.frameworks import framework_of, is_from_transformers
 from converters.export.paddle.records import remember_layers
@@ -30,7 +31,6 @@ from converters.formats.torch_examples import stored_example
 from converters.formats.torch_save import TorchArchive
 from converters.formats.unpacking import located
 from converters.frontends import paddle
-from converters.frontends.collecting import collecting_rarely
 from converters.frontends.observing import CAPTURE_LOCK
 from converters.frontends.torch import archives
 from converters.frontends.torch.lowering import lower
@@ -46,6 +46,7 @@ from converters.saving import read_saved
 from converters.saving.folder import find_saved
 
 
+@collecting_rarely()
 def load_model(
     source: Any,
     *example_inputs: Any,
@@ -133,9 +134,8 @@ def load_model(
     else:
         module, adapters = split_off_adapters(source.module if isinstance(source, Disposable) else source)
         taken = example.map(functools.partial(in_dtype_of, module))
-        with collecting_rarely():
-            root = _capture(module, taken.args, taken.kwargs, dynamic_shapes, allow_partial, outputs)
-            model = _convert(root, None, options, is_live=not isinstance(source, Disposable))
+        root = _capture(module, taken.args, taken.kwargs, dynamic_shapes, allow_partial, outputs)
+        model = _convert(root, None, options, is_live=not isinstance(source, Disposable))
         stored = example_of_recording(module)
         declare_int32_inputs(model, stored)
         example = example if any(example.tensors()) else stored
@@ -161,7 +161,7 @@ def _warn_of_caveats(model: Model) -> None:
     source = source_of(model)
     for caveat in source.notes.caveats if source else ():
         with CAPTURE_LOCK:  # a capture in another thread would silence it
-            warnings.warn(str(caveat), ConversionWarning, stacklevel=3)
+            warnings.warn(str(caveat), ConversionWarning, stacklevel=4)
 
 
 class _Conversion(NamedTuple):

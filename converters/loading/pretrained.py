@@ -12,6 +12,7 @@ import numpy as np
 from converters.assembly.dtypes import HALF_PRECISION, check_param_dtype
 from converters.assembly.placing import Disposable
 from converters.assembly.shardings import check_sharding
+from converters.common.collecting import collecting_rarely
 from converters.common.errors import ConversionError, printable
 from converters.common.frameworks import framework_of
 from converters.common.trees import nested_map
@@ -23,6 +24,7 @@ from converters.model.entries import entries, replace_unused_tensors, unused_ten
 from converters.model.module import Model
 
 
+@collecting_rarely()
 def from_pretrained(
     name_or_folder: str | os.PathLike[str], *example_inputs: Any, auto_class: str | type | None = None, **options: Any
 ) -> Model:

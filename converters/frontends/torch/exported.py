@@ -13,7 +13,15 @@ from converters.frontends.torch.exported_loops import LOOPS
 from converters.frontends.torch.exported_modules import Level, Stack, as_calls
 from converters.frontends.torch.exported_repeats import write_out_repeats
 from converters.frontends.torch.exported_signature import admit_inputs, leaf_places, nest_outputs
-from converters.frontends.torch.markers import BACKWARD_END, NAMESPACE, RETURNS, TAKES, cut_out_backward, depth_of
+from converters.frontends.torch.markers import (
+    BACKWARD_END,
+    HIDDEN_WEIGHTS,
+    NAMESPACE,
+    RETURNS,
+    TAKES,
+    cut_out_backward,
+    depth_of,
+)
 from converters.frontends.torch.packed import emit_packed
 from converters.frontends.torch.shared import PLACEMENT_OPTIONS, Tensors
 from converters.graph.builder import Builder, fresh
@@ -136,6 +144,7 @@ def record(exported: Exported, find_tensor: Callable[[str, str, bool], Argument]
             scope.values[value] = stored[name] = tensor
         else:
             raise ConversionError(f"it has an input of the kind {kind!r}, which is not supported")
+    stored |= {name: find_tensor(name, "parameter", True) for name in exported.program.get(HIDDEN_WEIGHTS, ())}
 
     results, returned = scope.run(), []
     for (kind, spec), result in zip(map(_variant, signature["output_specs"]), results, strict=True):
@@ -149,7 +158,7 @@ def record(exported: Exported, find_tensor: Callable[[str, str, bool], Argument]
         elif kind != "token":
             raise ConversionError(f"it has an output of the kind {kind!r}; export the forward pass alone")
 
-    nodes = write_out_repeats(reader.b.nodes, reader.stacks, reader.shapes, reader.sizes)
+    nodes = write_out_repeats(reader.b.nodes, stored, reader.stacks, reader.shapes, reader.sizes)
     run = as_calls(Graph((), tuple(nodes), tuple(returned)), reader.stacks, reader.shapes, reader.sizes)
     run.kind = reader.root_kind
     return Recording(

@@ -1,6 +1,8 @@
 """Writes out the blocks that a live module's capture has only marked as repeating an earlier one."""
 
 import functools
+import json
+from collections.abc import Mapping
 
 from converters.frontends.torch.exported_modules import Level, Stack
 from converters.frontends.torch.exported_sizes import Sizes
@@ -12,7 +14,7 @@ from converters.graph.units import Shape, Tensor
 
 
 def write_out_repeats(
-    nodes: list[Node], stacks: dict[Node, Stack], shapes: dict[str, Shape], sizes: Sizes
+    nodes: list[Node], stored: Mapping[str, Argument], stacks: dict[Node, Stack], shapes: dict[str, Shape], sizes: Sizes
 ) -> list[Node]:
     """Adds what it knows of the new nodes to `stacks`, `shapes` and `sizes`."""
     starts = {node.args[1]: index for index, node in enumerate(nodes) if node.op == BLOCK_START}
@@ -20,15 +22,21 @@ def write_out_repeats(
     written: list[Node] = []
     for node in nodes:
         if node.op == REPEATS:
-            key = node.args[2]
-            written += _copy(nodes[starts[key] : ends[key] + 1], node, stacks, shapes, sizes)
+            shown, _, key, hidden = node.args
+            given = [*shown, *(stored[name] for name in json.loads(hidden))]
+            written += _copy(nodes[starts[key] : ends[key] + 1], node, given, stacks, shapes, sizes)
         elif node.op not in (BLOCK_START, BLOCK_END):
             written.append(node)
     return written
 
 
 def _copy(
-    block: list[Node], repeat: Node, stacks: dict[Node, Stack], shapes: dict[str, Shape], sizes: Sizes
+    block: list[Node],
+    repeat: Node,
+    given: list[Argument],
+    stacks: dict[Node, Stack],
+    shapes: dict[str, Shape],
+    sizes: Sizes,
 ) -> list[Node]:
     start, *body, end = block
     renamed = {name: fresh(name) for name in defined_names(body)}
@@ -39,7 +47,7 @@ def _copy(
             shapes[new] = shapes[old]
         elif old in sizes:
             sizes[new] = sizes[old]
-    values: dict[Argument, Argument] = dict(zip(start.args[0], repeat.args[0], strict=True))
+    values: dict[Argument, Argument] = dict(zip(start.args[0], given, strict=True))
     values |= {Ref(old): Ref(new) for old, new in renamed.items()}
 
     def change(leaf: Argument) -> Argument:

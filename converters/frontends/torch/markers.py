@@ -1,5 +1,6 @@
 """The operators that the capture of a live module adds to an export, and what they become. `live/` emits them."""
 
+import functools
 import json
 from collections.abc import Collection
 from typing import Any
@@ -23,7 +24,13 @@ BLOCK_START, BLOCK_END = f"{NAMESPACE}.block_start", f"{NAMESPACE}.block_end"
 """`block_start(given, key)` and `block_end(results, key)` lie around a block that later ones may repeat."""
 
 REPEATS = f"{NAMESPACE}.repeats"
-"""`repeats(given, like, key)` gives the results of that block for other inputs and weights."""
+"""`repeats(given, like, key, hidden)` gives the results of that block for other inputs and weights.
+
+`hidden` is JSON. It names the weights that follow `given`, and that are no inputs of the program.
+"""
+
+HIDDEN_WEIGHTS = "fusedops_hidden_weights"
+"""The key under which the capture adds the names of all such weights to the program."""
 
 BACKWARD_START = f"{NAMESPACE}.backward_start"
 """`backward_start(outputs)` gives a cotangent for each output of an `autograd.Function`. Its backward pass follows."""
@@ -32,19 +39,23 @@ BACKWARD_END = f"{NAMESPACE}.backward_end"
 """`backward_end(cotangents, outputs, inputs, gradients, is_complete)` gives the function's results."""
 
 
+_parsed = functools.lru_cache(maxsize=256)(json.loads)
+"""Equal blocks have equal descriptions."""
+
+
 def depth_of(marker: Node) -> int:
     """How many calls of modules lie around this one."""
-    return json.loads(marker.args[2])["depth"]
+    return _parsed(marker.args[2])["depth"]
 
 
 def recorded_interface(takes: Node, returns: Node) -> Interface:
-    call = json.loads(takes.args[2])
+    call = _parsed(takes.args[2])
     return Interface(
         parameters=tuple(call["parameters"]),
         defaults={name: _nest(value, takes) for name, value in call["defaults"].items()},
         args=tuple(_nest(value, takes) for value in call["args"]),
         kwargs={name: _nest(value, takes) for name, value in call["kwargs"].items()},
-        result=_nest(json.loads(returns.args[2])["result"], returns),
+        result=_nest(_parsed(returns.args[2])["result"], returns),
     )
 
 

@@ -44,7 +44,7 @@ from converters.frontends.transformers.patches import (
     without_idle_masks,
 )
 from converters.frontends.transformers.positions import length_limits
-from converters.frontends.transformers.running import Inputs, are_equal, parameters_of, try_to_run
+from converters.frontends.transformers.running import Inputs, are_equal, encoding_once, parameters_of, try_to_run
 from converters.frontends.transformers.stand_ins import FILL_VALUES, StandIn, stand_in_for
 from converters.graph.builder import Builder
 from converters.graph.dataflow import Dataflow
@@ -66,19 +66,19 @@ def capture(module: Any, args: tuple, kwargs: dict[str, Any], dynamic_shapes: An
                 kwargs = kwargs | decoder_inputs_for(module, example_for(module, args, kwargs, None).by_name)
         example = example_for(module, args, kwargs, dynamic_shapes)
 
-        stand_ins = {
-            name: stand_in_for(module, name, example.by_name) for name in FILL_VALUES if name in example.by_name
-        }
+        masks = [name for name in FILL_VALUES if name in example.by_name]
+        with encoding_once(module):
+            stand_ins = {name: stand_in_for(module, name, example.by_name) for name in masks}
         marked = [name for name, stand_in in stand_ins.items() if stand_in is StandIn.MARKED]
         example = _with_integers(example, marked)
         with without_idle_masks(module), reading_omitted_masks(module) if marked else contextlib.nullcontext():
             root = _capture_most(module, example.args, example.kwargs, example.dynamic_shapes)
 
         inputs = {name: x for name, x in example.by_name.items() if name in root.methods["forward"].inputs}
-        with quietly():
+        with quietly(), encoding_once(module):
             root.methods["forward"] = _called_as_the_source(root.methods["forward"], module, inputs, stand_ins)
             step = capture_step(module, inputs, root) if may_generate else None
-            make_masks_optional(root, module, inputs)
+        make_masks_optional(root, module, inputs)
     root.caveats = [caveat for caveat in root.caveats if _OWN_BOOKKEEPING not in caveat.text]
     assert root.source is not None
     root.source = dataclasses.replace(root.source, pretrained=describe(module)._replace(decoding_step=step))

@@ -16,7 +16,7 @@ from converters.frontends.torch.live import operators
 from converters.frontends.torch.live.exporting import cause_of, export, modules_of, without_drawing
 from converters.frontends.torch.live.inputs import Example
 from converters.frontends.torch.live.observer import Observer, Progress
-from converters.frontends.torch.live.training import _without_weights
+from converters.frontends.torch.live.training import without_weights
 from converters.frontends.transformers.patches import with_shared_keys, without_cache
 from converters.frontends.transformers.rules import generation_rules
 from converters.frontends.transformers.running import Inputs, are_equal, cache_name, parameters_of, run, tokens_name
@@ -154,8 +154,8 @@ def _capture(module: Any, inputs: Inputs, root: Unit, rules: DecodingStep) -> De
     observer = Observer(modules_of(module), Progress(type(module).__name__), bounds_sizes=False)
     module.forward = step
     with with_shared_keys(), _RangesOfKnownLength():
-        program = export(module, example, observer).program
-    known_modules = add_cached_methods(root, _without_weights(program))
+        exported = export(module, example, observer)
+    known_modules = add_cached_methods(root, without_weights(exported))
     return rules._replace(context=tuple(example.kwargs["context"]), known_modules=known_modules)
 
 

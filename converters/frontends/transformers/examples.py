@@ -14,7 +14,7 @@ from transformers.utils import find_labels
 from converters.common.errors import ConversionError, printable
 from converters.frontends.torch.live.exporting import cause_of
 from converters.frontends.torch.live.inputs import device_of, example_for, tensors_of
-from converters.frontends.transformers.running import Inputs, parameters_of, run, setting_of, try_to_run
+from converters.frontends.transformers.running import Inputs, encoding_once, parameters_of, run, setting_of, try_to_run
 from converters.frontends.transformers.stand_ins import FILL_VALUES, stand_in_for
 
 # All differ, so that a size tells which axis it belongs to.
@@ -26,19 +26,20 @@ _MODALITIES = ("input_ids", "pixel_values", "input_values", "input_features")
 
 def example_inputs(module: Any, args: tuple, kwargs: Mapping[str, Any], image_size: Any = None) -> Inputs:
     """The user's examples, or else new ones, with the masks, token types and labels that the model also takes."""
-    with torch.random.fork_rng([]):
+    with torch.random.fork_rng([]), encoding_once(module):
         torch.manual_seed(0)
         if args or kwargs:
             inputs = example_for(module, args, dict(kwargs), None).by_name
+            outputs = try_to_run(module, inputs)
         else:
-            inputs = _main_inputs(module, image_size)
-        if (outputs := try_to_run(module, inputs)) is None:
+            inputs, outputs = _main_inputs(module, image_size)
+        if outputs is None:
             return inputs  # the capture will say what is wrong with them
         return inputs | _masks(module, inputs) | _labels(module, inputs, outputs)
 
 
-def _main_inputs(module: Any, image_size: Any) -> Inputs:
-    """Tries the main input alone, and then with the other modalities that the model has parameters for."""
+def _main_inputs(module: Any, image_size: Any) -> tuple[Inputs, Any]:
+    """With their outputs. It tries the main input alone, and then with the other modalities that the model takes."""
     parameters = parameters_of(module)
     names = [name for name in _MODALITIES if name in parameters]
     for_decoder: list[Inputs] = [{}]  # a classifier's decoder reads the encoder's tokens
@@ -51,11 +52,9 @@ def _main_inputs(module: Any, image_size: Any) -> Inputs:
         for tensors in itertools.product(*(_candidates(module, name, image_size) for name in group)):
             inputs = dict(zip(group, tensors, strict=True)) | decoder
             try:
-                run(module, inputs)
+                return inputs, run(module, inputs)
             except Exception as error:
                 cause = f"for { ({name: tuple(x.shape) for name, x in inputs.items()}) } {cause_of(error)}"
-            else:
-                return inputs
     raise ConversionError(
         printable(f"Cannot make example inputs for this {type(module).__name__}: {cause}. ")
         + "Pass some, as in `example_kwargs=processor(..., return_tensors='pt')`."

@@ -25,7 +25,9 @@ _Needs = dict[Callee, set[str]]
 
 
 def make_masks_optional(root: Unit, module: Any, inputs: Inputs) -> None:
-    causality = _attention_without_masks(module, inputs)
+    graphs = (graph for unit in root.units() for graph in unit.methods.values())
+    attends = any(node.op == _ATTENTION for graph in graphs for node in graph.walk())
+    causality = _attention_without_masks(module, inputs) if attends else {}
     needs: _Needs = {}
     for path, unit in root.walk():  # a module comes after its children
         is_causal = causality.get(".".join(path))

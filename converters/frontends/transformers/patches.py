@@ -31,7 +31,7 @@ OMITTED = -1
 @contextlib.contextmanager
 def without_cache(module: Any) -> Iterator[None]:
     """A cache is no tensor, so it cannot be returned. This also undoes what a call writes to the configs."""
-    configs = (getattr(inner, "config", None) for inner in module.modules())
+    configs = [module.config, *(vars(inner).get("config") for inner in module.modules())]
     unique = {id(config): config for config in configs if isinstance(config, transformers.PreTrainedConfig)}
     with contextlib.ExitStack() as patches:
         for config in unique.values():
@@ -62,7 +62,7 @@ def without_idle_masks(module: Any) -> contextlib.AbstractContextManager:
 
 @contextlib.contextmanager
 def _wrapping_mask_builders(module: Any, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    files = {sys.modules.get(cls.__module__) for inner in module.modules() for cls in type(inner).__mro__}
+    files = {sys.modules.get(cls.__module__) for kind in set(map(type, module.modules())) for cls in kind.__mro__}
     with contextlib.ExitStack() as patches:
         for file in filter(None, files):
             for name, value in list(vars(file).items()):

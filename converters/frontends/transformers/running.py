@@ -1,10 +1,14 @@
 """Runs a model of transformers on example inputs, to learn what it takes and what it does without them."""
 
+import contextlib
+import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import torch
+from torch.utils import _pytree as pytree
 
 from converters.frontends.torch.live.exporting import quietly, without_drawing
 from converters.frontends.torch.live.inputs import tensors_of
@@ -47,6 +51,42 @@ def try_to_run(module: Any, inputs: Inputs) -> Any:
         return run(module, inputs)
     except Exception:
         return None
+
+
+@contextlib.contextmanager
+def encoding_once(module: Any) -> Iterator[None]:
+    """Has an encoder of audio or images remember its results, since most runs differ only in the decoder's inputs.
+
+    Such an encoder may insist on a long input, and then takes nearly all the time.
+    """
+    if not module.config.is_encoder_decoder or module.main_input_name == "input_ids":
+        yield
+        return
+    encoder = module.get_encoder()
+    forward, calls = encoder.forward, list[tuple[Any, Any]]()
+
+    @functools.wraps(forward)
+    def remembering(*args: Any, **kwargs: Any) -> Any:
+        for given, result in calls:
+            if _is_same(given, (args, kwargs)):
+                return _copied(result)
+        calls.append((_copied((args, kwargs)), forward(*args, **kwargs)))
+        return _copied(calls[-1][1])
+
+    with contextlib.nullcontext() if encoder is module else mock.patch.object(encoder, "forward", remembering):
+        yield
+
+
+def _copied(nest: Any) -> Any:
+    return pytree.tree_map_only(torch.Tensor, torch.clone, nest)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    def is_same_leaf(x: Any, y: Any) -> bool:
+        return x is y or (type(x) is type(y) is torch.Tensor and x.dtype == y.dtype and x.equal(y))
+
+    (xs, nesting), (ys, other_nesting) = pytree.tree_flatten(first), pytree.tree_flatten(second)
+    return nesting == other_nesting and all(map(is_same_leaf, xs, ys))
 
 
 def are_equal(first: Any, second: Any) -> bool:

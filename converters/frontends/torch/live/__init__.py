@@ -96,7 +96,7 @@ def _from_module(module: Any, args: tuple, kwargs: dict[str, Any], dynamic_shape
         module = copy_of(module)
         module.eval()
     evaluated = export_for_eval(module, example, progress)
-    archive = serialize(evaluated.program)
+    archive = serialize(evaluated.program, evaluated.hidden_weights)
     assert isinstance(archive.contents, Exported)
     add_conditions(archive.contents, evaluated)
     model = ExportedModel(archive.contents)

@@ -136,11 +136,16 @@ def _candidates(path: str, module: Any) -> Iterator[Cache]:
         yield Cache(path, module, module._buffers, "eval", _call_eval_again)
 
 
+@functools.cache
+def _most_read(function: str) -> int | None:
+    """How many of its tensors the function with this name reads the values of. None is all."""
+    if re.fullmatch(r"to|(type|view|expand|reshape)_as", function):
+        return 1
+    return 0 if re.fullmatch(r"new_\w+|\w+_like", function) else None
+
+
 class _Origins(TorchFunctionMode):
     """Follows whether each tensor's values come from the weights, from the inputs, or from both."""
-
-    _READS_ONLY_THE_FIRST = re.compile(r"to|(type|view|expand|reshape)_as")
-    _READS_NO_VALUES = re.compile(r"new_\w+|\w+_like")
 
     def __init__(self, weights: Any, inputs: Any) -> None:
         super().__init__()
@@ -150,12 +155,10 @@ class _Origins(TorchFunctionMode):
         return self._origins.get(memory_of(tensor)) == {"weights"}
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        name, read = getattr(func, "__name__", ""), tensors_of((args, kwargs))
-        if self._READS_ONLY_THE_FIRST.fullmatch(name):
-            read = read[:1]
-        elif self._READS_NO_VALUES.fullmatch(name):
-            read = []
-        origins = set().union(*(self._origins.get(memory_of(x), ()) for x in read))
+        name = getattr(func, "__name__", "")
+        origins = set[str]()
+        for tensor in tensors_of((args, kwargs))[: _most_read(name)]:
+            origins.update(self._origins.get(memory_of(tensor), ()))
         result = func(*args, **kwargs or {})
         for written in tensors_of(args[0] if name in ("__setitem__", "__set__") else result):
             self._origins[memory_of(written)] = origins

@@ -13,6 +13,8 @@ from converters.frontends.torch.live.inputs import Example, device_of
 from converters.frontends.torch.live.repeats import Interpreter
 from converters.frontends.torch.live.trials import is_close, trial
 
+_LARGE = 2**12
+
 
 def noise(like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     return (0.1 + 0.4 * torch.rand(like.shape, generator=generator, device="cpu")).to(like)
@@ -20,7 +22,12 @@ def noise(like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
 
 def _without_zeros(generator: torch.Generator, tensor: torch.Tensor) -> torch.Tensor:
     """A weight that starts at zero would hide the branch that it scales, until the model is trained."""
-    return noise(tensor, generator) if tensor.is_floating_point() and not tensor.any() else tensor
+    if not tensor.is_floating_point():
+        return tensor
+    # The last item of a large weight nearly always saves reading the rest.
+    if tensor.numel() > _LARGE and tensor.layout == torch.strided and tensor[(-1,) * tensor.ndim]:
+        return tensor
+    return tensor if tensor.any() else noise(tensor, generator)
 
 
 class _SameDraws(TorchFunctionMode):
@@ -44,7 +51,7 @@ def _run_program(module: Any, program: Any, inputs: Example) -> Any:
     stored.update(module.named_buffers(remove_duplicate=False))
     specs = program.graph_signature.input_specs
     operands = [next(given) if spec.kind == InputKind.USER_INPUT else stored[spec.target] for spec in specs]
-    return Interpreter(program.graph_module).run(*operands)
+    return Interpreter(program.graph_module, stored).run(*operands)
 
 
 def gives_the_same(module: Any, program: Any, example: Example, caches: list[Cache], calls: int = 1) -> bool:

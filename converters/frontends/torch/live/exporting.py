@@ -10,8 +10,8 @@ import logging
 import traceback
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
-from types import CodeType
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import CodeType, MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +30,8 @@ from converters.frontends.torch.live.frames import is_models_code
 from converters.frontends.torch.live.functions import record_function
 from converters.frontends.torch.live.inputs import Example, tensors_of
 from converters.frontends.torch.live.observer import Observer
-from converters.frontends.torch.live.repeats import Unequal
+from converters.frontends.torch.live.repeats import NeedsWeights, Unequal, is_plain
+from converters.frontends.torch.markers import HIDDEN_WEIGHTS
 
 Around = Callable[[], contextlib.AbstractContextManager]
 
@@ -58,6 +59,8 @@ class Export(NamedTuple):
     """As the observer has them."""
     comparisons: set[Comparison]
     """Those that the module's code made."""
+    hidden_weights: dict[str, torch.Tensor]
+    """By name, those that the program lacks, because only its `repeats` markers need them."""
     wrong_sizes: Sequence[dict[Any, int]] = ()
     """As `small_sizes.wrong_sizes` gives them."""
 
@@ -110,9 +113,13 @@ def export(module: Any, example: Example, observer: Observer | None, around: Aro
     """In the modes that the modules are in. Use it inside `left_as_it_was`. Its code runs inside `around()`."""
     if observer is None:
         return _export(module, example, None, around)
-    with contextlib.suppress(Unequal), left_as_it_was(module):
-        observer.attach(skips_repeats=True)
-        return _export(module, example, observer, around)
+    with contextlib.suppress(Unequal):
+        with contextlib.suppress(NeedsWeights), left_as_it_was(module):
+            observer.attach(skips_repeats=True, hides_weights=True)
+            return _export(module, example, observer, around)
+        with left_as_it_was(module):
+            observer.attach(skips_repeats=True)
+            return _export(module, example, observer, around)
     observer.attach(skips_repeats=False)
     return _export(module, example, observer, around)
 
@@ -131,13 +138,22 @@ def _export(module: Any, example: Example, observer: Observer | None, around: Ar
             observer.observing() if observer else contextlib.nullcontext(),
             around(),
         ):
-            return forward(*args, **kwargs)
+            result = forward(*args, **kwargs)
+        if observer:
+            observer.repeats.check_traced(tensors_of(result))
+        return result
 
     # The exporter cannot match `dynamic_shapes` with inputs that land in `**kwargs`, so each gets a parameter.
     parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in example.by_name]
     observed.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     module.forward = observed
-    with patches.without_looking_at_values(), patches.any_length() as check, _forgetting(module), torch.enable_grad():
+    with (
+        patches.without_looking_at_values(),
+        patches.without_idle_work(),
+        patches.any_length() as check,
+        _forgetting(module),
+        torch.enable_grad(),
+    ):
         program = torch.export.export(module, example.args, example.kwargs, dynamic_shapes=example.dynamic_shapes)
         check(program)
 
@@ -149,6 +165,7 @@ def _export(module: Any, example: Example, observer: Observer | None, around: Ar
         is_observed=observer is not None,
         attention_rates=observer.attention_rates if observer else {},
         comparisons={each._replace(first=_formula(each.first), second=_formula(each.second)) for each in compared},
+        hidden_weights={name: weight for weight, name in observer.repeats.hidden.items()} if observer else {},
     )
 
 
@@ -184,13 +201,13 @@ def cause_of(error: Exception) -> str:
     return f"{cause}, at `{own[-1]}`" if own else cause
 
 
-def serialize(program: Any) -> archives.Program:
+def serialize(program: Any, hidden_weights: Mapping[str, torch.Tensor] = MappingProxyType({})) -> archives.Program:
     file = io.BytesIO()
     specs = [program.call_spec.in_spec, program.call_spec.out_spec]
-    weights = _views_of_weights(program.state_dict)
+    weights = _views_of_weights({**program.state_dict, **hidden_weights})
     with contextlib.ExitStack() as cleanup:
         # Writing the weights and reading them back would make two more copies of them.
-        stand_ins = {name: torch.nn.Parameter(torch.empty(0)) for name in weights}
+        stand_ins = {name: torch.nn.Parameter(torch.empty(0)) for name in weights if name not in hidden_weights}
         cleanup.callback(program.state_dict.update, dict(program.state_dict))
         program.state_dict.update(stand_ins)
         for spec in specs:
@@ -198,7 +215,8 @@ def serialize(program: Any) -> archives.Program:
             if pytree.is_namedtuple_class(spec.context) and spec.context not in pytree.SUPPORTED_SERIALIZED_TYPES:
                 cleanup.enter_context(patches.registered_for_saving(spec.context))
         try:
-            torch.export.save(program, file)
+            with patches.without_idle_work():
+                torch.export.save(program, file)
         except Exception as error:
             raise ConversionError(
                 f"`torch.export` cannot write this model: {error}\nWrite it in Flax and use `load_weights`."
@@ -207,20 +225,13 @@ def serialize(program: Any) -> archives.Program:
     assert archive is not None
     assert isinstance(archive.contents, Exported)
     archive.contents.weights |= weights
+    archive.contents.program[HIDDEN_WEIGHTS] = list(hidden_weights)
     return archive._replace(stored_bytes=archive.stored_bytes + sum(array.nbytes for array in weights.values()))
 
 
 def _views_of_weights(state: dict[str, Any]) -> dict[str, np.ndarray]:
     """The ordinary parameters, and whatever is tied to them. A capture may still change other buffers."""
-    floats = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-    ordinary = {
-        name: x
-        for name, x in state.items()
-        if type(x) in (torch.nn.Parameter, torch.Tensor)
-        and x.is_cpu
-        and x.layout == torch.strided
-        and x.dtype in floats
-    }
+    ordinary = {name: x for name, x in state.items() if is_plain(x)}
     addresses = {x.data_ptr() for x in ordinary.values() if isinstance(x, torch.nn.Parameter) and x.numel()}
     # Through DLPack, because a tensor that has given NumPy its memory can never be resized again.
     return {name: to_numpy(torch.from_dlpack(x.detach())) for name, x in ordinary.items() if x.data_ptr() in addresses}

@@ -31,7 +31,7 @@ class Example(NamedTuple):
         return self._replace(args=args, kwargs=kwargs)
 
 
-_SCALARS = frozenset({bool, int, float, str, type(None)})
+_SCALARS = frozenset({bool, int, float, str, type(None), slice, torch.dtype, torch.device})
 
 
 def tensors_of(nest: Any) -> list[torch.Tensor]:
@@ -39,8 +39,13 @@ def tensors_of(nest: Any) -> list[torch.Tensor]:
     if isinstance(nest, torch.Tensor):
         return [nest]
     if type(nest) in (tuple, list, dict):
-        items = nest.values() if isinstance(nest, dict) else nest
-        return [x for item in items if type(item) not in _SCALARS for x in tensors_of(item)]
+        found = []
+        for item in nest.values() if isinstance(nest, dict) else nest:
+            if isinstance(item, torch.Tensor):
+                found.append(item)
+            elif type(item) not in _SCALARS:
+                found += tensors_of(item)
+        return found
     return [leaf for leaf in pytree.tree_leaves(nest) if isinstance(leaf, torch.Tensor)]
 
 

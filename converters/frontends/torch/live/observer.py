@@ -112,7 +112,7 @@ class Observer(TorchFunctionMode):
         self._start()
 
     def _start(self) -> None:
-        self._repeats = Repeats()
+        self.repeats = Repeats()
         self.running = [""]
         """The paths of the calls that are under way. After an error, the last is where it arose."""
         self._arguments: dict[int, list[torch.Tensor]] = {}
@@ -136,11 +136,13 @@ class Observer(TorchFunctionMode):
         self._batches: dict[int, tuple[Any, Any]] = {}
         """For the `batch_sizes` of each packed sequence: itself, and the number of sequences."""
 
-    def attach(self, skips_repeats: bool) -> None:
+    def attach(self, skips_repeats: bool, hides_weights: bool = False) -> None:
         """Starts afresh. It changes the modules, so use it inside `preserved`."""
         self._start()
         if skips_repeats:
-            self._repeats.attach(self._modules)
+            self.repeats.attach(self._modules, hides_weights)
+            for weight in self.repeats.hidden:
+                del self._homes[weight]
         for path, module in self._modules.items():
             module._backward_hooks.clear()
             module._backward_pre_hooks.clear()
@@ -157,6 +159,7 @@ class Observer(TorchFunctionMode):
         """For the time that the model's own code runs."""
         self._outer_frames = {frame for frame, _ in traceback.walk_stack(sys._getframe())}
         with (
+            self.repeats.showing_weights(),
             noting_host_draws(self._modules, lambda: self.drew.setdefault(self.running[-1])),
             noting_python_state(self._modules, _is_bookkeeping, self.caveats),
             patches.noting_branches_on_values(self._errors.append),
@@ -190,7 +193,7 @@ class Observer(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():  # which traces the branches of `torch.cond`
             return None
         self.running.append(path)
-        self._repeats.note_entry(path)
+        self.repeats.note_entry(path)
         self._progress.report("training" if self._modules[""].training else "eval", path)
         if isinstance(module, torch.nn.RNNBase):  # it becomes a layer, which takes no packed sequence
             return None
@@ -218,13 +221,15 @@ class Observer(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
-        if any(x in self._homes for x in tensors_of((args, kwargs))):
+        tensors = tensors_of((args, kwargs))
+        if any(x in self._homes for x in tensors):
             args, kwargs = pytree.tree_map_only(torch.nn.Parameter, self._as_traced, (args, kwargs))
         if name == "scaled_dot_product_attention":
             self._note_rate(args[4] if len(args) > 4 else kwargs.get("dropout_p"))
-        call = self._repeats.describe(func, args, kwargs)
-        if self._repeats.is_replaying:
-            return self._repeats.answer(call)
+        call = self.repeats.describe(func, args, kwargs)
+        if self.repeats.is_replaying:
+            return self.repeats.answer(call)
+        self.repeats.check_traced(tensors)
         if kwargs.get("out") is not None and torch.is_grad_enabled():
             # PyTorch allows this only without gradients, and the exporter of 2.8 leaves them on inside `no_grad`.
             args = tuple(x.detach() if isinstance(x, torch.Tensor) and x.requires_grad else x for x in args)
@@ -244,7 +249,7 @@ class Observer(TorchFunctionMode):
             self._uniform_draws.pop(id(result), None)
         if self._bounds_sizes and isinstance(result, torch.Tensor) and _most_terms(result) > MOST_TERMS:
             raise TooIntricate
-        self._repeats.note(call, result)
+        self.repeats.note(call, result)
         return result
 
     def _as_traced(self, weight: torch.nn.Parameter) -> torch.Tensor:

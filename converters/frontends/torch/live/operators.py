@@ -35,8 +35,8 @@ block_end = torch.fx.node.has_side_effect(_define("block_end(Tensor[] results, i
 # Only `repeats.Interpreter` can compute this. The block may write to a buffer, so it must never be pruned.
 repeats = torch.fx.node.has_side_effect(
     _define(
-        "repeats(Tensor[] given, Tensor[] like, int key) -> Tensor[]",
-        lambda given, like, key: [x.new_empty_strided(x.shape, x.stride()) for x in like],
+        "repeats(Tensor[] given, Tensor[] like, int key, str hidden) -> Tensor[]",
+        lambda given, like, *_: [x.new_empty_strided(x.shape, x.stride()) for x in like],
     )
 )
 

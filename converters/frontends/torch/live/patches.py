@@ -1,7 +1,7 @@
 """All our patches of PyTorch. Whatever a public hook can do is done in `observer.py` instead.
 
 A patch whose target is gone raises `PatchFailed`. So does one that PyTorch no longer reaches, which a probe finds out,
-unless the export fails by itself without it.
+unless the export fails by itself without it, or the patch only saves time.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch._export.serde.serialize
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from converters.frontends.patching import PatchFailed, patched
@@ -44,6 +45,22 @@ def without_looking_at_values() -> Iterator[None]:
         # This default has a public setter, but no getter with which to put it back.
         patched(torch, "distributions.Distribution._validate_args", False),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def without_idle_work() -> Iterator[None]:
+    """Spares an export and its saving some work whose results nobody reads. Not every version has all of it."""
+    replacements: list[tuple[Any, str, Any]] = [
+        (getattr(torch.fx, "config", None), "do_not_emit_stack_traces", True),
+        (torch.fx.GraphModule, "print_readable", lambda *args, **kwargs: ""),  # for a log that is off
+        (torch._export.serde.serialize, "canonicalize", lambda program, *args: program),  # it only tests itself
+    ]
+    with contextlib.ExitStack() as patches:
+        for owner, name, replacement in replacements:
+            if hasattr(owner, name):
+                patches.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, replacement)
         yield
 
 

@@ -4,13 +4,18 @@ Equality is proved by running each block's own code. While the first is traced, 
 A later block then runs against that log: each call must be the same as the logged one, and gets a stand-in for the
 logged result without being computed. If all calls were the same, the export gets one `repeats` marker for the block,
 and `exported_repeats.py` copies the first block's nodes to that place. If not, the export starts again without this.
+
+The exporter also spends time on each weight. So it is not shown those of the blocks that are expected to repeat, and
+their markers only name them.
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
+import json
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -24,10 +29,20 @@ from converters.frontends.torch.live import operators
 from converters.frontends.torch.live.tree import attributes_by_path
 
 _SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
+_SEQUENCES = tuple | list
+_CONSTANTS = bool | int | float | complex | str | None | torch.dtype | torch.device
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+_SHOWN = 2
+"""So many of a list's similar blocks show their weights. The first often gets its input in another layout."""
 
 
 class Unequal(BaseException):
     """A block has not done what an earlier one did. The model's own code must not be able to catch this."""
+
+
+class NeedsWeights(Unequal):
+    """Code that is being traced has used a weight that is hidden from the exporter."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,17 +78,17 @@ class _Run:
 
     def describe(self, value: Any) -> Any:
         """What must be the same for two blocks. Any other object, such as a tensor from elsewhere, must be itself."""
-        if isinstance(value, torch.Tensor) and id(value) in self.numbers:
-            return _Numbered(self.numbers[id(value)])
-        if isinstance(value, _SYMBOLIC) or type(value) is int:
-            return _Size(value)
-        if isinstance(value, slice):
-            return slice, self.describe((value.start, value.stop, value.step))
-        if isinstance(value, tuple | list):
+        if isinstance(value, _SEQUENCES):
             return type(value), *map(self.describe, value)
+        if type(value) is int or isinstance(value, _SYMBOLIC):
+            return _Size(value)
+        if id(value) in self.numbers:
+            return _Numbered(self.numbers[id(value)])
         if isinstance(value, dict):
             return type(value), *((key, self.describe(item)) for key, item in value.items())
-        if isinstance(value, bool | int | float | complex | str | torch.dtype | torch.device):
+        if isinstance(value, slice):
+            return slice, self.describe((value.start, value.stop, value.step))
+        if isinstance(value, _CONSTANTS):
             return repr(value)
         return _Itself(value)
 
@@ -142,14 +157,42 @@ class Repeats:
     def __init__(self) -> None:
         self._logs: dict[Hashable, _Log] = {}
         self._run: _Run | None = None
+        self.hidden: dict[torch.Tensor, str] = {}
+        """The weights that the exporter does not see, with their names."""
+        self._places: list[tuple[dict[str, Any], str, torch.Tensor]] = []
+        """Each of those with the table that has it, and its key there."""
 
-    def attach(self, modules: Modules) -> None:
+    def attach(self, modules: Modules, hides_weights: bool) -> None:
         """Changes the modules, so use it inside `preserved`."""
-        for path, kind in _likely_repeated(modules).items():
+        kinds = _likely_repeated(modules)
+        for path, kind in kinds.items():
             block = modules[path]
             block.forward = functools.wraps(block.forward)(
                 functools.partial(self._call, path, kind, block, block.forward)
             )
+        for path in _hideable(modules, kinds) if hides_weights else ():
+            self.hidden |= {weight: name for name, weight in modules[path].named_parameters(path)}
+        tables = [module._parameters for module in modules.values()] if self.hidden else []
+        self._places = [(table, key, x) for table in tables for key, x in table.items() if x in self.hidden]
+        self._hide()
+
+    def _hide(self) -> None:
+        for table, key, _ in self._places:
+            table[key] = None
+
+    @contextlib.contextmanager
+    def showing_weights(self) -> Iterator[None]:
+        """For the time that the model's own code runs."""
+        for table, key, weight in self._places:
+            table[key] = weight
+        try:
+            yield
+        finally:
+            self._hide()
+
+    def check_traced(self, tensors: Iterable[torch.Tensor]) -> None:
+        if any(x in self.hidden for x in tensors):
+            raise NeedsWeights
 
     @property
     def is_replaying(self) -> bool:
@@ -177,7 +220,7 @@ class Repeats:
         if self._run or not torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling():
             return forward(*args, **kwargs)
         passed = [x for _, x in nested_items((args, kwargs)) if isinstance(x, FakeTensor) and x.constant is None]
-        given = [*passed, *block.parameters(), *block.buffers()]
+        given = [*passed, *block.buffers(), *block.parameters()]
         run = _Run(path, _Log(len(self._logs)), given)
         with torch._C.DisableTorchFunction():
             types = tuple((x.dtype, x.requires_grad, run.describe((tuple(x.shape), x.stride()))) for x in given)
@@ -218,7 +261,9 @@ class Repeats:
             raise Unequal from error
         if next(run.remaining, None) or run.describe(result) != log.result:
             raise Unequal
-        real = operators.repeats(given, log.made_results, log.key)
+        shown = [x for x in given if x not in self.hidden]
+        names = [self.hidden[x] for x in given[len(shown) :]]
+        real = operators.repeats(shown, log.made_results, log.key, json.dumps(names))
         replacements = dict(zip(map(id, _made_in(run, result, len(given))), real, strict=True))
         result = _mapped(lambda leaf: replacements.get(id(leaf), leaf), result)
 
@@ -257,20 +302,45 @@ def _likely_repeated(modules: Modules) -> dict[str, int]:
     return {path: kind for path, kind in alike.items() if not any(path.startswith(f"{other}.") for other in alike)}
 
 
-class Interpreter(torch.fx.Interpreter):
-    """Runs an exported graph that may have `repeats` markers."""
+def _hideable(modules: Modules, kinds: Mapping[str, int]) -> Iterator[str]:
+    """The blocks that are nearly sure to repeat another, and whose weights are plain and are theirs alone."""
+    owners = collections.Counter(x for _, x in modules[""].named_parameters(remove_duplicate=False))
+    counts = collections.Counter[tuple[str, int]]()
+    for path, kind in kinds.items():
+        group = path.rpartition(".")[0], kind
+        counts[group] += 1
+        if counts[group] <= _SHOWN:
+            continue
+        # These two keep their weights in a second place.
+        is_special = any(isinstance(x, torch.nn.RNNBase | torch.jit.ScriptModule) for x in modules[path].modules())
+        if not is_special and all(owners[x] == 1 and x.numel() and is_plain(x) for x in modules[path].parameters()):
+            yield path
 
-    def __init__(self, module: torch.fx.GraphModule) -> None:
+
+def is_plain(tensor: Any) -> bool:
+    """Whether it is a float tensor whose memory NumPy can view."""
+    is_ordinary = type(tensor) in (torch.nn.Parameter, torch.Tensor)
+    return is_ordinary and tensor.is_cpu and tensor.layout == torch.strided and tensor.dtype in _FLOATS
+
+
+class Interpreter(torch.fx.Interpreter):
+    """Runs an exported graph that may have `repeats` markers. `weights` has those that they name."""
+
+    def __init__(self, module: torch.fx.GraphModule, weights: Mapping[str, torch.Tensor]) -> None:
         super().__init__(module, garbage_collect_values=False)
+        self._weights = weights
         self.extra_traceback = False
 
     def run(self, *operands: Any) -> Any:
         return super().run(*operands, enable_io_processing=False)
 
     def run_node(self, node: torch.fx.Node) -> Any:
+        if node.target in (operators.takes, operators.returns):
+            return None
         if node.target is not operators.repeats:
             return super().run_node(node)
-        given, _, key = self.fetch_args_kwargs_from_env(node)[0]
+        shown, _, key, names = self.fetch_args_kwargs_from_env(node)[0]
+        given = [*shown, *(self._weights[name] for name in json.loads(names))]
         start = next(n for n in self.graph.nodes if n.target is operators.block_start and n.args[1] == key)
         outer: dict[torch.fx.Node, Any] = self.env  # type: ignore[has-type]
         self.env = outer | dict(zip(start.args[0], given, strict=True))

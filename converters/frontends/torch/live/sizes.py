@@ -111,7 +111,8 @@ def _check_holds_for(example: Example, exported: Export, module: Any) -> None:
     results, program, in_eval = [], copy.deepcopy(exported.program.module()), copy_of(module)
     in_eval.eval()
     # The program's own hooks still refuse the sizes that it does not hold for.
-    program.forward = lambda *args, **kwargs: Interpreter(program).run(*pytree.tree_leaves((args, kwargs)))
+    interpreter = Interpreter(program, copy.deepcopy(exported.hidden_weights))
+    program.forward = lambda *args, **kwargs: interpreter.run(*pytree.tree_leaves((args, kwargs)))
     for twin in (program, in_eval):
         inputs = example.map(torch.clone)
         with without_drawing(twin), torch.no_grad():

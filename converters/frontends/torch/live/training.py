@@ -68,7 +68,7 @@ def capture_training(module: Any, evaluated: Export, model: ExportedModel, progr
     for _ in range(_MOST_ATTEMPTS if evaluated.is_observed else 0):
         try:
             trained, norms = _export_holding(held, module, evaluated, progress)
-            contents = _without_weights(trained.program)
+            contents = without_weights(trained)
             add_conditions(contents, trained)
             add_training(model, contents, held | norms)
             return Training(trained, modes, frozen, caveats + trained.caveats)
@@ -123,13 +123,13 @@ def _hold_batch_norms(modules: Any) -> set[str]:
     return would_train
 
 
-def _without_weights(program: Any) -> Any:
+def without_weights(exported: Export) -> Any:
     """The program as its file would have it. The weights have been written once already, with eval mode's."""
-    weights = program.state_dict
+    weights = exported.program.state_dict
     for name, weight in weights.items():
         weights[name] = torch.nn.Parameter(torch.empty(0)) if isinstance(weight, torch.nn.Parameter) else torch.empty(0)
     try:
-        return serialize(program).contents
+        return serialize(exported.program, exported.hidden_weights).contents
     except ConversionError as error:
         raise TrainingFailure(f"its export cannot be written ({error.__cause__})", None) from error
 

@@ -69,7 +69,7 @@ def trial(module: Any, change: Callable[[torch.Tensor], torch.Tensor] = lambda x
         values = change(tensor.detach() if tensor in shared else tensor.detach().clone())
         return torch.nn.Parameter(values, requires_grad=False) if isinstance(tensor, torch.nn.Parameter) else values
 
-    tables, classes = dict[int, dict[Any, Any]](), set[type]()
+    tables, classes, preserved = dict[int, dict[Any, Any]](), set[type](), set[int]()
     with without_drawing(module), torch.enable_grad(), contextlib.ExitStack() as cleanup:
         for inner in module.modules():
             if isinstance(inner, torch.jit.ScriptModule):  # its tensors live in C++, and could not be put back
@@ -79,9 +79,11 @@ def trial(module: Any, change: Callable[[torch.Tensor], torch.Tensor] = lambda x
                 table.update({name: stand_in(x) for name, x in table.items() if x is not None})
             tables |= {id(table): table for table in plain_tables(inner, with_class=type(inner) not in classes)}
             classes.add(type(inner))
+            preserved.add(id(vars(inner)))  # by `without_drawing`
         for table in tables.values():  # many modules may share one, such as that of a config
-            cleanup.enter_context(restoring(table))
-            table.update({name: _copied(value) for name, value in table.items() if name not in MODULE_TABLES})
+            if id(table) not in preserved:
+                cleanup.enter_context(restoring(table))
+            table.update({name: _copied(table[name]) for name in table.keys() - MODULE_TABLES})
         with ForbiddingWrites(shared) if shared else contextlib.nullcontext():
             yield
 
@@ -89,6 +91,8 @@ def trial(module: Any, change: Callable[[torch.Tensor], torch.Tensor] = lambda x
 def plain_tables(module: Any, with_class: bool = True) -> list[dict[Any, Any]]:
     """A module's attributes, those of each plain object that it holds, and dicts of tensors that its code shares."""
     attributes = [x for name, x in vars(module).items() if name not in MODULE_TABLES and not isinstance(x, _SCALARS)]
+    if not (attributes or with_class):
+        return [vars(module)]
     values = (x for x in attributes if not (callable(x) or inspect.ismodule(x) or torch.is_tensor(x)))
     objects = [vars(value) for value in values if hasattr(value, "__dict__")]
 

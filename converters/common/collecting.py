@@ -9,7 +9,7 @@ _THRESHOLDS = (50_000, 100, 100)
 
 @contextlib.contextmanager
 def collecting_rarely() -> Iterator[None]:
-    """A conversion makes lasting objects for every layer.
+    """Imports make many lasting objects, and a conversion makes some for every layer.
 
     By default they set off full collections, each of which goes through all that PyTorch and JAX have loaded.
     """
