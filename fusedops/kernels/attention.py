@@ -51,16 +51,18 @@ def attention(
     scale = depth**-0.5 if scale is None else float(scale)
 
     if implementation in (None, "cudnn"):
+        scoring = _without_idle_window(scoring, queries)
         requirements = cudnn.requirements(query, key, value, masks, scoring)
         requirements |= {"no dropout": dropout is None, "return_weights=False": not return_weights}
         if implementation == "cudnn":
             check_requirements(implementation, requirements)
-            return cudnn.cudnn_attention(query, key, value, masks, scoring, scale), None
+            in_xla = functools.partial(_tuned, precision=precision)
+            return cudnn.cudnn_attention(query, key, value, masks, scoring, scale, in_xla), None
         if all(requirements.values()) and cudnn.is_plain_call(query, key, value, masks, scoring):
             kernel = cudnn.PlainCall(
                 is_required=False, in_xla=_tuned, scale=scale, scoring=scoring, precision=precision
             )
-            return native.run(kernel, query, key, value)[0], None
+            return native.run(kernel, query, key, value, *masks.keep)[0], None
 
     dropped = None if dropout is None else dropout.mask((batch, heads, queries, key.shape[1]))
     operands = query, key, value, masks, dropped, scale, scoring
@@ -71,6 +73,12 @@ def attention(
         output, weights = _dense(*operands, precision)
         return output, weights if return_weights else None
     return _tuned(*operands, precision), None
+
+
+def _without_idle_window(scoring: Scoring, queries: Any) -> Scoring:
+    """A model's window is often longer than its input."""
+    is_idle = scoring.first_offset is not None and isinstance(queries, int) and scoring.first_offset <= 1 - queries
+    return scoring._replace(first_offset=None) if is_idle else scoring
 
 
 def _native(

@@ -1,18 +1,23 @@
 """The grouped product of a mixture of experts: each run of rows is multiplied by its own expert's matrix.
 
-On a CPU, `jax.lax.ragged_dot` multiplies every row by every matrix. So where the native kernel cannot run, each group
-is padded to whole tiles of rows, and a loop multiplies each tile by one matrix. The shapes are static, and the work
-does not grow with the experts.
+Accelerators run `jax.lax.ragged_dot`. On a CPU that multiplies every row by every matrix. So where the native kernel
+cannot run, each group is padded to whole tiles of rows, and a loop multiplies each tile by one matrix. The shapes are
+static, and the work does not grow with the experts.
 """
 
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.lax import PrecisionLike
 from jaxtyping import Array, Float, Int
 
 from fusedops.kernels import backends, native
+from fusedops.kernels.devices import on_cpu
+from fusedops.kernels.native.kernel import Arrays, Kernel
 
 _LARGEST_TILE = 256
 
@@ -28,14 +33,48 @@ def grouped_product(
 ) -> Float[Array, "rows outputs"]:
     """`ends` has the end of each group. Rows after the last give zeros."""
     implementation = backends.resolve(None)
-    if not native.applies(implementation, x, matrices):
-        return _in_xla(x, matrices, ends)
-    kernel = native.GroupedProduct(is_required=implementation == "native", in_xla=_in_xla)
-    # PyTorch stores the outputs first and transposes the stack for this product, so XLA cancels the two transposes.
-    return native.run(kernel, x, matrices.mT, ends)[0]
+    if native.applies(implementation, x, matrices):
+        kernel = native.GroupedProduct(is_required=implementation == "native", in_xla=_in_xla)
+        # PyTorch stores the outputs first and transposes the stack for this product, so XLA cancels the two transposes.
+        return native.run(kernel, x, matrices.mT, ends)[0]
+    if implementation == "reference" or (implementation == "xla" and on_cpu()):
+        return _in_tiles(x, matrices, ends)
+    return _in_xla(x, matrices, ends)
 
 
 def _in_xla(x: Array, matrices: Array, ends: Array) -> Array:
+    kernel = _RaggedDot(is_required=False, in_xla=_in_tiles, precision=native.resolve_precision(None))
+    return native.run(kernel, x, matrices, ends)[0]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _RaggedDot(Kernel):
+    """Becomes `ragged_dot` when it is lowered for an accelerator. Tiles stand in under `vmap`, which that refuses."""
+
+    platforms: ClassVar[tuple[str, ...]] = ("cuda", "other")
+    is_foreign: ClassVar[bool] = False
+    precision: PrecisionLike
+
+    def fallback(self, *operands: Array) -> Arrays:
+        return [self.in_xla(*operands)]
+
+    def _multiply(self, x: Array, matrices: Array, ends: Array) -> Array:
+        # A device may leave the rows after the last group unwritten, in the result and in the gradient.
+        has_group = (jnp.arange(x.shape[0]) < ends[-1])[:, None]
+        sizes = jnp.diff(ends, prepend=0).astype(jnp.int32)
+        y = lax.ragged_dot(jnp.where(has_group, x, 0), matrices, sizes, precision=self.precision)
+        return jnp.where(has_group, y, 0)
+
+    def forward(self, *operands: Array) -> tuple[Arrays, Arrays]:
+        return [self._multiply(*operands)], []
+
+    def backward(
+        self, operands: Arrays, outputs: Arrays, saved: Arrays, d_outputs: Arrays, wanted: Sequence[bool]
+    ) -> Arrays:
+        return jax.vjp(self._multiply, *operands)[1](d_outputs[0])
+
+
+def _in_tiles(x: Array, matrices: Array, ends: Array) -> Array:
     tiles = _cut_into_tiles(ends, len(x))
     y = _multiply_tiles(_gather(x, tiles), matrices, tiles.group)
     return jnp.zeros((len(x), y.shape[-1]), y.dtype).at[tiles.rows].add(y, mode="drop")

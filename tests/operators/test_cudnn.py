@@ -1,5 +1,7 @@
 """Attention through cuDNN. Without a GPU, JAX's wrapper runs on a stand-in for its custom call."""
 
+import functools
+
 import cudnn_standin
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,7 @@ import pytest
 from flax import nnx
 from parity import assert_close, normal, outputs_and_gradients, randomize_flax
 
-from fusedops import MultiHeadAttention
+from fusedops import MultiHeadAttention, dot_product_attention
 from fusedops.kernels import devices
 
 BATCH, HEADS, WIDTH, QUERIES, KEYS = 4, 2, 16, 7, 5
@@ -64,6 +66,37 @@ def test_gives_the_references_results(kernel, rng, name):
     assert_close(outputs_and_gradients(make("cudnn"), call, inputs), expected, 2e-2)
 
 
+@pytest.mark.parametrize(("depth", "length", "window"), [(8, 11, None), (8, 12, 2), (128, 9, 0)])
+def test_a_decoder_with_padding_and_grouped_heads_gives_the_references_results(kernel, rng, depth, length, window):
+    @functools.partial(jax.jit, static_argnums=0)
+    def results(implementation, heads, keep, cotangent):
+        options = {"is_causal": True, "local_window_size": window, "implementation": implementation}
+        output, pull_back = jax.vjp(lambda *x: dot_product_attention(*x, mask=keep[:, None, None], **options), *heads)
+        return output, pull_back(cotangent.astype(output.dtype))
+
+    places = np.arange(length)
+    ends = (places >= np.array([[0], [3], [2], [0], [0]])) & (places < np.array([[4], [99], [6], [99], [0]]))
+    for keep in (ends, ends & (rng.random(ends.shape) < 0.5)):
+        query, key, value, cotangent = (normal(rng, 5, length, count, depth) for count in (6, 2, 2, 6))
+        key[~keep] = value[~keep] = np.nan
+        halves = [x.astype(np.float16) for x in (query, key, value)]
+        expected = results("reference", (query, key, value), keep, cotangent)
+        assert_close(results("cudnn", halves, keep, cotangent), expected, 2e-2)
+
+
+@pytest.mark.parametrize(("is_causal", "window"), [(False, None), (True, None), (True, 50)])
+def test_padding_reaches_cudnn_without_a_dense_array(gpu, is_causal, window):
+    def loss(query, key, keep):
+        options = {"mask": keep, "is_causal": is_causal, "local_window_size": window}
+        return dot_product_attention(query, key, key, **options).sum()
+
+    query, key = (jnp.ones((3, 202, count, 64), jnp.bfloat16) for count in (6, 2))
+    traced = jax.jit(jax.grad(loss, (0, 1))).trace(query, key, np.ones((3, 1, 1, 202), bool))
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "__cudnn$fmhaSoftmaxBackward" in text
+    assert "202x202" not in text
+
+
 def test_a_huge_finite_mask_hides_nothing_from_a_query_that_sees_nothing_else(kernel, rng):
     inputs, call = example(rng), nnx.jit(lambda m, *x: m(*x, key_padding_mask=HIDDEN * -1e9, is_causal=True))
     assert_close(call(make("cudnn"), *inputs), call(make("reference", dtype=jnp.float32), *inputs), 1e-2)
@@ -85,7 +118,7 @@ def test_lowers_for_cuda_under_vmap(gpu, rng, name):
     [
         ({"dtype": jnp.float32}, {}, "float16 or bfloat16, not float32"),
         ({"width": 8}, {}, "multiple of 8 up to 128, not 4"),
-        ({"width": 256}, CALLS["padding-causal"], "multiple of 8 up to 120, not 128"),
+        ({"width": 256}, CALLS["per-head"], "multiple of 8 up to 120, not 128"),
         ({"add_zero_attn": True}, CALLS["causal"], "no appended keys"),
         ({"dropout_rate": 0.1}, {}, "no dropout"),
         ({}, {"return_weights": True}, "return_weights=False"),
@@ -111,7 +144,8 @@ def test_the_automatic_choice_takes_only_a_plain_call_for_one_gpu(gpu, rng):
     step = jax.grad(lambda x: layer(x, is_causal=True).sum().astype(float))
     assert uses_cudnn(step, "cuda")
     assert not uses_cudnn(step, "cpu")
-    assert not uses_cudnn(lambda x: layer(x, key_padding_mask=x[..., 0] > 0), "cuda")
+    assert uses_cudnn(lambda x: layer(x, key_padding_mask=x[..., 0] > 0), "cuda")
+    assert not uses_cudnn(lambda x: layer(x, key_padding_mask=x[..., 0]), "cuda")
     assert "__cudnn" not in jax.export.export(jax.jit(step), platforms=["cuda"])(x).mlir_module()
 
 

@@ -9,6 +9,7 @@ from jax.extend.core import jaxprs_in_params
 from parity import assert_close, normal, to_numpy
 
 from converters.ops.grouped import grouped_mm
+from fusedops.kernels import experts as kernels
 from fusedops.kernels.backends import preferring
 
 
@@ -29,6 +30,31 @@ def test_any_split_of_the_rows(torch, rng, rows, experts):
         y = torch.cat([*map(torch.matmul, groups, tensors[1]), torch.zeros(len(rest), 3)])
         expected = [y, *torch.autograd.grad(y, tensors, torch.tensor(cotangent))]
         assert_close(product_and_gradients(x, matrices, counts[:-1].cumsum(), cotangent), list(map(to_numpy, expected)))
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_accelerators_use_ragged_dot(platform, dtype):
+    x, matrices, cotangent = (jax.numpy.ones(shape, dtype) for shape in [(9, 5), (4, 5, 3), (9, 3)])
+    traced = product_and_gradients.trace(x, matrices, np.arange(4), cotangent)
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert text.count("ragged_dot") >= 3
+    assert "stablehlo.while" not in text
+
+
+def test_ragged_dot_agrees_with_the_tiles_and_allows_vmap(rng, monkeypatch):
+    monkeypatch.setattr(kernels._RaggedDot, "platforms", ("cpu", "cuda", "other"))
+    x, matrices, cotangent = normal(rng, 2, 9, 5), normal(rng, 4, 5, 3), normal(rng, 9, 3)
+    x[:, 7:], ends = np.nan, jax.numpy.array([2, 2, 6, 7])
+
+    def results(multiply, x):
+        y, pull_back = jax.vjp(lambda x, matrices: multiply(x, matrices, ends), x, matrices)
+        return y, pull_back(cotangent)
+
+    def alone_and_mapped(multiply):
+        return jax.jit(lambda: (results(multiply, x[0]), jax.vmap(lambda x: results(multiply, x))(x)))()
+
+    assert_close(alone_and_mapped(kernels._in_xla), alone_and_mapped(kernels._in_tiles))
 
 
 def multiplications(jaxpr):

@@ -23,8 +23,10 @@ _HALF = (jnp.bfloat16, jnp.float16)
 class Kernel:
     """One operation in C++ and in XLA. A subclass's fields are its static options, and `primitives.run` calls it."""
 
-    platform: ClassVar[str] = "cpu"
-    """Where `forward` and `backward` can run. cuDNN's attention borrows this machinery for "cuda"."""
+    platforms: ClassVar[tuple[str, ...]] = ("cpu",)
+    """Where `forward` and `backward` can run: "cpu", "cuda" or "other". Accelerators' kernels borrow this machinery."""
+    is_foreign: ClassVar[bool] = True
+    """Whether those two call code that XLA can neither export nor spread over devices."""
     is_required: bool
     """Whether the user named this back end. If not, `fallback` steps in wherever C++ cannot serve."""
     in_xla: Callable[..., Any]

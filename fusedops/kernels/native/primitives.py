@@ -206,20 +206,21 @@ def _is_partitioned(context: Any) -> bool:
 
 
 def _lower(native: Callable | None, fallback: Callable, platform: str, context: Any, *args: Any, **params: Any) -> Any:
-    module = context.module_context
-    can_run = platform == params["kernel"].platform and not module.lowering_parameters.for_export
-    if params["kernel"].is_required and not can_run:
+    module, kernel = context.module_context, params["kernel"]
+    can_run = platform in kernel.platforms and not (kernel.is_foreign and module.lowering_parameters.for_export)
+    if kernel.is_required and not can_run:
         raise NotImplementedError(
             'implementation="native" runs only on a CPU, and `jax.export` cannot store it. Use implementation=None to '
             "choose what fits."
         )
     if native is None or not can_run:
         chosen = fallback
-    elif params["kernel"].is_required or not _is_partitioned(module.axis_context):
+    elif kernel.is_required or not kernel.is_foreign or not _is_partitioned(module.axis_context):
         chosen = native
     else:
         chosen = _partitioned_forward if native is _native_forward and platform == "cpu" else fallback
-    if chosen is native and platform == "cuda" and getattr(module.axis_context, "device_assignment", ()) is None:
+    calls_cudnn = chosen is native and platform == "cuda" and kernel.is_foreign
+    if calls_cudnn and getattr(module.axis_context, "device_assignment", ()) is None:
         # JAX's wrapper for cuDNN asks for the program's devices, only to see that there is just one.
         on_one_device = dataclasses.replace(module.axis_context, device_assignment=tuple(jax.local_devices()[:1]))
         context = context.replace(module_context=module.replace(axis_context=on_one_device))
