@@ -64,10 +64,9 @@ def attend(
         x = lax.broadcast_to_rank(x, len(batch) + 2)
         return jnp.broadcast_to(x, (*batch[:-1], *x.shape[-3:])).reshape(math.prod(batch[:-1]), *x.shape[-3:])
 
-    dtype = jnp.result_type(query, key, value)
-
     def split_heads(x: Array, leading: tuple[int, ...]) -> Array:
-        return four_axes(jnp.broadcast_to(x.astype(dtype), (*leading, *x.shape[-2:]))).swapaxes(1, 2)
+        # The source has one dtype for all three. In a model that was narrowed since, rotary embeddings widen two.
+        return four_axes(jnp.broadcast_to(x.astype(value.dtype), (*leading, *x.shape[-2:]))).swapaxes(1, 2)
 
     query, key, value = split_heads(query, batch), split_heads(key, key_batch), split_heads(value, key_batch)
     output, _ = attention(

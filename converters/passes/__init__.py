@@ -10,8 +10,8 @@ from converters.graph.placement import Placement
 from converters.graph.provenance import AttentionCall
 from converters.graph.units import Unit
 from converters.passes.attention import recover_attention
-from converters.passes.attention.core import mark_attention
 from converters.passes.attention.heads import without_repeated_heads
+from converters.passes.attention.marking import mark_attention
 from converters.passes.batchnorm import recover_batchnorm
 from converters.passes.fluid import recover_fluid
 from converters.passes.layers import recover_layers

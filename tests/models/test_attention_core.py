@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 from capturing import assert_learns_alike, assert_same, convert
+from flax import nnx
 from parity import assert_close, normal
 from typer.testing import CliRunner
 
@@ -126,3 +127,34 @@ def test_inspect_says_how_far_each_call_is_fused(rng, tmp_path):
     report = CliRunner().invoke(app, ["inspect", str(tmp_path)]).stdout
     assert "- capped: uses the fused kernel, but is not a MultiHeadAttention, because it has more than" in report
     assert "- squared: not fused, because the weights are changed between" in report
+
+
+def through_modules(self, q, k, v, keep):
+    weights = self.drop(self.softmax(self.product(q, k.mT) / 2))
+    return weights @ v, weights
+
+
+def with_modules(rng):
+    product = zoo.Function(lambda self, x, y: x @ y)
+    source = zoo.Function(through_modules, softmax=torch.nn.Softmax(-1), drop=torch.nn.Dropout(0.5), product=product)
+    return convert(source.eval(), example(rng, 12), "traced"), example(rng, 16)
+
+
+def test_returned_weights_have_the_kernels_dropout_mask_at_the_rate_that_is_set(rng):
+    model, inputs = with_modules(rng)
+    model.train()
+    for rate in (0.5, 0.1):
+        model.drop.rate = rate
+        output, weights = nnx.jit(lambda model: model(*inputs))(model)
+        assert_close(output, weights @ inputs[2])
+        assert abs((weights == 0).mean() - rate) < 0.05
+
+
+@pytest.mark.parametrize("name", ["softmax", "drop", "product"])
+def test_a_module_inside_attention_can_be_replaced(rng, name):
+    model, (q, k, v, keep) = with_modules(rng)
+    steps = {"softmax": jax.nn.softmax, "drop": lambda x: x, "product": lambda x, y: x @ y}
+    steps[name] = (lambda x, y: -x @ y) if name == "product" else jax.nn.sigmoid
+    setattr(model, name, steps[name])
+    weights = steps["drop"](steps["softmax"](steps["product"](q, k.mT) / 2))
+    assert_close(jax.jit(lambda: model(q, k, v, keep))(), (weights @ v, weights))

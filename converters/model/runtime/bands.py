@@ -28,6 +28,8 @@ _FILLED = {"full": 0, "ones": 0, "zeros": 0, "new_full": 1, "new_ones": 1, "new_
 """Each with the position of its size."""
 _RESHAPES = frozenset("view reshape unsqueeze squeeze contiguous slice".split())  # noqa: SIM905
 _EXPANSIONS = frozenset({"expand", "expand_as", "broadcast_to"})
+_DECIDING = dict.fromkeys(("__and__", "bitwise_and", "logical_and", "mul"), False)
+_DECIDING |= dict.fromkeys(("__or__", "bitwise_or", "logical_or"), True)
 STARTS = frozenset({*_FILLED, *_EXPANSIONS})
 """The operators that may make a mask of a floating-point tensor that is none."""
 
@@ -42,11 +44,20 @@ class Diagonals(NamedTuple):
     """From the last query and the first key, to the first query and the last key."""
 
 
+class Choice(NamedTuple):
+    """`where(condition, inside, outside)`, which is how a model turns a boolean mask into scores to add."""
+
+    condition: Handle
+    inside: Handle
+    outside: float
+
+
 class Bands(NamedTuple):
     kinds: np.ndarray
     """For each diagonal, the index of its part."""
     parts: tuple[Any, ...]
     """Arrays of the tensor's rank, each with one row for all queries."""
+    choice: Choice | None = None
 
 
 class Found(NamedTuple):
@@ -72,7 +83,7 @@ def _is_large(shape: Sequence[Any]) -> bool:
 def _one_row(handle: Handle) -> Any:
     """The tensor with one row for all queries, or None if they differ."""
     has_one_row = len(handle.shape) < 2 or handle.shape[-2] == 1
-    if handle.structure is not None or handle.channels_last or not (has_one_row or handle.shape[-1] == 1):
+    if handle.structure is not None or not (has_one_row or handle.shape[-1] == 1):
         return None
     array = handle.read()
     if isinstance(array, np.ndarray) and array.size and (array == array.flat[0]).all():
@@ -108,24 +119,27 @@ def follow(name: str, operator: Operator, args: tuple, kwargs: dict[str, Any], c
         return None
     if (name == "where" and len(args) < 3) or (name == "fusedops.scores_mask" and (args[2] or args[3])):
         return None
-    if name in ("to", "type_as"):  # another tensor gives only its dtype
-        args = (
-            args[0],
-            *(Handle(np.zeros((), x.shape_and_dtype().dtype)) if isinstance(x, Handle) else x for x in args[1:]),
-        )
 
-    operands = list(handles((args, kwargs)))
+    operands = list(handles(args[:1] if name in CASTS else (args, kwargs)))  # another tensor gives a cast its dtype
     if not any(x.structure is not None or x.shape[-1:] == (1,) for x in operands):
         return None
     try:
         shape = np.broadcast_shapes(*(x.shape for x in operands))
     except (TypeError, ValueError):  # symbolic sizes, or a mistake that the operator reports better
         return None
-    if not _is_large(shape) or any(x.structure is not None and x.shape[-2:] != shape[-2:] for x in operands):
+    is_mask = _is_large(shape) or any(isinstance(x.structure, Bands | Diagonals) for x in operands)
+    if not is_mask or any(x.structure is not None and x.shape[-2:] != shape[-2:] for x in operands):
         return None
-    return _on_diagonals(name, operands, shape, args, kwargs, compute) or _on_bands(
-        name, operands, shape, args, kwargs, compute
-    )
+    call = name, operands, shape, args, kwargs, compute
+    found = _on_diagonals(*call) or _on_bands(*call)
+    match args if name == "where" else ():
+        case Handle() as condition, Handle() as inside, int() | float() as outside if bands_of(condition):
+            choice, dtype = Choice(condition.snapshot(), inside.snapshot(), outside), inside.shape_and_dtype().dtype
+            if found is None and jnp.issubdtype(dtype, jnp.floating):
+                return Found(shape, dtype, choice)
+            if found and isinstance(found.structure, Bands):
+                return found._replace(structure=found.structure._replace(choice=choice))
+    return found
 
 
 def _first_position(handle: Handle, axis: int) -> int | None:
@@ -162,7 +176,7 @@ def _on_diagonals(
             else:
                 return None
     with at_trace_time():
-        values = np.asarray(compute(*unwrap((args, kwargs), lambda x: Handle(stand_ins[x]))).read())
+        values = np.asarray(compute(*_with_parts((args, kwargs), stand_ins)).read())
     shape = (1,) * (values.ndim - len(shape)) + shape
     return Found(shape, values.dtype, Diagonals(values.ravel()))
 
@@ -184,10 +198,10 @@ def _on_bands(
 
     parts = []
     for combination in combinations.T:
-        chosen = {x: Handle(bands.parts[kind]) for (x, bands), kind in zip(banded.items(), combination, strict=True)}
-        part = compute(*unwrap((args, kwargs), chosen.__getitem__)).read()
-        deciding = _deciding_value(name) if part.dtype == bool else None
-        if deciding is not None and any(constant_of(x.read()) is deciding for x in chosen.values()):
+        chosen = {x: bands.parts[kind] for (x, bands), kind in zip(banded.items(), combination, strict=True)}
+        part = compute(*_with_parts((args, kwargs), chosen)).read()
+        deciding = _DECIDING.get(name) if part.dtype == bool else None
+        if deciding is not None and any(constant_of(x) is deciding for x in chosen.values()):
             part = np.array(deciding)  # whatever the padding is, the future stays hidden
         parts.append(part)
     rank = max(len(shape), *(part.ndim for part in parts))
@@ -195,10 +209,8 @@ def _on_bands(
     return Found((1,) * (rank - len(shape)) + shape, parts[0].dtype, Bands(kinds.ravel(), tuple(parts)))
 
 
-def _deciding_value(name: str) -> bool | None:
-    if name in ("__and__", "bitwise_and", "logical_and", "mul"):
-        return False
-    return True if name in ("__or__", "bitwise_or", "logical_or") else None
+def _with_parts(arguments: Any, parts: dict[Handle, Any]) -> Any:
+    return unwrap(arguments, lambda x: Handle(parts[x]) if x in parts else x)
 
 
 def _triangle(name: str, x: Handle, diagonal: int = 0) -> Found | None:
@@ -225,7 +237,8 @@ def follow_view(name: str, base: Handle, take: Callable[[Any], Any]) -> Found | 
         return None
     if isinstance(structure, Bands):
         before = shape if name in _EXPANSIONS else base.shape
-        structure = structure._replace(parts=tuple(regroup(part, before, shape) for part in structure.parts))
+        parts = tuple(regroup(part, before, shape) for part in structure.parts)
+        structure = Bands(structure.kinds, parts, structure.choice if shape == base.shape else None)
     return Found(shape, view.dtype, structure)
 
 

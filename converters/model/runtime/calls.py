@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from converters.common.errors import ConversionError, printable
@@ -15,7 +14,7 @@ from converters.graph.nodes import Callee, Node
 from converters.layers import Dropout
 from converters.layers.watching import own_class, through_watcher
 from converters.model.interface import GraphModule
-from converters.model.runtime import repeats, scores, wide_integers
+from converters.model.runtime import layout, repeats, scores, wide_integers
 from converters.model.runtime.dispatch import without_gradients
 from converters.model.runtime.handles import Handle, wrap
 from converters.model.runtime.masking import structured_argument
@@ -55,7 +54,7 @@ def run_call(frame: "Frame", node: Node) -> Any:
         function = module if FORWARD.fullmatch(callee.method) else _method(module, callee.method)
         with _calling_from(frame.run):
             if callee.channel_axis is not None:
-                result = _channels_last(function, args[0], callee.channel_axis)
+                result = Handle(layout.call_layer(function, args[0].stored(), callee.channel_axis))
             elif isinstance(module, GraphModule):
                 result = wrap(function(*args, **kwargs))
             else:
@@ -90,10 +89,3 @@ def _method(module: Any, name: str) -> Any:
     if name.startswith("_") or hasattr(nnx.Module, name) or not hasattr(module, name):
         raise ConversionError(printable(f"it calls `{name}`, which this {type(module).__name__} does not offer"))
     return getattr(module, name)
-
-
-def _channels_last(layer: Any, x: Handle, axis: int) -> Handle:
-    rank = len(x.shape)
-    if rank > 2 and axis % rank == 1:
-        return Handle(layer(jnp.asarray(x.read_channels_last(rank))), channels_last=True)
-    return Handle(jnp.moveaxis(layer(jnp.moveaxis(x.read(), axis, -1)), -1, axis))

@@ -1,8 +1,4 @@
-"""Applies one operator to handles.
-
-Most nodes take only floating-point arrays, and go straight to the operator's function. `apply` has all other cases: a
-write, an integer that may need 64 bits, a part of attention or of a mask, or a tiny tensor that must stay concrete.
-"""
+"""Applies one operator to handles: it reads their arrays, calls the operator's function, and wraps the result."""
 
 import functools
 import math
@@ -16,9 +12,8 @@ import numpy as np
 from converters.common.errors import ConversionError
 from converters.common.trees import nested_map
 from converters.graph.nodes import Node
-from converters.model.runtime import bands, scores, wide_integers
+from converters.model.runtime import bands, layout, scores, wide_integers
 from converters.model.runtime.control import operators
-from converters.model.runtime.control.forms import leaves_of
 from converters.model.runtime.handles import Deferred, Handle, handles, unwrap, wrap
 from converters.model.runtime.magnitudes import dtype_of, noted
 from converters.model.runtime.masking import structured_argument
@@ -37,39 +32,15 @@ if TYPE_CHECKING:
     from converters.model.runtime.executor import Frame
 
 _MAX_CONCRETE_ROWS, _MAX_CONCRETE_LENGTH = 64, 2**17
-
-_NEVER_PLAIN = frozenset(
-    {"scaled_dot_product_attention", "to", "_to_copy", *STRIDE_QUERIES, *bands.STARTS, *operators.SPECIAL_IF_TRACED}
-)
-"""These need `apply` even on floating-point arrays. A cast may make integers of them."""
+_MAY_LEAVE_FLOATS = frozenset({"to", "_to_copy", *bands.STARTS})
 
 
 def run_operator(frame: "Frame", node: Node) -> Any:
-    op, args, kwargs, run = node.op, frame.evaluate(node.args), frame.keywords(node), frame.run
-    if not (run.with_gradients and _is_plain(op, args, kwargs)):
-
-        def usual(op: str, args: tuple, kwargs: dict[str, Any]) -> Any:
-            return apply(op, args, dict(kwargs), frame.module.rngs, run.with_gradients, frame.place)
-
-        return operators.apply(op, args, kwargs, usual, frame.place)
-    if op in QUERIES:
-        return QUERIES[op](args[0].shape_and_dtype(), *args[1:], **kwargs)
-    operator = OPERATORS[op]
-    if operator.view:
-        return _view(op, operator, args, kwargs, in_place=False)
-    if operator.is_random:
-        kwargs["rng"] = frame.module.rngs
-    return noted(_compute(op, operator, args, kwargs), op, operator, args, kwargs)
-
-
-def _is_plain(op: str, args: tuple, kwargs: dict[str, Any]) -> bool:
-    """Whether it is a pure operator on floating-point arrays and Python constants."""
-    if op not in OPERATORS or op in _NEVER_PLAIN or OPERATORS[op].reads_memory or {"out", scores.MARK} & kwargs.keys():
-        return False
-    if not args or (op in PYTHON and not isinstance(args[0], Handle)):
-        return False
-    operands = [leaf for leaf in leaves_of((args, kwargs)) if not isinstance(leaf, int | float | str | None)]
-    return bool(operands) and all(type(leaf) is Handle and leaf.holds_floats for leaf in operands)
+    args, kwargs = frame.evaluate(node.args), frame.keywords(node)
+    usual = functools.partial(apply, rng=frame.module.rngs, with_gradients=frame.run.with_gradients, place=frame.place)
+    if operators.is_straight_line(node.op, args, kwargs):
+        return usual(node.op, args, kwargs)
+    return operators.apply(node.op, args, kwargs, usual, frame.place)
 
 
 def is_supported(op: str) -> bool:
@@ -91,7 +62,8 @@ def apply(
         return QUERIES[name](args[0].shape_and_dtype(), *args[1:], **kwargs)
     if name in STRIDE_QUERIES:
         return STRIDE_QUERIES[name](args[0].memory()[1], *args[1:], **kwargs)
-    operator = OPERATORS[name]
+
+    operator, kwargs = OPERATORS[name], dict(kwargs)
     if operator.reads_memory:
         args, kwargs = _on_the_owner(name, operator, args, kwargs, in_place=name != op)
     destination = args[0] if name != op else kwargs.pop("out", None)
@@ -100,17 +72,17 @@ def apply(
     if operator.is_random:
         kwargs["rng"] = rng
     if name == "scaled_dot_product_attention":
-        args, kwargs = _for_the_kernel(operator, args, kwargs)
-    starts_attention = kwargs.pop(scores.MARK, False)
-    args, kwargs = wide_integers.prepared(name, operator, args, kwargs)
-    result = _size_arithmetic(name, args, kwargs)
-    if result is None:
-        result = wide_integers.compute(name, operator, args, kwargs, place)
-    if result is None and with_gradients:
-        result = _deferred(name, operator, args, kwargs, starts_attention)
-    if result is None:
-        result = _compute(name, operator, args, kwargs)
-    result = noted(result, name, operator, args, kwargs)
+        args, kwargs = (), _with_structured_mask(operator, args, kwargs)
+
+    # Most nodes take only floats, and go straight to the function. The others may be part of attention or of a mask,
+    # or have an integer that needs 64 bits.
+    result, starts_attention = None, kwargs.pop(scores.MARK, False)
+    if starts_attention or name in _MAY_LEAVE_FLOATS or not all(x.holds_floats for x in handles((args, kwargs))):
+        args, kwargs = wide_integers.prepared(name, operator, args, kwargs)
+        result = _size_arithmetic(name, args, kwargs) or wide_integers.compute(name, operator, args, kwargs, place)
+        if result is None and with_gradients:
+            result = _deferred(name, operator, args, kwargs, starts_attention)
+    result = noted(_compute(name, operator, args, kwargs) if result is None else result, name, operator, args, kwargs)
     if destination is None:
         return result if with_gradients or (args and result is args[0]) else without_gradients(result)
     if result is not destination:
@@ -133,27 +105,17 @@ def _on_the_owner(
     return tuple(given.values()), {}
 
 
-def _for_the_kernel(operator: Operator, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-    """Passes a mask as its parts, and keys and values that were repeated for groups of heads as they were before."""
+def _with_structured_mask(operator: Operator, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
     given = operator.signature.bind(*args, **kwargs).arguments
     mask = structured_argument(given.get("attn_mask"))
     # The kernel has one score for all hidden keys, and `is_causal` needs minus infinity.
-    if not (given.get("is_causal") and isinstance(mask, StructuredMask) and mask.scoring.hidden_score > -np.inf):
-        given["attn_mask"] = mask
-    if (
-        len(given["query"].shape) == 4
-        and given["query"].shape[:2] == given["key"].shape[:2] == given["value"].shape[:2]
-    ):
-        given |= {name: Handle(scores.without_repeats(given[name])) for name in ("key", "value")} | {"enable_gqa": True}
-    return (), given
+    is_finite = isinstance(mask, StructuredMask) and mask.scoring.hidden_score > -np.inf
+    return given if is_finite and given.get("is_causal") else given | {"attn_mask": mask}
 
 
 def _deferred(name: str, operator: Operator, args: tuple, kwargs: dict[str, Any], starts_attention: bool) -> Any:
     """The result, if it is part of attention or of a mask. It is then computed only if something else reads it."""
-
-    def compute(args: tuple, kwargs: dict[str, Any]) -> Handle:
-        return _compute(name, operator, args, dict(kwargs))
-
+    compute = functools.partial(_compute, name, operator)
     found = scores.start(name, args, kwargs) if starts_attention else scores.follow(name, args, kwargs)
     found = found or bands.follow(name, operator, args, kwargs, compute)
     if not isinstance(found, bands.Found):
@@ -168,8 +130,8 @@ def without_gradients(value: Any) -> Any:
     def stop(handle: Handle) -> Handle:
         if dtype_of(handle).kind == "i":  # it has no gradient, and may be wide
             return handle
-        array = handle.stored()
-        return Handle(jax.lax.stop_gradient(array), handle.channels_last) if isinstance(array, jax.Array) else handle
+        stored = handle.stored()
+        return handle if isinstance(stored, np.ndarray) else Handle(jax.lax.stop_gradient(stored))
 
     return unwrap(value, stop)
 
@@ -208,24 +170,17 @@ def _size_arithmetic(name: str, args: tuple, kwargs: dict[str, Any]) -> Handle |
 
 
 def _compute(name: str, operator: Operator, args: tuple, kwargs: dict[str, Any]) -> Any:
-    inputs = list(handles((args, kwargs)))
-    takes_layout = "channels_last" in operator.signature.parameters
-
-    # If one of the inputs that may come with its channels last does, they all do, and so does the result.
-    movable = []
-    if operator.elementwise:
-        movable = inputs
-    elif takes_layout:
-        movable = list(handles(args[:1]))
+    # These are the operands that may come with their channels last. If one does, they all do, and so does the result.
+    inputs, takes_layout = list(handles((args, kwargs))), "channels_last" in operator.signature.parameters
+    movable = inputs if operator.elementwise else list(handles(args[:1])) if takes_layout else []
     rank = max((len(handle.shape) for handle in movable), default=0)
-    channels_last = any(handle.channels_last and len(handle.shape) == rank for handle in movable)
-    channels_last &= operator.elementwise or all(len(handle.shape) == rank for handle in movable)
+    channels_last = layout.stays_last(operator, [handle.stored() for handle in movable], rank)
 
     def read(handle: Handle) -> Any:
         if name in ("to", "type_as") and handle is not args[0]:  # it gives only its dtype
-            array = np.zeros((), dtype_of(handle))
-        else:
-            array = handle.read_channels_last(rank) if channels_last and handle in movable else handle.read()
+            return np.zeros((), jax.dtypes.canonicalize_dtype(dtype_of(handle)))
+        is_moved = channels_last and handle in movable
+        array = layout.with_channels_last(handle.stored(), rank) if is_moved else handle.read()
         return narrow(array, "A constant") if isinstance(array, np.ndarray) else array
 
     arrays, options = unwrap((args, kwargs), read)
@@ -246,7 +201,8 @@ def _compute(name: str, operator: Operator, args: tuple, kwargs: dict[str, Any])
     operands = jax.tree.leaves((arrays, options))  # with the arrays in a `Ragged`
     if "rng" not in kwargs and not any(isinstance(leaf, jax.Array) or is_symbolic(leaf) for leaf in operands):
         result = _concretely(run, result)
-    return wrap(result, channels_last=channels_last, reordered=_is_reordered(operator, movable, inputs, rank))
+    result = jax.tree.map(layout.ChannelsLast, result) if channels_last else result
+    return wrap(result, reordered=_is_reordered(operator, movable, inputs, rank))
 
 
 def _is_reordered(operator: Operator, movable: list[Handle], inputs: list[Handle], rank: int) -> bool:

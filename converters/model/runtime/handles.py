@@ -11,6 +11,7 @@ import numpy as np
 
 from converters.common.errors import ConversionError
 from converters.common.trees import nested_map
+from converters.model.runtime.layout import ChannelsLast, array_in, in_source_layout
 from converters.ops.views import MAY_COPY
 from fusedops.kernels.boundaries import boundary
 
@@ -59,10 +60,9 @@ class Handle:
     _take: Callable[[Any], Any]
     _seen: Any
 
-    def __init__(self, array: Any, channels_last: bool = False, reordered: bool = False) -> None:
+    def __init__(self, array: Any, reordered: bool = False) -> None:
         self._array = array
-        self.channels_last = channels_last
-        """Axis 1 is stored last. Convolutions pass it on so, and the transposes between them never happen."""
+        """An array, or a `Deferred` or a `ChannelsLast` that stands for one."""
         self.reordered = reordered
         """The source may have held it in another order than row by row."""
         self.on_write: Callable[[Any], None] | None = None
@@ -108,12 +108,12 @@ class Handle:
 
     @property
     def is_concrete(self) -> bool:
-        return not any(isinstance(handle._array, jax.core.Tracer | Deferred) for handle in self.lineage())
+        return not any(isinstance(array_in(handle._array), jax.core.Tracer | Deferred) for handle in self.lineage())
 
     @property
     def holds_floats(self) -> bool:
         """Whether it is a JAX array of floats, with nothing deferred about it."""
-        return isinstance(self._array, jax.Array) and jnp.issubdtype(self._array.dtype, jnp.floating)
+        return isinstance(array_in(self._array), jax.Array) and jnp.issubdtype(self._array.dtype, jnp.floating)
 
     @property
     def deferred(self) -> Deferred | None:
@@ -121,6 +121,7 @@ class Handle:
         return array if isinstance(array, Deferred) else None
 
     def stored(self) -> Any:
+        """Its array, in the layout in which it lies."""
         array = self._current()
         return array.force() if isinstance(array, Deferred) else array
 
@@ -139,8 +140,8 @@ class Handle:
         self._magnitude = self._current(), value
 
     def snapshot(self) -> "Handle":
-        """What it holds now, for a `Deferred` that may read it after it has been written to."""
-        return Handle(self._current(), self.channels_last, self.reordered)
+        """What it holds now, for code that may read it after it has been written to."""
+        return Handle(self._current(), self.reordered)
 
     def base_through(self, ops: Collection[str]) -> "tuple[Handle, Callable[[Any], Any]] | None":
         """If it is a view by one of these operators: its base, and how it was taken."""
@@ -161,20 +162,13 @@ class Handle:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        shape = self._array.shape
-        return (shape[0], shape[-1], *shape[1:-1]) if self.channels_last else shape
+        return self._array.shape
 
     def shape_and_dtype(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.shape, self._array.dtype)
 
     def read(self) -> Any:
-        return jnp.moveaxis(self.stored(), -1, 1) if self.channels_last else self.stored()
-
-    def read_channels_last(self, rank: int) -> Any:
-        """The array with `rank` axes and axis 1 last. A scalar stays one, to keep its weak say in promotion."""
-        if not self.shape or (self.channels_last and len(self.shape) == rank):
-            return self.stored()
-        return jnp.moveaxis(self.read().reshape((1,) * (rank - len(self.shape)) + self.shape), 1, -1)
+        return in_source_layout(self.stored())
 
     def write(self, new: "Handle", tracked: bool = True) -> None:
         """Takes the elements of `new`. Unless `tracked`, gradients flow as if nothing had been written."""
@@ -191,16 +185,16 @@ class Handle:
         # A mask or the scores stay deferred through a write. The pass for attention has seen that no twin is read.
         is_alone = self._base is None or getattr(self.structure, "has_one_reader", False)
         if new.structure is not None and is_alone and tracked and new._array.dtype == old.dtype:
-            self._array, self.channels_last, self._base = new._array, False, None
+            self._array, self._base = new._array, None
             return
         if self._base is None and tracked:
-            self._array, self.channels_last = new.stored().astype(old.dtype), new.channels_last
+            self._array = new.stored().astype(old.dtype)
             return
         array = new.read().astype(old.dtype)
         if not tracked and jnp.issubdtype(old.dtype, jnp.inexact):
             finite = jnp.where(jnp.isfinite(before := self.read()), before, 0)
             array = jax.lax.stop_gradient(array) + (finite - jax.lax.stop_gradient(finite))
-        self._array, self.channels_last = array, False
+        self._array = array
         if (base := self._base) is None:
             return
         if shares := self._shares_memory():
@@ -284,11 +278,9 @@ def handles(value: Any) -> Iterator[Handle]:
             yield from handles(item)
 
 
-def wrap(value: Any, **traits: bool) -> Any:
-    def one(leaf: Any) -> Any:
-        return Handle(leaf, **traits) if isinstance(leaf, jax.Array | np.ndarray) else leaf
-
-    return nested_map(one, value)
+def wrap(value: Any, reordered: bool = False) -> Any:
+    kinds = jax.Array | np.ndarray | ChannelsLast
+    return nested_map(lambda leaf: Handle(leaf, reordered) if isinstance(leaf, kinds) else leaf, value)
 
 
 def unwrap(value: Any, read: Callable[[Handle], Any] = Handle.read) -> Any:

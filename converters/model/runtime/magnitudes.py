@@ -76,7 +76,7 @@ def magnitude(value: Any) -> float:
         return known
     if hasattr(value.structure, "magnitude"):  # it is wide
         return value.structure.magnitude
-    array = value.structure.values if isinstance(value.structure, Diagonals) else value.stored()
+    array = value.structure.values if isinstance(value.structure, Diagonals) else value.read()
     if not isinstance(array, jax.core.Tracer):
         return largest(array)
     return min(2 ** (8 * array.dtype.itemsize), LARGEST_INT32) if array.dtype.kind in "iu" else math.inf
@@ -114,7 +114,7 @@ def result_magnitude(name: str, operator: Operator, args: tuple, kwargs: dict[st
 
 def _is_known_not_negative(operand: Any) -> bool:
     if isinstance(operand, Handle):
-        return operand.is_concrete and bool(np.min(operand.stored(), initial=0) >= 0)
+        return operand.is_concrete and bool(np.min(operand.read(), initial=0) >= 0)
     return not is_symbolic(operand) and operand >= 0
 
 

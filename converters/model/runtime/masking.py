@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from converters.model.runtime.bands import Window, as_window, bands_of, constant_of, regroup
+from converters.model.runtime.bands import Choice, Window, as_window, bands_of, constant_of, regroup
 from converters.model.runtime.handles import Handle
 from fusedops.attention import StructuredMask
 from fusedops.kernels.scores import Masks, Scoring
@@ -47,8 +47,20 @@ def _narrowed(scoring: Scoring, window: Window) -> Scoring:
     return scoring._replace(first_offset=max(firsts, default=None), last_offset=min(lasts, default=None))
 
 
+def _choice_of(mask: Handle) -> Choice | None:
+    return mask.structure if isinstance(mask.structure, Choice) else getattr(mask.structure, "choice", None)
+
+
 def structured(steps: Sequence[Step], shape: tuple[int, ...]) -> StructuredMask | None:
     """For scores of that shape. None if the steps give hidden keys several scores, which the kernel cannot."""
+    # A lone mask that is added says which keys it hides, and the kernel can skip those.
+    match steps:
+        case [Added(added, factor, at)] if (choice := _choice_of(added)) and choice.outside * factor < 0:
+            parts = Added(choice.inside, factor, at), Filled(choice.condition, False, choice.outside * factor, at)
+            if mask := structured(parts, shape):
+                hides = mask.masks.keep or mask.scoring.has_offsets
+                return mask._replace(scoring=mask.scoring._replace(hidden_keeps="product") if hides else Scoring())
+
     fills = [index for index, step in enumerate(steps) if isinstance(step, Filled)]
     additions = [index for index, step in enumerate(steps) if isinstance(step, Added)]
     values = {step.value for step in steps if isinstance(step, Filled)} or {-math.inf}
@@ -81,7 +93,7 @@ def structured(steps: Sequence[Step], shape: tuple[int, ...]) -> StructuredMask 
 
 def structured_argument(mask: Any) -> Any:
     """The mask of `scaled_dot_product_attention`, in which True keeps a key, as a `StructuredMask` if it has bands."""
-    if not isinstance(mask, Handle) or bands_of(mask) is None:
+    if not isinstance(mask, Handle) or not (bands_of(mask) or _choice_of(mask)):
         return mask
     is_boolean = mask.shape_and_dtype().dtype == bool
     step = Filled(mask, False, -math.inf, mask.shape) if is_boolean else Added(mask, 1.0, mask.shape)

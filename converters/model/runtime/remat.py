@@ -200,7 +200,7 @@ def _outside(made: list[Any], arrays: list[Any], surroundings: Surroundings) -> 
         if not isinstance(value, Handle):
             replacements[id(value)] = array
             continue
-        handle = replacements[id(value)] = type(value)(array, value.channels_last, value.reordered)
+        handle = replacements[id(value)] = type(value)(array, value.reordered)
         # A view has become a copy, so a later write to it or to its base must not pass in silence.
         root = value.lineage()[-1]
         twin = root if surroundings.has(root) else by_root.setdefault(id(root), handle)

@@ -13,7 +13,7 @@ import jax
 from flax import nnx
 
 from converters.common.ties import borrowed_by
-from converters.common.trees import Path, nested_map, walk
+from converters.common.trees import Path, walk
 from converters.graph.nodes import CACHED, Graph
 from converters.graph.stacks import FOR_EACH
 from converters.layers.watching import own_class
@@ -121,23 +121,20 @@ def call_traced_once(frame: "Frame", method: str, inputs: Inputs) -> Any:
     given = leaves_of(inputs)
     graphdef, state = nnx.split(frame.module)
     variables = [variable for _, variable in nnx.to_flat_state(state)]
-    arrays = [leaf.stored() for leaf in given if _is_argument(leaf)]
-    types = jax.tree.structure(state), tuple(map(jax.typeof, jax.tree.leaves((state, arrays))))
-    key = graphdef, types, method, repr(nesting_of(inputs)), tuple(map(_key_of, given))
+    tensors = {position: _Tensor.of(leaf) for position, leaf in enumerate(given) if _is_argument(leaf)}
+    types = jax.tree.structure((state, tensors)), tuple(map(jax.typeof, jax.tree.leaves((state, tensors))))
+    others = tuple(leaf if isinstance(leaf, Handle) else repr(leaf) for leaf in given if not _is_argument(leaf))
+    key = graphdef, types, method, repr(nesting_of(inputs)), others
     assert frame.run.repeats is not None
     if key not in (traces := frame.run.repeats.traces):
         traces[key] = _trace(frame, graphdef, method, inputs)
 
-    outputs, changed = traces[key](state, arrays)
+    output, made, changed = traces[key](state, tensors)
     for index, value in changed.items():
         variables[index].set_value(value)
-    return outputs.beside(given)
-
-
-def _key_of(leaf: Any) -> Hashable:
-    if _is_argument(leaf):
-        return _Traits.of(leaf)
-    return leaf if isinstance(leaf, Handle) else repr(leaf)
+    results = {position: tensor.handle() for position, tensor in made.items()}
+    results |= {position: given[origin] for position, origin in output.passed_on.items()}
+    return _replaced(output.nest, results)
 
 
 def _trace(frame: "Frame", graphdef: Any, method: str, inputs: Inputs) -> Callable[..., Any]:
@@ -146,86 +143,57 @@ def _trace(frame: "Frame", graphdef: Any, method: str, inputs: Inputs) -> Callab
             leaf.stored()  # if the block were the first to compute it, it would not outlive that trace
 
     @jax.jit
-    def block(state: nnx.State, arrays: list[jax.Array]) -> tuple[_Outputs, dict[int, Any]]:
-        """Also returns the new values of its Variables, by their positions."""
+    def block(state: nnx.State, tensors: dict[int, _Tensor]) -> tuple[_Output, dict[int, _Tensor], dict[int, Any]]:
+        """Returns its output, the new tensors in that, and the new values of its Variables, by their positions."""
         variables = [variable for _, variable in nnx.to_flat_state(state)]
         before = [jax.tree.leaves(variable) for variable in variables]
-        remaining = iter(arrays)
-        given = [_Traits.of(x).on(next(remaining)) if _is_argument(x) else x for x in leaves_of(inputs)]
-        args, kwargs = with_leaves(inputs, given)
+        args, kwargs = _replaced(inputs, {position: tensor.handle() for position, tensor in tensors.items()})
+        origins = {id(leaf): position for position, leaf in enumerate(leaves_of((args, kwargs)))}
 
         output = frame.apart(nnx.merge(graphdef, state)).call(method, *args, **kwargs)
 
+        results = {position: x for position, x in enumerate(leaves_of(output)) if isinstance(x, Handle)}
+        passed_on = {position: origins[id(x)] for position, x in results.items() if id(x) in origins}
+        made = {position: _Tensor.of(x) for position, x in results.items() if not (id(x) in origins or x.is_concrete)}
         changed = {
             index: variable.get_value()
             for index, (variable, old) in enumerate(zip(variables, before, strict=True))
             if list(map(id, old)) != list(map(id, jax.tree.leaves(variable)))
         }
-        return _Outputs.of(output, given), changed
+        return _Output(_replaced(output, dict.fromkeys(made | passed_on)), passed_on), made, changed
 
     return block
 
 
-@dataclasses.dataclass(frozen=True)
-class _Traits:
-    """A handle without its array."""
-
-    cls: type[Handle]
-    channels_last: bool
-    reordered: bool
-    is_int32: bool
-
-    @classmethod
-    def of(cls, handle: Handle) -> "_Traits":
-        return cls(type(handle), handle.channels_last, handle.reordered, handle.is_int32)
-
-    def on(self, array: jax.Array) -> Handle:
-        handle = self.cls(array, self.channels_last, self.reordered)
-        handle.is_int32 = self.is_int32
-        return handle
-
-
-@dataclasses.dataclass(frozen=True)
-class _Given:
-    """Stands for one of a block's inputs, which it has returned."""
-
-    position: int
-
-
-class _Template:
-    """A block's output, with `_Traits` or `_Given` for each traced tensor. JAX compares it by identity."""
-
-    def __init__(self, nest: Any) -> None:
-        self.nest = nest
+def _replaced(nest: Any, new: dict[int, Any]) -> Any:
+    """With other leaves at some positions."""
+    return with_leaves(nest, (new.get(position, leaf) for position, leaf in enumerate(leaves_of(nest))))
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
-class _Outputs:
-    arrays: list[jax.Array]
-    template: _Template = dataclasses.field(metadata={"static": True})
+class _Tensor:
+    """A handle on its way into or out of `jit`."""
+
+    stored: Any
+    reordered: bool = dataclasses.field(metadata={"static": True})
+    is_int32: bool = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, output: Any, given: list[Any]) -> "_Outputs":
-        arrays, positions = [], {id(leaf): position for position, leaf in enumerate(given)}
+    def of(cls, handle: Handle) -> "_Tensor":
+        return cls(handle.stored(), handle.reordered, handle.is_int32)
 
-        def stand_in(leaf: Any) -> Any:
-            if isinstance(leaf, Handle) and id(leaf) in positions:
-                return _Given(positions[id(leaf)])
-            if not isinstance(leaf, Handle) or leaf.is_concrete:
-                return leaf
-            arrays.append(leaf.stored())
-            return _Traits.of(leaf)
+    def handle(self) -> Handle:
+        handle = Handle(self.stored, self.reordered)
+        handle.is_int32 = self.is_int32
+        return handle
 
-        return cls(arrays, _Template(nested_map(stand_in, output)))
 
-    def beside(self, given: list[Any]) -> Any:
-        """The output of a call with these inputs."""
-        remaining = iter(self.arrays)
+@jax.tree_util.register_static
+@dataclasses.dataclass(eq=False)
+class _Output:
+    """What a block returns, without its traced tensors."""
 
-        def restore(leaf: Any) -> Any:
-            if isinstance(leaf, _Given):
-                return given[leaf.position]
-            return leaf.on(next(remaining)) if isinstance(leaf, _Traits) else leaf
-
-        return nested_map(restore, self.template.nest)
+    nest: Any
+    passed_on: dict[int, int]
+    """For each of its inputs that it returns, the positions among the results and among the inputs."""

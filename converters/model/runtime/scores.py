@@ -47,7 +47,7 @@ class Scores:
         return not self.is_normalized
 
 
-def without_repeats(x: Handle) -> Any:
+def _without_repeats(x: Handle) -> Any:
     """`[batch, heads, length, width]` with each head once, if it was expanded to serve a group of queries."""
     if (reshaped := x.base_through(RESHAPES[:-1])) and (expanded := reshaped[0].base_through(("expand",))):
         groups, source = reshaped[0].shape, expanded[0]
@@ -62,7 +62,7 @@ def _transposed_back(x: Handle) -> Any:
         base, take = turned
         tiny = np.empty(range(2, 2 + len(base.shape)), bool)
         if take(tiny).shape == tiny.mT.shape:
-            return without_repeats(base)
+            return _without_repeats(base)
     return x.read().mT
 
 
@@ -218,7 +218,7 @@ def _finish(name: str, args: tuple, weights: Handle) -> Handle | None:
         value = _arranged(second.read(), terms[1], terms[0][:-2] + terms[0][-1] + width) if is_product else None
         leading = None if value is None else value.shape[:-2]
     else:
-        value, leading = without_repeats(second), second.shape[:-2]
+        value, leading = _without_repeats(second), second.shape[:-2]
     if value is None or value.ndim != len(weights.shape) or value.shape[-2] != weights.shape[-1]:
         return None
     if not all(size in (1, own) for size, own in zip(leading or (), weights.shape, strict=False)):

@@ -1,32 +1,28 @@
 """Finds what looks like attention by following the data. Whether it is attention is for `proof` to say."""
 
+import contextlib
 import dataclasses
+import itertools
 import math
 from typing import NamedTuple
 
 from flax import nnx
 
 from converters.graph.dataflow import Dataflow, arguments, number
-from converters.graph.nodes import Argument, Node, Ref, Training, names
+from converters.graph.nodes import Argument, Node, Ref, Training
 from converters.graph.units import Tensor
-from converters.model.runtime import bands
-from converters.ops.dtypes import CODES
-from converters.ops.registry import OPERATORS, pure_form
-from converters.ops.tensors import QUERIES
-
-FUSED = "scaled_dot_product_attention"
-SCALINGS = ("mul", "div")
-CASTS = (*bands.CASTS, "identity")
-_PRODUCTS = ("matmul", "bmm")
-
-
-class Mismatch(Exception):
-    """This is not attention that the fused layer can stand for."""
-
-
-def require(condition: object) -> None:
-    if not condition:
-        raise Mismatch
+from converters.ops.registry import pure_form
+from converters.passes.attention.core import (
+    FUSED,
+    Core,
+    Mismatch,
+    cores_around,
+    data_users,
+    is_dropout,
+    is_view,
+    operand,
+    require,
+)
 
 
 class Projection(NamedTuple):
@@ -92,40 +88,14 @@ def projection(node: Node | None) -> Projection | None:
     return None
 
 
-def is_view(node: Node) -> bool:
-    """Whether it only rearranges its first argument, and lets gradients through."""
-    if node.op in CASTS:
-        codes = [arg for arg in (*node.args[1:], *node.kwargs.values()) if type(arg) in (int, str)]
-        return all(str(CODES.get(code, code)).removeprefix("b").startswith(("float", "cpu")) for code in codes)
-    is_detached = node.op in ("detach", "data")
-    return node.op == "getitem" or (node.op in OPERATORS and OPERATORS[node.op].view and not is_detached)
-
-
 def is_scaling(node: Node) -> bool:
-    return pure_form(node.op) in SCALINGS and len(node.args) == 2 and node.kwargs.get("rounding_mode") is None
+    return pure_form(node.op) in ("mul", "div") and len(node.args) == 2 and node.kwargs.get("rounding_mode") is None
 
 
 def dropout_rate(node: Node) -> float | None:
-    if node.op == "call" and (layer := node.args[0].module.layer) and issubclass(layer.cls, nnx.Dropout):
-        return dict(layer.arguments)["rate"]
+    if node.op == "call" and is_dropout(node):
+        return dict(node.args[0].module.layer.arguments)["rate"]
     return number(node.args[1]) if node.op == "dropout" and isinstance(node.args[2], Training) else None
-
-
-def operand(node: Node) -> Argument:
-    """The argument of a step that the data comes through."""
-    if node.op == "call":
-        return node.args[1]
-    return node.args[0][0] if node.op == "cat" and isinstance(node.args[0], tuple) else node.args[0]
-
-
-def data_users(flow: Dataflow, node: Node) -> list[Node]:
-    """Those that read the elements of its result, and not only its shape or dtype."""
-
-    def reads_elements(user: Node) -> bool:
-        is_model = user.op in ("type_as", "to", "view_as", "expand_as") and user.args[0] != Ref(str(node.target))
-        return not (user.op in QUERIES or user.op == "dtype" or is_model)
-
-    return list(filter(reads_elements, flow.users(node)))
 
 
 def _branch(flow: Dataflow, end: Argument, may_scale: bool) -> Branch:
@@ -138,39 +108,26 @@ def _branch(flow: Dataflow, end: Argument, may_scale: bool) -> Branch:
     return Branch(found, steps, end)
 
 
-def _to_scores(flow: Dataflow, value: Argument, depth: int = 0) -> tuple[list[Node], list[Mask]]:
-    """The steps from the first product to `value`, with that product first."""
-    if (node := flow.producer(value)) is None or depth > 12:
-        raise Mismatch
-    op = pure_form(node.op)
-    if node.op in _PRODUCTS:
-        return [node], []
-    if node.op == "baddbmm":
-        require(arguments(node)["beta"] == 1)
-        return [node], [Mask(node, node.args[0], "add")]
-    masks, source = [], node.args[0] if node.args else None
-    if op == "masked_fill":
-        require(number(arguments(node)["value"]) == -math.inf)
-        masks = [Mask(node, node.args[1], "hide")]
-    elif op == "add":
-        source, mask, alpha = arguments(node).values()
-        require(alpha == 1 and isinstance(mask, Ref | Tensor))
-        if node.op == "add" and not _is_scores(flow, source, depth):
-            source, mask = mask, source
-        masks = [Mask(node, mask, "add")]
-    else:
-        require(is_view(node) or is_scaling(node))
-    steps, earlier = _to_scores(flow, source, depth + 1)
-    require(not (is_scaling(node) and any(mask.form == "add" for mask in earlier)))
-    return [*steps, node], earlier + masks
-
-
-def _is_scores(flow: Dataflow, value: Argument, depth: int) -> bool:
-    try:
-        _to_scores(flow, value, depth + 2)
-    except Mismatch:
-        return False
-    return True
+def _masks(first: Node, steps: list[Node]) -> list[Mask]:
+    """Those among the steps from the first product to the softmax. The other steps must be views or scalings."""
+    masks = []
+    if first.op == "baddbmm":
+        require(arguments(first)["beta"] == 1)
+        masks.append(Mask(first, first.args[0], "add"))
+    for before, node in itertools.pairwise([first, *steps]):
+        scores, op = Ref(str(before.target)), pure_form(node.op)
+        if op == "masked_fill":
+            require(number(arguments(node)["value"]) == -math.inf)
+            masks.append(Mask(node, node.args[1], "hide"))
+        elif op == "add":
+            x, other, alpha = arguments(node).values()
+            mask = other if x == scores else x
+            require(alpha == 1 and isinstance(mask, Ref | Tensor))
+            masks.append(Mask(node, mask, "add"))
+        else:
+            scales_only_scores = is_scaling(node) and node.args[0] == scores and all(m.form != "add" for m in masks)
+            require(is_view(node) or scales_only_scores)
+    return masks
 
 
 def _views_after(flow: Dataflow, node: Node) -> list[Node]:
@@ -178,17 +135,6 @@ def _views_after(flow: Dataflow, node: Node) -> list[Node]:
     while len(users := data_users(flow, node)) == 1 and is_view(users[0]) and isinstance(users[0].target, str):
         views.append(node := users[0])
     return views
-
-
-def _to_product(flow: Dataflow, node: Node, depth: int = 0) -> list[Node] | None:
-    """The steps from `node` to the product that takes it as its weights, with that product last."""
-    for user in flow.users(node) if depth < 8 else ():
-        if user.args and operand(user) in map(Ref, names(node.target)):
-            if user.op in _PRODUCTS:
-                return [user]
-            if (is_view(user) or dropout_rate(user) is not None) and (rest := _to_product(flow, user, depth + 1)):
-                return [user, *rest]
-    return None
 
 
 def find_candidate(flow: Dataflow, anchor: Node) -> Candidate:
@@ -200,12 +146,18 @@ def find_candidate(flow: Dataflow, anchor: Node) -> Candidate:
         branches = [_branch(flow, given[name], name != "value") for name in ("query", "key", "value")]
         masks = [] if given["attn_mask"] is None else [Mask(anchor, given["attn_mask"], "keep")]
         return Candidate(branches, anchor, [], anchor, _views_after(flow, anchor), masks, rate or 0.0, is_causal)
-    (first, *before), masks = _to_scores(flow, anchor.args[0])
-    if (rest := _to_product(flow, anchor)) is None:
-        raise Mismatch
-    *behind, second = rest
-    rates = [rate for node in behind if (rate := dropout_rate(node))]
-    require(len(rates) <= 1)
-    query, key = first.args[1:3] if first.op == "baddbmm" else first.args
+    for core in cores_around(flow, anchor):
+        with contextlib.suppress(Mismatch):
+            return _around(flow, core, anchor)
+    raise Mismatch
+
+
+def _around(flow: Dataflow, core: Core, softmax: Node) -> Candidate:
+    first, middle, second = core
+    require({first.op, second.op} <= {"matmul", "bmm", "baddbmm"})
+    masks = _masks(first, middle[: middle.index(softmax)])
+    rates = [rate for node in filter(is_dropout, middle) if (rate := dropout_rate(node)) != 0]
+    require(len(rates) <= 1 and None not in rates)
+    query, key = first.args[-2:]
     branches = [_branch(flow, query, True), _branch(flow, key, True), _branch(flow, second.args[1], False)]
-    return Candidate(branches, first, [*before, anchor, *behind], second, _views_after(flow, second), masks, sum(rates))
+    return Candidate(branches, first, middle, second, _views_after(flow, second), masks, sum(filter(None, rates)))

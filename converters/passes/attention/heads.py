@@ -6,7 +6,7 @@ from converters.graph.builder import KEEP, Builder, rewrite
 from converters.graph.dataflow import Dataflow, argument, prune, with_argument
 from converters.graph.nodes import Argument, Graph, Node, Ref
 from converters.graph.units import Shape
-from converters.passes.attention.candidate import FUSED
+from converters.passes.attention.core import FUSED
 
 
 def without_repeated_heads(graph: Graph, shapes: Mapping[str, Shape]) -> Graph:

@@ -11,7 +11,7 @@ from converters.graph.units import Shape, Tensor
 from converters.model.runtime import dispatch
 from converters.model.runtime.handles import Handle
 from converters.ops.tensors import QUERIES
-from converters.passes.attention.candidate import CASTS, Mismatch, require
+from converters.passes.attention.core import CASTS, Mismatch, require
 
 MAX_ELEMENTS = 2**26
 _MAX_DEPTH = 40

@@ -18,17 +18,8 @@ from converters.graph.units import Shape, Tensor
 from converters.model.runtime.handles import Handle
 from converters.model.runtime.scores import SOFTMAXES
 from converters.ops.registry import pure_form
-from converters.passes.attention.candidate import (
-    FUSED,
-    Branch,
-    Candidate,
-    Mismatch,
-    Projection,
-    dropout_rate,
-    is_scaling,
-    operand,
-    require,
-)
+from converters.passes.attention.candidate import Branch, Candidate, Projection, dropout_rate, is_scaling
+from converters.passes.attention.core import FUSED, Mismatch, operand, require
 from converters.passes.attention.probe import Probe, serials
 from converters.passes.attention.weights import TensorPart, bias_part, output_rows, stored_root, tensor_part
 

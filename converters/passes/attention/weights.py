@@ -8,10 +8,8 @@ from converters.graph.dataflow import Dataflow
 from converters.graph.nodes import Argument
 from converters.graph.units import WHOLE, Part, Tensor
 from converters.model.runtime.handles import Handle
-from converters.passes.attention.candidate import (
-    Projection,
-    require,
-)
+from converters.passes.attention.candidate import Projection
+from converters.passes.attention.core import require
 from converters.passes.attention.probe import Probe, serials
 
 

@@ -12,6 +12,7 @@ from jaxtyping import Array
 from converters.common.trees import nested_map
 from converters.model.runtime.control.numbers import Scheduled, TracedNumber, is_number
 from converters.model.runtime.handles import Handle
+from converters.model.runtime.layout import ChannelsLast, with_channels_last
 from converters.ops.dtypes import narrow
 from converters.ops.python import UNDEFINED
 
@@ -35,14 +36,14 @@ class Form:
             value = value.traced()
         elif is_number(value):
             value = Handle(np.asarray(value))
-        array = value.read_channels_last(len(self.shape)) if self.channels_last else value.read()
+        array = with_channels_last(value.stored(), len(self.shape)) if self.channels_last else value.read()
         if isinstance(array, np.ndarray):
             array = narrow(array, "A constant")
         return jnp.asarray(array, self.dtype)
 
     def from_array(self, array: Array) -> Any:
         if not self.is_number:
-            return Handle(array, self.channels_last)
+            return Handle(ChannelsLast(array) if self.channels_last else array)
         return TracedNumber(array) if isinstance(array, jax.core.Tracer) else array.item()
 
 
@@ -55,7 +56,8 @@ def form_of(value: Any) -> Form | None:
     if not isinstance(value, Handle):
         return None
     dtype = jax.dtypes.canonicalize_dtype(value.shape_and_dtype().dtype)
-    return Form(value.shape, dtype, isinstance(value, TracedNumber), value.channels_last)
+    channels_last = value.deferred is None and isinstance(value.stored(), ChannelsLast)
+    return Form(value.shape, dtype, isinstance(value, TracedNumber), channels_last)
 
 
 def describe(value: Any) -> str:

@@ -18,6 +18,7 @@ from jaxtyping import Array, Int
 from converters.common.errors import ConversionError
 from converters.common.trees import nested_map
 from converters.model.runtime.handles import Handle, unwrap
+from converters.model.runtime.layout import array_in
 from converters.ops.arguments import is_symbolic
 from converters.ops.dtypes import narrow
 
@@ -99,7 +100,7 @@ def is_traced(value: Any) -> bool:
     """Whether Python cannot read it. A tracer of `jax.grad` outside `jit` can be read."""
     if not isinstance(value, Handle) or value.is_concrete:
         return False
-    array = value.stored()
+    array = array_in(value.stored())
     return isinstance(array, jax.core.Tracer) and array.to_concrete_value() is None
 
 

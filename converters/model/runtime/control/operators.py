@@ -64,7 +64,7 @@ _TO_NUMBER: dict[str, Callable[[Array], Array]] = {
     "float": lambda x: x.astype(float),
 }
 
-SPECIAL_IF_TRACED = frozenset({*_TO_NUMBER, "tolist", "unbind"})
+_SPECIAL = frozenset({*_TO_NUMBER, "tolist", "unbind", "stack", "cat"})
 
 _AS_IN_PYTHON = (
     "sub mul neg eq ne lt le gt ge abs floordiv floor_divide remainder __and__ __or__ __xor__ __derive_index"
@@ -95,6 +95,13 @@ _STRUCTURAL = frozenset(
 """These move values about without reading them."""
 
 _CHECKS = frozenset({"_assert", *GUARDS})
+
+
+def is_straight_line(op: str, args: tuple, kwargs: dict[str, Any]) -> bool:
+    """Whether it is an operator on tensors and constants, which `apply` would only pass on."""
+    if op in _SPECIAL or is_exporting() or not (args and type(args[0]) is Handle):
+        return False
+    return not any(isinstance(operand, Scheduled | TracedNumber) for operand in leaves_of((args, kwargs)))
 
 
 def apply(op: str, args: tuple, kwargs: dict[str, Any], usual: Apply, place: Callable[[], str]) -> Any:
