@@ -47,9 +47,9 @@ def blockwise_attention(
         """`[..., queries, _]` to `[..., blocks, size, _]`."""
         if x.shape[-2] == 1:
             return x[..., None, :, :]
-        # Further queries take the last one's position and segment, so that they see no other keys.
-        mode = "edge" if jnp.issubdtype(x.dtype, jnp.signedinteger) else "constant"
-        x = jnp.pad(x, [(0, 0)] * len(leading) + [(0, blocks * size - queries), (0, 0)], mode)
+        # Further queries take the highest position and segment. With zeros, they would see the first keys.
+        fill = x.max() if jnp.issubdtype(x.dtype, jnp.signedinteger) else 0
+        x = jnp.pad(x, [(0, 0)] * len(leading) + [(0, blocks * size - queries), (0, 0)], constant_values=fill)
         return x.reshape(*x.shape[:-2], blocks, size, x.shape[-1])
 
     # A CPU also takes one sequence and one head at a time, to stay in its cache, unless they are spread over devices.
@@ -68,7 +68,7 @@ def blockwise_attention(
     widths = _widths(key.shape[-2], masks, scoring)
 
     def attend(*operands: Any) -> Array:
-        function = functools.partial(attend_block, scoring, precision)
+        function: Callable[..., Array] = functools.partial(attend_block, scoring, precision)
         if len(widths) > 1:
             # Without a checkpoint, each block would save its slices.
             policy = jax.checkpoint_policies.save_only_these_names(*[_SAVED] * takes_heads_apart)

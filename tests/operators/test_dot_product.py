@@ -77,6 +77,22 @@ def test_long_packed_sequences_have_forward_mode_vmap_and_linear_memory(rng):
     assert sum(array.size for array in jax.tree.leaves(saved)) < 8 * 16384 * 64
 
 
+@pytest.mark.parametrize("style", ["explicit", "shard_map"])
+def test_long_packed_sequences_on_two_devices(rng, style):
+    x, ids = normal(rng, 2, 1030, 1, 4), np.arange(1030) // np.array([[200], [300]])
+
+    def gradient(x, ids, implementation="xla"):
+        options = {"segment_ids": ids, "mask": ids[:, None, None] > 0, "implementation": implementation}
+        return jax.grad(lambda x: (dot_product_attention(x, x, x, is_causal=True, **options) ** 2).sum())(x)
+
+    expected = jax.jit(gradient, static_argnums=2)(x, ids, "reference")
+    run = jax.shard_map(gradient, out_specs=jax.P("data")) if style == "shard_map" else gradient
+    with jax.set_mesh(
+        jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    ):
+        assert_close(jax.jit(run)(*jax.device_put((x, ids), jax.P("data"))), expected, 1e-4)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -133,6 +133,7 @@ void convolve(const Threads& threads, const Convolution& conv, float* y) {
 
 void kernel_gradient(const Threads& threads, const Convolution& conv, const float* d_y, float* d_kernel) {
   const Sizes sizes = sizes_of(conv);
+  const Matrix result{d_kernel, conv.outputs};
   for_each_group(threads, conv, sizes.depth, [&](Index group, Range own, const Threads& team) {
     const auto transposed_patches = [&](Range columns, Range pixels, float* scratch) {
       return read_patches(conv, group, pixels, own.block(own.begin + columns.begin, columns.size()), scratch)
@@ -140,7 +141,7 @@ void kernel_gradient(const Threads& threads, const Convolution& conv, const floa
     };
     const Index first = group * sizes.columns;
     product(team, {own.size(), sizes.columns, sizes.rows}, transposed_patches, {d_y + first, conv.outputs},
-            Matrix{d_kernel, conv.outputs}.from(own.begin, first));
+            result.from(own.begin, first));
   });
 }
 
