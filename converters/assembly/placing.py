@@ -45,7 +45,8 @@ def place(model: nnx.Module, sharding: ShardingOption, param_dtype: Dtype | None
     total = sum(map(len, unplaced.values()))
     if total > _LARGE:
         # What was read and not mapped is freed as it is placed, but only once the conversion's own objects are gone.
-        gc.collect()
+        # Those are still young, as `load_model` collects rarely.
+        gc.collect(generation=1)
     # A tensor is held twice for a moment, so the large ones come while a mapped file still leaves room for that.
     for path in sorted(variables, key=lambda path: -len(unplaced[path])):
         variable, addresses = variables[path], unplaced.pop(path)

@@ -4,7 +4,7 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
-_THRESHOLDS = (50_000, 100, 100)
+_THRESHOLDS = (50_000, 1_000, 100)
 
 
 @contextlib.contextmanager
