@@ -5,14 +5,20 @@ import numpy as np
 from flax.typing import Dtype
 
 from converters.common.errors import ConversionError, printable
+from converters.formats.mapping import in_chunks
 
 
 def fits_in(array: np.ndarray, dtype: Dtype) -> bool:
     """Whether that dtype holds each of its values exactly."""
     if array.dtype == dtype:
         return True
-    with np.errstate(over="ignore", invalid="ignore"):
-        return np.array_equal(array.astype(dtype).astype(array.dtype), array, equal_nan=True)
+    for chunk in in_chunks(array):  # a trained weight already fails in the first
+        values = array[chunk]
+        with np.errstate(over="ignore", invalid="ignore"):
+            rounded = values.astype(dtype).astype(array.dtype)
+        if not (np.array_equal(rounded, values) or np.array_equal(rounded, values, equal_nan=True)):
+            return False
+    return True
 
 
 def for_export(name: str, array: np.ndarray, source_dtype: str, asked: Dtype | None) -> np.ndarray:
@@ -25,7 +31,7 @@ def for_export(name: str, array: np.ndarray, source_dtype: str, asked: Dtype | N
         dtype = jnp.dtype(source_dtype)
     with np.errstate(over="ignore"):
         cast = array.astype(dtype, order="C", copy=False)  # safetensors would write any other order as it lies
-    if cast is not array and (np.isfinite(cast) != np.isfinite(array)).any():
+    if asked is not None and cast is not array and (np.isfinite(cast) != np.isfinite(array)).any():
         raise ConversionError(printable(f"{name!r} now has values that do not fit in {dtype.name}."))
     return cast
 

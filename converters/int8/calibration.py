@@ -23,6 +23,7 @@ from converters.int8.ranges import METHODS, Histogram, Method
 from converters.int8.results import Plan, Site, add_rounding, observing, remove_rounding
 from converters.int8.scales import joined_scales, weight_kernels, whole_source
 from converters.model.module import Model
+from fusedops.batchnorm import Normalization
 from fusedops.checks import check_choice
 
 
@@ -85,7 +86,8 @@ def quantize(
             skipped.add(id(layer))
         elif isinstance(layer, Rounded):
             make_float(layer)
-    fold_batch_norms(model, _input_ranks(model, batches), skipped)
+    if any(isinstance(node, Normalization) for _, node in walk(model)):  # the ranks take a trace of their own
+        fold_batch_norms(model, _input_ranks(model, batches), skipped)
 
     plan = Plan(model, skipped) if round_results else None
     histograms = _calibrate(model, batches, plan, calibration)

@@ -181,15 +181,16 @@ def _gradient_errors(ours: dict[str, np.ndarray], theirs: dict[str, np.ndarray])
     """A gradient that is zero but for rounding, as that of the keys' bias is, is measured against the others."""
 
     def size(x: np.ndarray) -> float:
-        return math.sqrt(np.square(np.abs(x).astype(float)).sum() / max(x.size, 1))
+        values = np.ravel(np.abs(x) if np.iscomplexobj(x) else x, order="K")
+        return math.sqrt(np.einsum("i,i", values, values, dtype=float) / max(x.size, 1))  # it makes no wider copy
 
-    shared = [name for name, x in theirs.items() if name in ours and np.isfinite(x).all()]
-    floor = 1e-3 * max((size(theirs[name]) for name in shared), default=0) or 1
+    sizes = {name: size(x) for name, x in theirs.items() if name in ours and np.isfinite(x).all()}
+    floor = 1e-3 * max(sizes.values(), default=0) or 1
     return {
-        name: size(ours[name] - theirs[name]) / max(size(theirs[name]), floor)
+        name: size(ours[name] - theirs[name]) / max(sizes[name], floor)
         if ours[name].shape == theirs[name].shape and np.isfinite(ours[name]).all()
         else math.inf
-        for name in shared
+        for name in sizes
     }
 
 
