@@ -100,7 +100,10 @@ def _gradients(outputs: list[Any], leaves: dict[str, Any]) -> dict[str, np.ndarr
     for leaf in leaves.values():
         leaf.grad = None
     torch.autograd.backward(terms)  # `autograd.grad` would refuse a checkpoint, and skip some hooks
-    return {name: to_numpy(torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.to_dense()) for name, leaf in leaves.items()}
+    return {
+        name: to_numpy(torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.to_dense())
+        for name, leaf in leaves.items()
+    }
 
 
 def _load(path: Path) -> Any:

@@ -224,7 +224,7 @@ def test_only_blocks_that_are_proved_equal_are_traced_once(rng, monkeypatch, own
     monkeypatch.setattr(torch.export, "export", lambda *a, **k: programs.append(export(*a, **k)) or programs[-1])
     source = owner(block(index) for index in range(4))  # the first differs, as its input needs no gradient
     source, model = pair(source, rng, 1, 4)
-    assert [sum(node.target is operators.repeats for node in p.graph.nodes) for p in programs] == [repeats] * 2
+    assert [sum(node.target is operators.repeats for node in p.graph.nodes) for p in programs] == [repeats]
     assert_same(source, model, normal(rng, 3, 4))
     assert_same(source, model, normal(rng, 1, 4))
 

@@ -1,7 +1,7 @@
 """The weights of repeated blocks are hidden from the exporter, unless the code that it traces needs them."""
 
 import pytest
-from capturing import assert_learns_alike, convert
+from capturing import assert_learns_alike, assert_same, convert
 from parity import assert_close, normal, to_numpy
 
 from converters import export_weights
@@ -17,7 +17,7 @@ class Block(nn.Module):
         self.register_buffer("scale", torch.rand(4))
 
     def forward(self, x):
-        return self.linear(x).tanh() * self.scale
+        return self.linear(x).tanh() * self.scale * (2 if self.training else 1)
 
 
 class Stack(nn.Module):
@@ -49,10 +49,12 @@ def test_every_weight_arrives_and_trains(rng, monkeypatch, run, change, shown):
     programs, export = [], torch.export.export
     monkeypatch.setattr(torch.export, "export", lambda *a, **k: programs.append(export(*a, **k)) or programs[-1])
     torch.manual_seed(0)
-    source = Stack(run)
+    source = Stack(run).eval()
     if change:
         change(source)
     model = convert(source, [normal(rng, 1, 5)], "live")  # a batch of one has the program itself run
     assert [sum(name.endswith("spare") for name in program.state_dict) for program in programs] == [shown] * 2
     assert_close(export_weights(model, "torch"), {name: to_numpy(x) for name, x in source.state_dict().items()}, 0)
-    assert_learns_alike(source, model, normal(rng, 3, 5))
+    assert_same(source, model, normal(rng, 3, 5))
+    model.train()
+    assert_learns_alike(source.train(), model, normal(rng, 3, 5))

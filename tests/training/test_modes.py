@@ -33,6 +33,39 @@ def state_paths(model):
     return {".".join(map(str, path)) for path, _ in nnx.to_flat_state(nnx.state(model))}
 
 
+class Normalising(nn.Module):
+    def __init__(self, run):
+        super().__init__()
+        self.fc, self.norm, self.drop, self.run = nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Dropout(1.0), run
+
+    def forward(self, x):
+        return self.run(self, self.fc(x))
+
+
+@pytest.mark.parametrize(
+    ("run", "exports"),
+    [
+        (lambda self, x: self.norm(nn.Tanh()(x)), 1),
+        (lambda self, x: self.norm(x) * (2 if self.training else 1), 2),
+        (lambda self, x: (2 if self.norm.training else 1) * self.norm(x), 2),
+        (lambda self, x: self.norm.forward(x), 2),
+        (lambda self, x: self.norm.eval()(x), 2),
+        (lambda self, x: x + torch.cond(x.abs().sum() > 0, lambda x: self.drop(x.sin()), torch.cos, (x,)), 2),
+    ],
+    ids=["a batch norm", "its own mode", "a child's mode", "without hooks", "setting a mode", "in a branch"],
+)
+def test_a_model_is_exported_again_only_if_its_code_uses_a_mode(rng, monkeypatch, run, exports):
+    programs, export = [], torch.export.export
+    monkeypatch.setattr(torch.export, "export", lambda *a, **k: programs.append(export(*a, **k)) or programs[-1])
+    source, x = randomize(Normalising(run), rng).eval(), normal(rng, 6, 4)
+    model = load_model(source, normal(rng, 3, 4))
+    assert len(programs) == exports
+    model.train()
+    assert_same(source.train(), model, x)
+    model.eval()
+    assert_same(source.eval(), model, x)
+
+
 def test_each_module_follows_its_own_mode(rng):
     inner = nn.Sequential(habits.Factor(), habits.StochasticDepth(), habits.Factor(), habits.FunctionalNorm())
     source, model = captured(habits.Habit(inner), rng)

@@ -59,6 +59,8 @@ class Export(NamedTuple):
     """As the observer has them."""
     comparisons: set[Comparison]
     """Those that the module's code made."""
+    uses_modes: bool
+    """As the observer has it."""
     hidden_weights: dict[str, torch.Tensor]
     """By name, those that the program lacks, because only its `repeats` markers need them."""
     wrong_sizes: Sequence[dict[Any, int]] = ()
@@ -165,6 +167,7 @@ def _export(module: Any, example: Example, observer: Observer | None, around: Ar
         is_observed=observer is not None,
         attention_rates=observer.attention_rates if observer else {},
         comparisons={each._replace(first=_formula(each.first), second=_formula(each.second)) for each in compared},
+        uses_modes=observer is None or observer.uses_modes,
         hidden_weights={name: weight for weight, name in observer.repeats.hidden.items()} if observer else {},
     )
 

@@ -10,11 +10,12 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch._subclasses import FakeTensor
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils.rnn import pad_packed_sequence
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
@@ -86,6 +87,11 @@ def certain_outcome(comparison: str, threshold: Any) -> bool | None:
     return _COMPARISONS[name] == (threshold >= 1)
 
 
+def is_batch_norm(module: Any) -> bool:
+    """Whether it runs the code of PyTorch's own."""
+    return getattr(type(module), "forward", None) is _BatchNorm.forward
+
+
 def _is_bookkeeping(module: Any, name: str) -> bool:
     """What PyTorch itself changes: its tables of tensors, and weights that a hook computes anew for each call."""
     return is_computed_weight(module, name) or name in MODULE_TABLES or name.startswith("_flat_weight")
@@ -108,6 +114,7 @@ class Observer(TorchFunctionMode):
         # A shared module goes by its first path.
         first_paths = {id(module): path for path, module in reversed(list(modules.items()))}
         self._modules = {path: module for path, module in modules.items() if first_paths[id(module)] == path}
+        self._tables = {id(vars(module)) for module in modules.values()}  # the exporter's proxies share these
         self._progress, self._bounds_sizes = progress, bounds_sizes
         self._start()
 
@@ -120,6 +127,8 @@ class Observer(TorchFunctionMode):
         self.has_returned = False
         self.drew: dict[str, None] = {}
         """The modules that drew from NumPy or `random`."""
+        self.uses_modes = False
+        """Whether any code but a batch norm's own may have read or set the `training` of one of the modules."""
         self.caveats: list[Caveat] = []
         modules = self._modules.values()
         tables = [module._parameters for module in modules if not isinstance(module, torch.jit.ScriptModule)]
@@ -163,11 +172,17 @@ class Observer(TorchFunctionMode):
             noting_host_draws(self._modules, lambda: self.drew.setdefault(self.running[-1])),
             noting_python_state(self._modules, _is_bookkeeping, self.caveats),
             patches.noting_branches_on_values(self._errors.append),
+            patches.noting_uses_of_modes(self._note_mode, give_up=lambda: setattr(self, "uses_modes", True)),
             self,
         ):
             yield
         self._refuse_fallbacks()
         self.has_returned = True
+
+    def _note_mode(self, module: Any, code: CodeType) -> None:
+        running = self._modules[self.running[-1]]
+        is_own = code is _BatchNorm.forward.__code__ and is_batch_norm(running) and vars(running) is vars(module)
+        self.uses_modes |= id(vars(module)) in self._tables and not is_own
 
     def _note_if_caught(self, raised: type[Exception], unless: type[Exception] | None = None) -> None:
         stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
@@ -194,7 +209,7 @@ class Observer(TorchFunctionMode):
             return None
         self.running.append(path)
         self.repeats.note_entry(path)
-        self._progress.report("training" if self._modules[""].training else "eval", path)
+        self._progress.report("training" if vars(self._modules[""]).get("training") else "eval", path)
         if isinstance(module, torch.nn.RNNBase):  # it becomes a layer, which takes no packed sequence
             return None
         args, kwargs = told_apart(module, args, kwargs)

@@ -8,6 +8,7 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 from unittest import mock
 
@@ -205,6 +206,37 @@ def noting_comparisons(note: Callable[..., None], inputs: list[torch.Tensor]) ->
         free = [size for x in inputs for size in x.shape if type(size) is not int]
         if free and free[0] != "probe" and not was_reached:  # a comparison with text records nothing
             raise PatchFailed(torch, "notice a branch on a size")
+        yield
+
+
+@contextlib.contextmanager
+def noting_uses_of_modes(note: Callable[[Any, CodeType], None], give_up: Callable[[], None]) -> Iterator[None]:
+    """Calls `note(module, code)` when some code reads or sets `module.training`.
+
+    Dynamo, which traces the branches of `torch.cond`, must not meet this patch. So its first use calls `give_up`.
+    """
+    compile_function, watching = torch.compile, contextlib.ExitStack()
+
+    def read(module: Any) -> bool:
+        note(module, sys._getframe(1).f_code)
+        return vars(module)["training"] if "training" in vars(module) else module.__getattr__("training")
+
+    def write(module: Any, mode: bool) -> None:
+        note(module, sys._getframe(1).f_code)
+        vars(module)["training"] = mode
+
+    def delete(module: Any) -> None:
+        del vars(module)["training"]
+
+    def compiling(*args: Any, **kwargs: Any) -> Any:
+        watching.close()
+        give_up()
+        return compile_function(*args, **kwargs)
+
+    with watching:
+        watching.enter_context(patched(torch, "compile", compiling))
+        mode = property(read, write, delete)
+        watching.enter_context(mock.patch.object(torch.nn.Module, "training", mode, create=True))
         yield
 
 

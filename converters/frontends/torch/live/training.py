@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from converters.common.caveats import Caveat
 from converters.common.errors import ConversionError
@@ -14,7 +13,8 @@ from converters.frontends.torch.exported_training import add_training
 from converters.frontends.torch.live.assumptions import add_conditions, checked_export
 from converters.frontends.torch.live.caches import find_caches
 from converters.frontends.torch.live.exporting import Export, cause_of, left_as_it_was, modules_of, serialize
-from converters.frontends.torch.live.observer import Observer, Progress
+from converters.frontends.torch.live.observer import Observer, Progress, is_batch_norm
+from converters.frontends.torch.live.small_sizes import wrong_sizes
 from converters.frontends.torch.live.trials import ForbiddingWrites, WeightWritten
 
 _MOST_ATTEMPTS = 8
@@ -92,6 +92,10 @@ def _export_holding(held: set[str], module: Any, evaluated: Export, progress: Pr
             modules[path].training = False
         norms = _hold_batch_norms(modules)
         try:
+            if _is_same_in_training(modules, evaluated):
+                norms |= {path for path, inner in modules.items() if is_batch_norm(inner) and inner.training}
+                sizes = wrong_sizes(module, evaluated, find_caches(module, evaluated.example))
+                return evaluated._replace(caveats=[], wrong_sizes=sizes), norms
             trained = checked_export(module, evaluated.example, observer, find_caches(module, evaluated.example))
         except ConversionError:
             raise
@@ -103,6 +107,17 @@ def _export_holding(held: set[str], module: Any, evaluated: Export, progress: Pr
     if failure:
         raise failure
     return trained, norms
+
+
+def _is_same_in_training(modules: Any, evaluated: Export) -> bool:
+    """Whether a second export would repeat the first, because only the batch norms have looked at their modes."""
+
+    def has_plain_mode(module: Any) -> bool:
+        methods = (getattr(getattr(module, name), "__func__", None) for name in ("train", "eval"))
+        is_stock = list(methods) == [torch.nn.Module.train, torch.nn.Module.eval]
+        return is_stock and "training" in vars(module) and not hasattr(type(module), "training")
+
+    return not (evaluated.uses_modes or evaluated.drew) and all(map(has_plain_mode, modules.values()))
 
 
 def _hold_batch_norms(modules: Any) -> set[str]:
@@ -118,7 +133,7 @@ def _hold_batch_norms(modules: Any) -> set[str]:
             norm.training = False
 
     for inner in modules.values():
-        if getattr(type(inner), "forward", None) is _BatchNorm.forward:
+        if is_batch_norm(inner):
             inner.register_forward_pre_hook(hold)
     return would_train
 
