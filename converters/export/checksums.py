@@ -19,8 +19,7 @@ def checksum(array: Array | np.ndarray) -> int:
 def _weighted_sum(values: Array | np.ndarray, places: Array | np.ndarray) -> UInt32[Array, ""]:
     bits = values.real.astype(np.float32).view(np.uint32)
     bits ^= bits >> 16  # the lower half of a bfloat16's is zero
-    bits *= 2 * places + 1
-    return bits.sum(dtype=np.uint32)
+    return (bits * (2 * places + 1)).sum(dtype=np.uint32)
 
 
 @jax.jit

@@ -10,7 +10,7 @@ import safetensors
 
 from converters.common.errors import ConversionError
 from converters.formats import safetensors_file
-from converters.formats.mapping import mapping_files
+from converters.formats.mapping import give_back, mapping_files
 
 _WEIGHTS = re.compile(r"(pytorch_)?model(-\d{5}-of-\d{5})?\.(safetensors|bin)")
 _SAMPLES = 61
@@ -31,4 +31,5 @@ def _samples(path: Path) -> list[tuple[str, bytes]]:
         for name, tensor in sorted(safetensors_file.read(path).items()):
             places = np.linspace(0, tensor.size - 1, min(_SAMPLES, tensor.size), dtype=np.int64)
             samples.append((name, tensor.reshape(-1)[places].tobytes()))
+            give_back(tensor)  # each sample may have brought in a huge page
     return samples

@@ -48,14 +48,14 @@ def in_chunks(array: np.ndarray) -> Iterator[tuple[slice, ...] | EllipsisType]:
     """Indices that cover `array` in the order of its memory. If it is mapped, one chunk at a time is in memory."""
     if array.nbytes <= CHUNK:
         yield ...
-        _give_back(array)
+        give_back(array)
         return
     outermost = max(range(array.ndim), key=lambda axis: abs(array.strides[axis]) * (array.shape[axis] > 1))
     length = array.shape[outermost]
     step = max(1, length * CHUNK // array.nbytes)
     for start in range(0, length, step):
         yield (slice(None),) * outermost + (slice(start, start + step),)
-        _give_back(array)
+        give_back(array)
 
 
 def is_mapped(array: np.ndarray) -> bool:
@@ -69,7 +69,7 @@ def _map_behind(array: np.ndarray) -> mmap.mmap | None:
     return owner if isinstance(owner, mmap.mmap) else None
 
 
-def _give_back(array: np.ndarray) -> None:
+def give_back(array: np.ndarray) -> None:
     """Nothing is lost: a page that is needed again comes from the file again."""
     if (owner := _map_behind(array)) is not None:
         with contextlib.suppress(OSError):  # the process has locked its memory
