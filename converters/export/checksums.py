@@ -1,5 +1,7 @@
 """A checksum of an array's values, which is the same on every device and for every sharding."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +19,7 @@ def checksum(array: Array | np.ndarray) -> int:
 
 
 def _weighted_sum(values: Array | np.ndarray, places: Array | np.ndarray) -> UInt32[Array, ""]:
-    bits = values.real.astype(np.float32).view(np.uint32)
+    bits: Any = values.real.astype(np.float32).view(np.uint32)
     bits ^= bits >> 16  # the lower half of a bfloat16's is zero
     return (bits * (2 * places + 1)).sum(dtype=np.uint32)
 
