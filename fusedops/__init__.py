@@ -7,6 +7,7 @@ from fusedops import mmdnn, quant
 from fusedops.attention import MultiHeadAttention
 from fusedops.batchnorm import BatchNorm, StaticBatchNorm
 from fusedops.dot_product import dot_product_attention
+from fusedops.losses import linear_cross_entropy
 from fusedops.ragged import Ragged
 from fusedops.recurrent import GRU, LSTM, SimpleRNN
 
@@ -19,6 +20,7 @@ __all__ = [
     "SimpleRNN",
     "StaticBatchNorm",
     "dot_product_attention",
+    "linear_cross_entropy",
     "mmdnn",
     "quant",
 ]

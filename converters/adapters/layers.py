@@ -52,8 +52,10 @@ class Factors(nnx.Module):
         rank = self.lora_b.shape[0]
         return self.lora_alpha / rank * self.lora_b[...]
 
-    def _widen(self, narrow: Array) -> Array:
-        return project(narrow, self._scaled_b().astype(narrow.dtype), getattr(self, "precision", None))
+    def _updated(self, y: Array, narrow: Array) -> Array:
+        """`y` plus the update, of which `narrow` is the first product."""
+        b = self._scaled_b().astype(narrow.dtype)
+        return project(narrow, b, getattr(self, "precision", None), onto=y).astype(y.dtype)
 
 
 class Adapted(Factors, Wrapper):
@@ -67,7 +69,7 @@ class Adapted(Factors, Wrapper):
 
     def __call__(self, inputs: Array, *args: Any, **kwargs: Any) -> Array:
         y = self._inner().__call__(inputs, *args, **kwargs)
-        return y + self._widen(self._narrow_twin().__call__(self._dropped(inputs))).astype(y.dtype)
+        return self._updated(y, self._narrow_twin().__call__(self._dropped(inputs)))
 
     def attend(self, query: Array, *args: Any, **kwargs: Any) -> Array:
         """A model that uses its embedding as its output layer must see the adapter there too."""

@@ -30,7 +30,7 @@ class LooseAdapter(Factors):
     def __call__(self, x: Float[Array, "*batch inputs"], product: Float[Array, "*batch outputs"]) -> Array:
         dtype = jnp.result_type(x, self.lora_a.dtype)
         narrow = project(self._dropped(x).astype(dtype), self.lora_a[...].astype(dtype), None)
-        return product + self._widen(narrow).astype(product.dtype)
+        return self._updated(product, narrow)
 
 
 def put_beside(site: Site, adapter: LooseAdapter) -> None:

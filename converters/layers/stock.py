@@ -11,9 +11,10 @@ from flax.typing import Dtype, PrecisionLike
 from jaxtyping import Array, Float, Int
 
 from converters.common.ties import Borrower
+from converters.layers.wrappers import stand_in
 from fusedops.kernels.convolution import convolve, mirrored
-from fusedops.kernels.linear import project_transposed
-from fusedops.kernels.normalization import layer_norm
+from fusedops.kernels.linear import project
+from fusedops.kernels.normalization import layer_norm, rms_norm
 from fusedops.stochastic import draw_dropout
 
 
@@ -30,7 +31,11 @@ class Embed(Borrower, nnx.Embed):
         if not args and (layout.mesh.explicit_axes or jax.typeof(self.embedding[...]).sharding.mesh.explicit_axes):
             # Explicit axes ask how the rows are to be sharded: as the ids are.
             kwargs.setdefault("out_sharding", jax.P(*layout.spec, None))
-        rows = super().__call__(jnp.where(ids < 0, self.num_embeddings, ids), *args, **kwargs)
+        # Flax would cast the whole table first, and so add up the gradients of a repeated id in half precision.
+        as_stored = stand_in(self, {})
+        vars(as_stored)["dtype"] = None
+        rows = nnx.Embed.__call__(as_stored, jnp.where(ids < 0, self.num_embeddings, ids), *args, **kwargs)
+        rows = rows.astype(self.dtype or rows.dtype)
         if self.padding_idx is None:
             return rows
         return jnp.where(ids[..., None] == self.padding_idx, jax.lax.stop_gradient(rows), rows)
@@ -51,7 +56,7 @@ class TiedLinear(Borrower):
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         dtype = self.dtype or jnp.result_type(x, self.weight.dtype)
-        y = project_transposed(jnp.asarray(x, dtype), self.weight[...].astype(dtype), self.precision)
+        y = project(jnp.asarray(x, dtype), self.weight[...].astype(dtype), self.precision, is_transposed=True)
         return y if self.bias is None else y + jnp.broadcast_to(self.bias[...].astype(dtype), y.shape)
 
 
@@ -104,15 +109,14 @@ class LayerNorm(nnx.LayerNorm):
 
 
 class RMSNorm(nnx.RMSNorm):
-    """Applies its scale last. Flax's order makes the backward pass keep one more array of the input's size."""
+    """Runs our kernel, unless it has options that only Flax's code knows."""
 
     def __call__(self, x: Float[Array, "*shape"], mask: Array | None = None) -> Float[Array, "*shape"]:
         if mask is not None or self.scale is None or not is_over_last_axis(self, x):
             return super().__call__(x, mask=mask)
         x, scale = self.promote_dtype((x, self.scale[...]), dtype=self.dtype)
         wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-        normalized = wide * jax.lax.rsqrt((wide * wide).mean(-1, keepdims=True) + self.epsilon)
-        return (normalized * jax.lax.broadcast_to_rank(scale, x.ndim)).astype(x.dtype)
+        return rms_norm(wide, scale, self.epsilon).astype(x.dtype)
 
 
 class Dropout(nnx.Dropout):

@@ -9,11 +9,12 @@ from converters.ops.dtypes import DtypeCode, to_dtype
 from converters.ops.facts import RangeRule, never_negative
 from converters.ops.promotion import Table, cast, pointwise, promote, register_unary, widened
 from converters.ops.registry import operator
+from fusedops.kernels import activations
 
 SMOOTH: Table = {
     "sigmoid special_expit": jax.nn.sigmoid,
-    "silu": jax.nn.silu,
-    "mish": jax.nn.mish,
+    "silu": activations.silu,
+    "mish": activations.mish,
     "log_sigmoid": jax.nn.log_sigmoid,
 }
 
@@ -74,7 +75,7 @@ def selu(x: Array) -> Array:
 
 @pointwise()
 def gelu(x: Array, *, approximate: str = "none") -> Array:
-    return jax.nn.gelu(x, choose("gelu with approximate", approximate, {"none": False, "tanh": True}))
+    return choose("gelu with approximate", approximate, {"none": activations.gelu, "tanh": activations.tanh_gelu})(x)
 
 
 @pointwise()

@@ -1,6 +1,7 @@
 """Elementwise arithmetic and mathematical functions."""
 
 import functools
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import lax
@@ -23,12 +24,19 @@ from converters.ops.promotion import (
     result_type,
 )
 from converters.ops.registry import operator
+from fusedops.kernels.devices import computed_once
+
+
+def _stored(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """XLA's CPU compiler takes sines for cheap, and would find a table of positions again for each layer and head."""
+    return lambda x: computed_once(function(x))
+
 
 OF_FLOATS: Table = {
     "exp": jnp.exp, "exp2": jnp.exp2, "expm1 special_expm1": jnp.expm1,
     "log": jnp.log, "log2": jnp.log2, "log10": jnp.log10, "log1p special_log1p": jnp.log1p,
     "sqrt": jnp.sqrt, "rsqrt": lax.rsqrt, "reciprocal": jnp.reciprocal,
-    "sin": jnp.sin, "cos": jnp.cos, "tan": jnp.tan, "sinc": jnp.sinc,
+    "sin": _stored(jnp.sin), "cos": _stored(jnp.cos), "tan": jnp.tan, "sinc": jnp.sinc,
     "asin arcsin": jnp.asin, "acos arccos": jnp.acos, "atan arctan": jnp.atan,
     "sinh": jnp.sinh, "cosh": jnp.cosh, "tanh": jnp.tanh,
     "asinh arcsinh": jnp.asinh, "acosh arccosh": jnp.acosh, "atanh arctanh": jnp.atanh,

@@ -1,4 +1,4 @@
-"""The cache of `generate`, and what else a step of generation does otherwise than its source."""
+"""The cache of `generate`."""
 
 import contextlib
 import contextvars
@@ -10,11 +10,7 @@ from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Float, Int
 
 from converters.common.errors import ConversionError
-from converters.ops.arithmetic import add
-from converters.ops.products import linear
-from converters.ops.promotion import promote
 from converters.ops.registry import operator
-from fusedops.kernels.linear import project_transposed
 
 
 class Cache:
@@ -63,13 +59,3 @@ def cached(new: Float[Array, "batch heads count depth"]) -> Float[Array, "batch 
     the kernel's, and XLA then writes in place.
     """
     return _CACHE.get().write(new.swapaxes(1, 2)).swapaxes(1, 2)
-
-
-@operator("fusedops.linear_of_few_rows")
-def linear_of_few_rows(x: Array, weight: Array, bias: Array | None = None) -> Array:
-    """`linear` for a weight that may be a whole embedding. Saved models have it for a tied output layer."""
-    if weight.ndim != 2:
-        return linear(x, weight, bias)
-    x, weight = promote(x, weight)
-    y = project_transposed(x, weight, None)
-    return y if bias is None else add(y, bias)

@@ -11,6 +11,7 @@ from converters.ops.arguments import choose
 from converters.ops.arithmetic import absolute
 from converters.ops.promotion import align, cast, is_inexact, result_type, widened
 from converters.ops.registry import operator
+from fusedops.kernels.cross_entropy import summed_cross_entropy
 
 NONE, MEAN, SUM = range(3)
 """ATen's codes for `reduction`."""
@@ -94,13 +95,17 @@ def _classes_last(x: Array) -> Float[Array, "*samples classes"]:
     return jnp.moveaxis(widened(x), min(1, x.ndim - 1), -1)
 
 
+def _check_labels(labels: Array, scores: Array) -> None:
+    if labels.shape != scores.shape[:-1]:
+        raise ValueError(f"the labels must have the shape {scores.shape[:-1]}, but have {labels.shape}")
+
+
 def _label_loss(
     log_chances: Float[Array, "*samples classes"], labels: Int[Array, "*samples"], weight: Array | None,
     reduction: int, ignore_index: int, smoothing: float = 0.0,
 ) -> Array:  # fmt: skip
     """A label that is no class gives NaN, since compiled code cannot raise."""
-    if labels.shape != log_chances.shape[:-1]:
-        raise ValueError(f"the labels must have the shape {log_chances.shape[:-1]}, but have {labels.shape}")
+    _check_labels(labels, log_chances)
     counts, classes = labels != ignore_index, log_chances.shape[-1]
     labels = jnp.where(counts, jnp.where(labels < 0, classes, labels), 0)
     weighted = _weighted(log_chances, weight)
@@ -126,6 +131,12 @@ def cross_entropy_loss(
     label_smoothing: float = 0.0,
 ) -> Array:  # fmt: skip
     """`target` holds a class for each sample, or a probability for each class."""
+    if weight is None and reduction != NONE and not is_inexact(target.dtype):
+        logits, labels = _classes_last(x), cast(target)
+        _check_labels(labels, logits)
+        counts = labels != ignore_index
+        total = summed_cross_entropy(logits, labels, counts, label_smoothing or None)
+        return (total / counts.sum() if reduction == MEAN else total).astype(x.dtype)
     log_chances = jax.nn.log_softmax(_classes_last(x))
     if not is_inexact(target.dtype):
         return _label_loss(log_chances, cast(target), weight, reduction, ignore_index, label_smoothing).astype(x.dtype)

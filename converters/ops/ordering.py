@@ -15,16 +15,18 @@ from converters.ops.logic import maximum, minimum
 from converters.ops.promotion import cast, integer, is_inexact, promote
 from converters.ops.registry import operator
 from converters.ops.tangents import with_gradient_of
+from fusedops.kernels.devices import computed_once
 
 
 @operator()
 def amax(x: Array, dim: Ints = (), keepdim: bool = False) -> Array:
-    return jnp.max(x, axes_of(x, dim), keepdims=keepdim)
+    # The gradient looks for the elements that equal the result. Computed twice, they might round differently.
+    return jnp.max(computed_once(x), axes_of(x, dim), keepdims=keepdim)
 
 
 @operator()
 def amin(x: Array, dim: Ints = (), keepdim: bool = False) -> Array:
-    return jnp.min(x, axes_of(x, dim), keepdims=keepdim)
+    return jnp.min(computed_once(x), axes_of(x, dim), keepdims=keepdim)
 
 
 @operator()

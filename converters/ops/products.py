@@ -46,11 +46,11 @@ def outer(x: Array, vec2: Array) -> Array:
     return jnp.outer(x, vec2)
 
 
+@operator("fusedops.linear_of_few_rows")  # saved models have this name for a tied output layer
 @operator(weights=("weight", "bias"), matrices=outputs_on_axis(0))
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     x, weight = promote(x, weight)
-    fits_kernel = weight.ndim == 2 and not jnp.iscomplexobj(weight)
-    y = project(x, weight.T, None) if fits_kernel else matmul(x, weight.T)
+    y = project(x, weight, None, is_transposed=True) if _fits_kernel(weight) else matmul(x, weight.T)
     return y if bias is None else add(y, bias)
 
 
@@ -89,7 +89,13 @@ def tensordot(x: Array, other: Array, dims_self: Sequence[int], dims_other: Sequ
 @operator("fusedops.affine", weights=("weight", "bias"), matrices=outputs_on_axis(1))
 def affine(x: Array, weight: Array, bias: Array | None = None) -> Array:
     """`linear` for a weight of `[inputs, outputs]`."""
-    return linear(x, weight.T, bias)
+    x, weight = promote(x, weight)
+    y = project(x, weight, None) if _fits_kernel(weight) else matmul(x, weight)
+    return y if bias is None else add(y, bias)
+
+
+def _fits_kernel(weight: Array) -> bool:
+    return weight.ndim == 2 and not jnp.iscomplexobj(weight)
 
 
 @operator()

@@ -13,6 +13,7 @@ from converters.ops.dtypes import DtypeCode, to_dtype
 from converters.ops.logic import clamp
 from converters.ops.promotion import align, cast, integer, is_inexact, promote, result_type, widened
 from converters.ops.registry import operator
+from fusedops.kernels.devices import computed_once
 
 
 def _summand(x: Array, dtype: DtypeCode | None) -> Array:
@@ -123,7 +124,7 @@ def linalg_vector_norm(
     magnitude = absolute(cast(x, to_dtype(dtype)))
     axes, wide = axes_of(x, dim), widened(magnitude)
     if math.isinf(ord):
-        result = (jnp.max if ord > 0 else jnp.min)(wide, axes, keepdims=keepdim)
+        result = (jnp.max if ord > 0 else jnp.min)(computed_once(wide), axes, keepdims=keepdim)
     elif ord == 0:
         result = (wide != 0).sum(axes, keepdims=keepdim)
     else:

@@ -28,10 +28,24 @@ def cuda_generation() -> int:
     return int(float(device.compute_capability)) if is_cuda else 0
 
 
-def on_one_cpu(x: jax.Array) -> bool:
-    """Whether `x` lies whole on a CPU, so that merging or looping over its batch moves no data between devices."""
+def on_one_device(x: jax.Array) -> bool:
+    """Whether `x` lies whole on one device, so that merging or looping over its batch moves no data between them."""
     mesh = jax.typeof(x).sharding.mesh
-    return on_cpu() and not (mesh.auto_axes or mesh.explicit_axes)
+    return not (mesh.auto_axes or mesh.explicit_axes)
+
+
+def on_one_cpu(x: jax.Array) -> bool:
+    return on_cpu() and on_one_device(x)
+
+
+def computed_once(x: jax.Array) -> jax.Array:
+    """Keeps XLA's CPU compiler from computing `x` again inside each loop that reads it.
+
+    In jax 0.10 a barrier does not do that, but a division does. The divisor is 1, in a form that is not simplified.
+    """
+    if not (on_cpu() and jnp.issubdtype(x.dtype, jnp.floating)):
+        return x
+    return x / jnp.where(jnp.isnan(x), 2, jnp.ones_like(x))
 
 
 def accumulator(dtype: DTypeLike) -> jnp.dtype:

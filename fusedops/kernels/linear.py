@@ -6,19 +6,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.lax import PrecisionLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from fusedops.kernels import backends, native
 from fusedops.kernels.devices import on_cpu, on_one_cpu
-from fusedops.kernels.sequences import zero_padded
 from fusedops.ragged import Ragged
 
 _SHORTEST_SIDE = 8
 """If either operand has a shorter side, preparing the native product takes longer than XLA takes for all of it."""
 
-_FEW_ROWS = 256
+_FEW_ROWS = 32
 
 
 def materialize(x: Array) -> Array:
@@ -27,53 +27,64 @@ def materialize(x: Array) -> Array:
 
 
 def project(
-    x: Float[Array, "*batch inputs"], kernel: Float[Array, "inputs outputs"], precision: PrecisionLike
-) -> Float[Array, "*batch outputs"]:
-    """`x @ kernel`."""
+    x: Float[Array, "*batch inputs"], kernel: Float[Array, "_inputs _outputs"], precision: PrecisionLike, *,
+    is_transposed: bool = False, needed: Bool[Array, "*batch"] | None = None,
+    onto: Float[Array, "*batch outputs"] | None = None,
+) -> Float[Array, "*batch outputs"]:  # fmt: skip
+    """`onto + x @ kernel`.
+
+    Args:
+      x: the rows.
+      kernel: `[inputs, outputs]`.
+      precision: JAX's precision for the product.
+      is_transposed: whether the kernel is `[outputs, inputs]` instead.
+      needed: which rows to compute. The others add nothing to `onto`, and without that their results are arbitrary.
+      onto: what to add the product to. The native kernel does that in place.
+    """
     implementation = backends.resolve(None)
-    if implementation == "reference":
-        return _plain(x, kernel, precision)
-    rows = math.prod(x.shape[:-1])
-    if not _is_native(implementation, x, kernel):
-        return project_in_xla(x, kernel, precision)
-    y = _native(x.reshape(1, rows, x.shape[-1]), kernel, jnp.full(1, rows, jnp.int32), precision, implementation)
-    return y.reshape(*x.shape[:-1], kernel.shape[1])
+    if _is_native(implementation, x, kernel, is_transposed):
+        linear = native.Linear(
+            is_required=implementation == "native",
+            in_xla=project_in_xla,
+            precision=native.resolve_precision(precision),
+            is_transposed=is_transposed,
+        )
+        addends = [] if onto is None else [onto]
+        return native.run(linear, x, kernel, np.True_ if needed is None else needed, *addends)[0]
 
-
-def project_transposed(
-    x: Float[Array, "*batch inputs"], weight: Float[Array, "outputs inputs"], precision: PrecisionLike
-) -> Float[Array, "*batch outputs"]:
-    """`x @ weight.T`. Few rows, as in a step of generation, are transposed instead of a whole embedding."""
-    rows = math.prod(x.shape[:-1])
-    if not (on_one_cpu(x) and isinstance(rows, int) and rows <= _FEW_ROWS):
-        return project(x, weight.T, precision)
-    columns = materialize(x.reshape(rows, x.shape[-1]).T)
-    return materialize(jnp.matmul(weight, columns, precision=precision)).T.reshape(*x.shape[:-1], len(weight))
+    if onto is not None:
+        real = x if needed is None else jnp.where(needed[..., None], x, 0)
+        return onto + project(real, kernel, precision, is_transposed=is_transposed)
+    if is_transposed and implementation != "reference" and on_one_cpu(x) and _has_few_rows(x):
+        # As in a step of generation. They are transposed instead of a whole embedding.
+        columns = materialize(x.reshape(-1, x.shape[-1]).T)
+        return materialize(jnp.matmul(kernel, columns, precision=precision)).T.reshape(*x.shape[:-1], len(kernel))
+    in_xla = _plain if implementation == "reference" else project_in_xla
+    return in_xla(x, kernel.T if is_transposed else kernel, precision)
 
 
 def project_steps(x: Ragged, kernel: Float[Array, "inputs outputs"], precision: PrecisionLike) -> Ragged:
     """`project` for each real step. The padding's results are zeros."""
-    implementation = backends.resolve(None)
-    if _is_native(implementation, x.values, kernel):
-        return Ragged(_native(x.values, kernel, x.lengths, precision, implementation), x.lengths)
-    return Ragged(project(zero_padded(x), kernel, precision), x.lengths)
+    zeros = jnp.zeros_like(x.values, jnp.result_type(x.values, kernel), shape=(*x.mask.shape, kernel.shape[1]))
+    return Ragged(project(x.values, kernel, precision, needed=x.mask, onto=zeros), x.lengths)
 
 
-def _is_native(implementation: str | None, x: Array, kernel: Array) -> bool:
-    # Merging the leading axes needs to know how they are sharded, which XLA does best.
-    if x.shape[-1] != len(kernel) or not on_one_cpu(x):
-        return False
+def _has_few_rows(x: Array) -> bool:
     rows = math.prod(x.shape[:-1])
-    return native.applies(implementation, x, kernel, pays=lambda: min(rows, *kernel.shape) >= _SHORTEST_SIDE)
+    return isinstance(rows, int) and 0 < rows <= _FEW_ROWS
 
 
-def _native(
-    x: Float[Array, "batch steps inputs"], kernel: Array, lengths: Int[Array, " batch"], precision: PrecisionLike,
-    implementation: str | None,
-) -> Float[Array, "batch steps outputs"]:  # fmt: skip
-    precision = native.resolve_precision(precision)
-    linear = native.Linear(is_required=implementation == "native", in_xla=project_in_xla, precision=precision)
-    return native.run(linear, x, kernel, lengths.astype(jnp.int32))[0]
+def _is_native(implementation: str | None, x: Array, kernel: Array, is_transposed: bool) -> bool:
+    # Merging the leading axes needs to know how they are sharded, which XLA does best.
+    if x.shape[-1] != kernel.shape[is_transposed] or not on_one_cpu(x):
+        return False
+
+    def pays() -> bool:
+        if kernel.dtype == jnp.bfloat16:  # XLA would first write a float32 copy
+            return min(kernel.shape) >= _SHORTEST_SIDE
+        return min(math.prod(x.shape[:-1]), *kernel.shape) >= _SHORTEST_SIDE
+
+    return native.applies(implementation, x, kernel, pays=pays, widens=True)
 
 
 def _plain(x: Array, kernel: Array, precision: PrecisionLike) -> Array:

@@ -1,5 +1,6 @@
 """Batch and layer normalisation, accurate when the mean is far larger than the spread."""
 
+import functools
 from collections.abc import Hashable
 
 import jax
@@ -52,6 +53,15 @@ def layer_norm(
     return native.run(kernel, x, *_filled(scale, bias, x))[0]
 
 
+def rms_norm(x: Float[Array, "*batch channels"], scale: PerChannel, epsilon: float) -> Float[Array, "*batch channels"]:
+    implementation = backends.resolve(None)
+    if not native.applies(implementation, x):
+        return _by_row(x, scale, None, epsilon, centers=False)
+    is_required = implementation == "native"
+    kernel = native.LayerNorm(is_required=is_required, in_xla=_by_row, epsilon=float(epsilon), centers=False)
+    return native.run(kernel, x, *_filled(scale, None, x))[0]
+
+
 def _is_native(implementation: str | None, x: Array, axis: int) -> bool:
     return axis == x.ndim - 1 and native.applies(implementation, x, pays=lambda: x.shape[-1] >= 4)
 
@@ -88,9 +98,9 @@ def _by_stored(
     return rescale(_center(x, mean, axis), gain(variance.astype(x.dtype), scale, epsilon), bias, axis)
 
 
-@jax.jit  # so that layers of one shape are traced once
-def _by_row(x: Array, scale: PerChannel | None, bias: PerChannel | None, epsilon: float) -> Array:
-    centered = x - _row_means(x)
+@functools.partial(jax.jit, static_argnames="centers")  # so that layers of one shape are traced once
+def _by_row(x: Array, scale: PerChannel | None, bias: PerChannel | None, epsilon: float, centers: bool = True) -> Array:
+    centered = x - _row_means(x) if centers else x
     y = centered * lax.rsqrt(_row_means(centered * centered) + epsilon)
     y = y if scale is None else y * _spread(scale, x, x.ndim - 1)
     return y if bias is None else y + _spread(bias, x, x.ndim - 1)

@@ -230,16 +230,9 @@ def test_without_a_library_xla_runs(monkeypatch):
 
 def test_lengths_out_of_range_are_clamped(rng):
     """Under `jit` nothing can check them. The sanitizers would see a read outside a buffer."""
-    x, kernel = normal(rng, 4, 5, 3), normal(rng, 3, 2)
-    linear = native.Linear(is_required=True, in_xla=None, precision=None)
-    (y,) = native.run(linear, x, kernel, np.array([-1, 6, 2**31 - 1, -(2**31)], np.int32))
-    assert_close(y, (x @ kernel) * np.array([0, 1, 1, 0])[:, None, None])
-
-
-def test_the_kernels_check_dtypes_themselves():
-    operands = jnp.ones((5, 3)), jnp.ones((4, 2, 3)), jnp.ones(4)  # the last must be integers
-    with pytest.raises(Exception, match="input 2 has the wrong shape or dtype"):
-        jax.block_until_ready(native.run(native.GroupedProduct(is_required=True, in_xla=None), *operands))
+    x, layer = normal(rng, 4, 5, 3), fusedops.LSTM(3, 6, rngs=nnx.Rngs(0), implementation="native")
+    forward = jax.jit(lambda lengths: layer(x, lengths=lengths))
+    assert_close(forward(np.array([-1, 6, 2**31 - 1, -(2**31)], np.int32)), forward(np.array([0, 5, 5, 0], np.int32)))
 
 
 def test_the_ends_of_groups_are_clamped(rng):
@@ -252,8 +245,7 @@ def test_the_ends_of_groups_are_clamped(rng):
 @pytest.mark.parametrize(
     ("kernel", "shapes"),
     [
-        (functools.partial(native.Linear, precision=None), [(2, 5, 3), (4, 2), (2,)]),
-        (functools.partial(native.Linear, precision=None), [(2, 5, 3), (3, 2), (1,)]),
+        (functools.partial(native.Linear, precision=None), [(2, 5, 3), (4, 2), (2, 5)]),
         (native.GroupedProduct, [(5, 3), (4, 2, 3), (3,)]),
         (functools.partial(native.LayerNorm, epsilon=0.1), [(2, 5), (4,), (5,)]),
         (

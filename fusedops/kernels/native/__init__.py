@@ -3,7 +3,7 @@
 from fusedops.kernels.native.attention import Attention
 from fusedops.kernels.native.convolution import MOST_AXES, Convolution, MaxPool, TransposedConvolution
 from fusedops.kernels.native.experts import GroupedProduct
-from fusedops.kernels.native.kernel import applies, resolve_precision
+from fusedops.kernels.native.kernel import Kernel, applies, resolve_precision
 from fusedops.kernels.native.linear import Linear
 from fusedops.kernels.native.matching import Matching
 from fusedops.kernels.native.normalization import BatchNorm, LayerNorm, StaticBatchNorm
@@ -16,6 +16,7 @@ __all__ = [
     "BatchNorm",
     "Convolution",
     "GroupedProduct",
+    "Kernel",
     "LayerNorm",
     "Linear",
     "Matching",

@@ -35,6 +35,12 @@ def instruction_sets() -> tuple[str, ...]:
     return tuple(name for name in built if supports((f"fusedops_supports_{name}", portable))())
 
 
+@functools.cache
+def multiplies_bfloat16() -> bool:
+    """Whether the processor has an instruction for that."""
+    return ctypes.CFUNCTYPE(ctypes.c_bool)(("fusedops_multiplies_bfloat16", _open("portable")))()
+
+
 def instruction_set() -> str | None:
     """The one in use: the fastest, unless `FUSEDOPS_INSTRUCTION_SET` names another. None if nothing was built."""
     available = instruction_sets()
@@ -52,6 +58,10 @@ def register(kernel: str, instruction_set: str) -> str:
     handler = getattr(_open(instruction_set), f"fusedops_{kernel}")
     jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handler), platform="cpu")
     return target
+
+
+def as_rows(x: Array) -> Array:
+    return x.reshape(-1, x.shape[-1])
 
 
 def floats(*shape: int) -> jax.ShapeDtypeStruct:

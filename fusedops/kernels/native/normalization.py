@@ -2,17 +2,14 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
 from fusedops.kernels.native.kernel import Arrays, Kernel
-from fusedops.kernels.native.library import floats, gradient_of
-
-
-def _as_rows(x: Array) -> Array:
-    return x.reshape(-1, x.shape[-1])
+from fusedops.kernels.native.library import as_rows, floats, gradient_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,7 +23,7 @@ class BatchNorm(Kernel):
 
     def forward(self, *operands: Array) -> tuple[Arrays, Arrays]:
         x, scale, bias = operands
-        rough, rest, variance = self.call("batch_statistics", [_as_rows(x)], [floats(len(scale))] * 3)
+        rough, rest, variance = self.call("batch_statistics", [as_rows(x)], [floats(len(scale))] * 3)
         gain = lax.rsqrt(variance + self.epsilon) * scale
         center, gain, shift = (lax.broadcast_to_rank(v, x.ndim) for v in (rough, gain, bias - rest * gain))
         return [(x - center) * gain + shift, rough + rest, variance], [rough.view(jnp.uint32), rest.view(jnp.uint32)]
@@ -69,31 +66,37 @@ class LayerNorm(Kernel):
     """Of `x` `[..., features]`, `scale` and `bias`. Finding the statistics again costs less than saving them."""
 
     epsilon: float
+    centers: bool = True
+    """If not, it is an RMS norm."""
 
     def fallback(self, *operands: Array) -> Arrays:
-        return [self.in_xla(*operands, self.epsilon)]
+        return [self.in_xla(*operands, self.epsilon, self.centers)]
 
     def forward(self, *operands: Array) -> tuple[Arrays, Arrays]:
         x, scale, bias = operands
-        rows = _as_rows(x)
-        (y,) = self.call("layer_norm", [rows, scale, bias], [floats(*rows.shape)], epsilon=self.epsilon)
+        rows = as_rows(x)
+        (y,) = self.call("layer_norm", [rows, scale, bias], [floats(*rows.shape)], **self._options)
         return [y.reshape(x.shape)], []
 
     def backward(
         self, operands: Arrays, outputs: Arrays, saved: Arrays, d_outputs: Arrays, wanted: Sequence[bool]
     ) -> Arrays:
         x, scale, bias = operands
-        inputs = _as_rows(x), scale, _as_rows(d_outputs[0])
-        types = gradient_of(_as_rows(x)), gradient_of(scale), gradient_of(bias)
-        d_x, d_scale, d_bias = self.call("layer_norm_gradients", inputs, types, epsilon=self.epsilon)
+        inputs = as_rows(x), scale, as_rows(d_outputs[0])
+        types = gradient_of(as_rows(x)), gradient_of(scale), gradient_of(bias)
+        d_x, d_scale, d_bias = self.call("layer_norm_gradients", inputs, types, **self._options)
         return d_x.reshape(x.shape), d_scale, d_bias
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"epsilon": self.epsilon, "centers": self.centers}
 
 
 def _gradients(
     kernel: Kernel, x: Array, rough: Array, rest: Array, inverse_deviation: Array, scale: Array, d_y: Array,
     wants_x: bool, *, from_batch: bool,
 ) -> tuple[Array | None, Array, Array]:  # fmt: skip
-    inputs = _as_rows(x), rough, rest, inverse_deviation, scale, _as_rows(d_y)
-    types = gradient_of(_as_rows(x), wants_x), gradient_of(scale), gradient_of(scale)
+    inputs = as_rows(x), rough, rest, inverse_deviation, scale, as_rows(d_y)
+    types = gradient_of(as_rows(x), wants_x), gradient_of(scale), gradient_of(scale)
     d_x, d_scale, d_bias = kernel.call("batch_norm_gradients", inputs, types, from_batch=from_batch)
     return d_x.reshape(x.shape) if wants_x else None, d_scale, d_bias

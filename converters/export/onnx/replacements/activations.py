@@ -49,7 +49,7 @@ def gelu(x: Array, *, approximate: str = "none") -> Any:
 
 @replaces("gelu")
 def gelu_by_erf(x: Array, *, approximate: str = "none") -> Any:
-    """The spelling that runtimes recognise. JAX's has `erfc`."""
+    """The order of steps that runtimes recognise."""
     if approximate != "none" or not is_traced_float(x):
         return NotImplemented
     return x * (lax.erf(x / math.sqrt(2)) + 1) * 0.5

@@ -12,6 +12,7 @@
 
 #include "range.h"
 #include "threads.h"
+#include "vector.h"
 
 struct XLA_FFI_CallFrame;
 struct XLA_FFI_Error;
@@ -32,8 +33,6 @@ struct Array {
   T* data;
   Shape shape;
 };
-
-enum class Bfloat16 : std::uint16_t;
 
 enum class Dtype : std::uint8_t { kBool, kUint8, kInt32, kUint32, kBfloat16, kFloat32 };
 

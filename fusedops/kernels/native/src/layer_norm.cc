@@ -1,4 +1,4 @@
-// Layer norm of `[rows, features]`. A row is read from memory once, and its further passes find it in the cache.
+// Layer norm and RMS norm of `[rows, features]`. A row is read from memory once, and then found in the cache.
 #include <cmath>
 
 #include "call.h"
@@ -11,14 +11,17 @@ namespace {
 // One row of the input, with its statistics.
 class Row {
  public:
-  Row(const float* x, Index features, float epsilon) : x_(x), features_(features) {
-    // A float32 mean near 1e4 is off by 1e-3. Subtracting it is exact, so a second pass finds what it missed.
-    rough_ = mean([&](Index at) { return load(x + at, features - at); });
-    rest_ = mean([&](Index at) { return load(x + at, features - at) - rough_; });
+  Row(const float* x, Index features, float epsilon, bool centers) : x_(x), features_(features), centers_(centers) {
+    if (centers) {
+      // A float32 mean near 1e4 is off by 1e-3. Subtracting it is exact, so a second pass finds what it missed.
+      rough_ = mean([&](Index at) { return load(x + at, features - at); });
+      rest_ = mean([&](Index at) { return load(x + at, features - at) - rough_; });
+    }
     const float variance = mean([&](Index at) { return centered(at) * centered(at); });
     inverse_deviation_ = 1 / std::sqrt(variance + epsilon);
   }
 
+  bool centers() const { return centers_; }
   float inverse_deviation() const { return inverse_deviation_; }
   FUSEDOPS_INLINE Vector normalized(Index at) const { return centered(at) * inverse_deviation_; }
 
@@ -42,6 +45,7 @@ class Row {
 
   const float* x_;
   Index features_;
+  bool centers_;
   float rough_ = 0;
   float rest_ = 0;
   float inverse_deviation_ = 0;
@@ -55,10 +59,11 @@ void layer_norm(Call& call) {
   const float* bias = call.input({features}).data;
   float* y = call.output(x.shape).data;
   const float epsilon = call.real("epsilon");
+  const bool centers = call.integer("centers") != 0;
 
   call.threads().for_pass(rows * features).for_parts(rows, [&](Range own) {
     for (Index index = own.begin; index < own.end; ++index) {
-      const Row row(x.data + index * features, features, epsilon);
+      const Row row(x.data + index * features, features, epsilon, centers);
       for (Index at = 0; at < features; at += kLanes) {
         const Index left = features - at;
         store(y + index * features + at, row.normalized(at) * load(scale + at, left) + load(bias + at, left), left);
@@ -71,7 +76,7 @@ void layer_norm(Call& call) {
 void pull_back(const Row& row, Index features, const float* scale, const float* d_y, float* d_x, float* d_scale,
                float* d_bias) {
   const auto d_normalized = [&](Index at) { return load(d_y + at, features - at) * load(scale + at, features - at); };
-  const float through_mean = row.mean(d_normalized);
+  const float through_mean = row.centers() ? row.mean(d_normalized) : 0;
   const float through_variance = row.mean([&](Index at) { return d_normalized(at) * row.normalized(at); });
   for (Index at = 0; at < features; at += kLanes) {
     const Index left = features - at;
@@ -93,6 +98,7 @@ void layer_norm_gradients(Call& call) {
   float* d_scale = call.output({features}).data;
   float* d_bias = call.output({features}).data;
   const float epsilon = call.real("epsilon");
+  const bool centers = call.integer("centers") != 0;
 
   // Each block of rows has sums of its own. That rounds less than one long sum, and no thread waits for another.
   constexpr Index kBlockRows = 64;
@@ -106,7 +112,7 @@ void layer_norm_gradients(Call& call) {
     zero_row(bias_sums.row(block), features);
     const Range own = Range{0, rows}.block(block * kBlockRows, kBlockRows);
     for (Index start = own.begin * features; start < own.end * features; start += features) {
-      const Row row(x.data + start, features, epsilon);
+      const Row row(x.data + start, features, epsilon, centers);
       pull_back(row, features, scale, d_y + start, d_x + start, scale_sums.row(block), bias_sums.row(block));
     }
   });

@@ -23,15 +23,6 @@ class Lengths {
   Index steps() const { return steps_; }
   Index operator[](Index sequence) const { return lengths_[sequence]; }
 
-  // The rows of a `[batch * steps, _]` matrix that are not padding.
-  std::vector<Index> real_rows() const {
-    std::vector<Index> rows;
-    for (Index sequence = 0; sequence < batch(); ++sequence) {
-      for (Index step = 0; step < lengths_[sequence]; ++step) rows.push_back(sequence * steps_ + step);
-    }
-    return rows;
-  }
-
   // For an array of `[batch, steps, width]`, or null.
   void zero_padding(float* data, Index width) const {
     if (data == nullptr) return;

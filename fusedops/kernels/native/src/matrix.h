@@ -13,6 +13,8 @@ constexpr Index kRowsAhead = 8;  // for `prefetch_row`
 // A view does not know its own size. Its elements lie side by side within a row, unless it is a transposed one.
 template <class T>
 struct View {
+  using Const = View<const T>;
+
   T* data = nullptr;
   Index row_stride = 0;
   Index column_stride = 1;
@@ -38,6 +40,10 @@ struct View {
 using Matrix = View<float>;
 using ConstMatrix = View<const float>;
 
+// As a parameter it takes any view of floats, unless the call names another `T`.
+template <class T>
+using ConstView = typename View<T>::Const;
+
 FUSEDOPS_INLINE void copy_row(const float* from, float* to, Index size) {
   for (Index at = 0; at < size; at += kLanes) store(to + at, load(from + at, size - at), size - at);
 }
@@ -57,17 +63,20 @@ FUSEDOPS_INLINE void zero_row(float* row, Index size) {
 }
 
 // Asks for memory that will be read soon. The processor does not foresee a jump from one short row to the next.
-FUSEDOPS_INLINE void prefetch_row(const float* row, Index size) {
-  for (Index at = 0; at < size; at += kFloatsPerLine) __builtin_prefetch(row + at);
+template <class T>
+FUSEDOPS_INLINE void prefetch_row(const T* row, Index size) {
+  for (Index at = 0; at < size; at += kFloatsPerLine * sizeof(float) / sizeof(T)) __builtin_prefetch(row + at);
 }
 
 void copy(ConstMatrix from, Matrix to, Index rows, Index columns);
 
 // `rows` and `columns` are those of `to`.
 void copy_transposed(ConstMatrix from, Matrix to, Index rows, Index columns);
+void copy_transposed(View<const Bfloat16> from, View<Bfloat16> to, Index rows, Index columns);
 
 // Copies, and then writes zeros up to the next whole vector of each row. `from` may be a transposed view.
-void copy_padded(ConstMatrix from, Matrix to, Index rows, Index columns);
+template <class T = float>
+void copy_padded(ConstView<T> from, Matrix to, Index rows, Index columns);
 
 void zero(const Threads& threads, float* data, Index size);
 

@@ -130,17 +130,18 @@ void multiply_shallow(Sizes sizes, ConstMatrix left, Panels right, Matrix result
 
 }  // namespace
 
-Panels pack(ConstMatrix from, Index rows, Index columns, float* storage) {
+template <class T>
+Panels pack(ConstView<T> from, Index rows, Index columns, float* storage) {
   const auto panel = [&](Index column) { return Matrix{storage + column * rows, kPanelWidth}; };
   if (from.column_stride != 1) {
     for (Index column = 0; column < columns; column += kPanelWidth) {
-      copy_padded(from.from(0, column), panel(column), rows, std::min(kPanelWidth, columns - column));
+      copy_padded<T>(from.from(0, column), panel(column), rows, std::min(kPanelWidth, columns - column));
     }
     return packed(storage, rows);
   }
   for (Index row = 0; row < rows; ++row) {
     if (row + kRowsAhead < rows) prefetch_row(from.row(row + kRowsAhead), columns);
-    const float* source = from.row(row);
+    const T* source = from.row(row);
     for (Index column = 0; column < columns; column += kLanes) {
       const Index within = column % kPanelWidth;
       store(panel(column - within).row(row) + within, load(source + column, columns - column));
@@ -148,6 +149,9 @@ Panels pack(ConstMatrix from, Index rows, Index columns, float* storage) {
   }
   return packed(storage, rows);
 }
+
+template Panels pack<float>(ConstMatrix, Index, Index, float*);
+template Panels pack<Bfloat16>(ConstView<Bfloat16>, Index, Index, float*);
 
 void multiply(Sizes sizes, ConstMatrix left, Panels right, Matrix result, Write write) {
   if (sizes.rows == 0) return;

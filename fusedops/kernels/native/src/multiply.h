@@ -30,7 +30,8 @@ constexpr Index packed_size(Index rows, Index columns) { return rows * round_up(
 inline Panels packed(const float* storage, Index rows) { return {storage, kPanelWidth, rows * kPanelWidth}; }
 
 // Copies a matrix, which may be a transposed view, so that each panel is contiguous.
-Panels pack(ConstMatrix from, Index rows, Index columns, float* storage);
+template <class T = float>
+Panels pack(ConstView<T> from, Index rows, Index columns, float* storage);
 
 // Of the product of `[rows, depth]` and `[depth, columns]`.
 struct Sizes {

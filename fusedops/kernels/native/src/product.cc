@@ -54,7 +54,9 @@ Sizes choose_parts(Sizes sizes, Index threads) {
   return best;
 }
 
-void multiply_share(Range rows, Range columns, Range depth, const Blocks& left, ConstMatrix right, Matrix result) {
+template <class T>
+void multiply_share(Range rows, Range columns, Range depth, const Blocks& left, View<const T> right, Matrix result,
+                    Write write) {
   const Sizes block = block_sizes({rows.size(), columns.size(), depth.size()});
   const Scratch right_storage(packed_size(block.depth, block.columns));
   const Scratch left_storage(padded_stride(block.rows) * padded_stride(block.depth));
@@ -69,10 +71,10 @@ void multiply_share(Range rows, Range columns, Range depth, const Blocks& left, 
       for (Index column = columns.begin; column < columns.end; column += block.columns) {
         const Sizes sizes{strip.size(), columns.block(column, block.columns).size(), levels.size()};
         if (!keeps_right || row == rows.begin) {
-          pack(right.from(level, column), sizes.depth, sizes.columns, right_storage.data());
+          pack<T>(right.from(level, column), sizes.depth, sizes.columns, right_storage.data());
         }
         multiply(sizes, left_block, packed(right_storage.data(), sizes.depth), result.from(row, column),
-                 overwrite_if(level == depth.begin));
+                 level == depth.begin ? write : Write::kAdd);
       }
     }
   }
@@ -93,9 +95,11 @@ Blocks blocks_of_transposed(ConstMatrix matrix) {
   };
 }
 
-void product(const Threads& threads, Sizes sizes, const Blocks& left, ConstMatrix right, Matrix result) {
+template <class T>
+void product(const Threads& threads, Sizes sizes, const Blocks& left, ConstView<T> right, Matrix result, Write write) {
+  if (sizes.rows == 0) return;
   if (sizes.depth == 0) {
-    for (Index row = 0; row < sizes.rows; ++row) zero_row(result.row(row), sizes.columns);
+    for (Index row = 0; row < sizes.rows && write == Write::kOverwrite; ++row) zero_row(result.row(row), sizes.columns);
     return;
   }
   const Threads team = threads.for_work(cost_of(sizes, 1));
@@ -111,7 +115,7 @@ void product(const Threads& threads, Sizes sizes, const Blocks& left, ConstMatri
     const Range rows = Range{0, sizes.rows}.part(task % parts.rows, parts.rows);
     const Range columns = Range{0, sizes.columns}.part(task / parts.rows % parts.columns, parts.columns, kLanes);
     const Range depth = Range{0, sizes.depth}.part(depth_part, parts.depth);
-    multiply_share(rows, columns, depth, left, right, target(depth_part));
+    multiply_share(rows, columns, depth, left, right, target(depth_part), depth_part == 0 ? write : Write::kOverwrite);
   });
   if (parts.depth == 1) return;
   team.for_pass(parts.depth * sizes.rows * sizes.columns).for_parts(sizes.rows, [&](Range rows) {
@@ -120,6 +124,9 @@ void product(const Threads& threads, Sizes sizes, const Blocks& left, ConstMatri
     }
   });
 }
+
+template void product<float>(const Threads&, Sizes, const Blocks&, ConstMatrix, Matrix, Write);
+template void product<Bfloat16>(const Threads&, Sizes, const Blocks&, ConstView<Bfloat16>, Matrix, Write);
 
 void product_gradients(const Threads& threads, Sizes sizes, ConstMatrix x, ConstMatrix kernel, ConstMatrix d_y,
                        Matrix d_x, Matrix d_kernel) {

@@ -15,8 +15,11 @@ using Blocks = std::function<ConstMatrix(Range rows, Range depth, float* scratch
 Blocks blocks_of(ConstMatrix matrix);
 Blocks blocks_of_transposed(ConstMatrix matrix);
 
-// `result = left @ right`. `right` may be a transposed view.
-void product(const Threads& threads, Sizes sizes, const Blocks& left, ConstMatrix right, Matrix result);
+// `result = left @ right`, or `result += left @ right`. `right` may be a transposed view, and is widened block by
+// block.
+template <class T = float>
+void product(const Threads& threads, Sizes sizes, const Blocks& left, ConstView<T> right, Matrix result,
+             Write write = Write::kOverwrite);
 
 // The gradients of `y = x @ kernel`, which has these sizes. One whose data is null is not computed.
 void product_gradients(const Threads& threads, Sizes sizes, ConstMatrix x, ConstMatrix kernel, ConstMatrix d_y,

@@ -110,6 +110,31 @@ FUSEDOPS_INLINE void store(float* to, Vector vector, Index available) {
   }
 }
 
+// The upper half of a float.
+enum class Bfloat16 : std::uint16_t {};
+
+using Halves = std::uint16_t __attribute__((vector_size(kLanes * 2)));
+
+FUSEDOPS_INLINE Vector load(const Bfloat16* from, Index available = kLanes) {
+  Halves halves{};
+  if (available >= kLanes) {
+    std::memcpy(&halves, from, sizeof(Halves));
+  } else {
+    std::memcpy(&halves, from, available * sizeof(Bfloat16));
+  }
+  return bit_cast<Vector>(__builtin_convertvector(halves, Bits) << 16);
+}
+
+// This does not round, so it is for values that were loaded from that type.
+FUSEDOPS_INLINE void store(Bfloat16* to, Vector vector, Index available = kLanes) {
+  const Halves halves = __builtin_convertvector(bit_cast<Bits>(vector) >> 16, Halves);
+  if (available >= kLanes) {
+    std::memcpy(to, &halves, sizeof(Halves));
+  } else {
+    std::memcpy(to, &halves, available * sizeof(Bfloat16));
+  }
+}
+
 // If either is NaN, these give `b`.
 FUSEDOPS_INLINE Vector max(Vector a, Vector b) { return a > b ? a : b; }
 FUSEDOPS_INLINE Vector min(Vector a, Vector b) { return a < b ? a : b; }
