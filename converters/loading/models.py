@@ -39,8 +39,9 @@ from converters.loading.adapters import finish_conversion, split_off_adapters
 from converters.loading.examples import Example, check_example, declare_int32_inputs, example_of_recording, in_dtype_of
 from converters.model.backends import check_implementation, set_implementation
 from converters.model.blocks import set_remat
-from converters.model.interface import set_source, source_of
+from converters.model.interface import set_skips_padding, set_source, source_of
 from converters.model.module import Model
+from converters.model.runtime.executor import check_skip_padding
 from converters.passes import run_passes
 from converters.saving import read_saved
 from converters.saving.folder import find_saved
@@ -60,6 +61,7 @@ def load_model(
     precision: PrecisionLike = None,
     implementation: str | None = None,
     remat: bool = False,
+    skip_padding: bool = False,
     sharding: ShardingOption = None,
     rngs: nnx.Rngs | None = None,
 ) -> Model:
@@ -87,6 +89,9 @@ def load_model(
         chooses automatically.
       remat: whether to save memory in training. Each repeated block, such as a transformer's layer, then keeps only its
         inputs, and the backward pass computes it again.
+      skip_padding: whether the results may be arbitrary at the positions that the attention mask hides. Under `jit` on
+        a CPU, the layers then leave those rows out. All other results, the loss and the gradients stay the same. A
+        model that mixes padded positions into the others is refused.
       sharding: how to spread the weights over several devices while they are read. With a `jax.sharding.Mesh`, every
         matrix is split over all its devices. A `NamedSharding` or a `PartitionSpec` is applied to the weights whose
         shapes it fits. A function is called with each weight's path and `jax.ShapeDtypeStruct`, and returns one of
@@ -153,8 +158,21 @@ def load_model(
         set_implementation(model, implementation)
     if remat:
         set_remat(model)
+    if skip_padding:
+        _skip_padding(model, source, example)
     _warn_of_caveats(model)
     return model
+
+
+def _skip_padding(model: Model, source: Any, example: Example) -> None:
+    """Without an example, only a call under `jit` can show that the model mixes its padding in."""
+    set_skips_padding(model)
+    if not any(example.tensors()) and is_from_transformers(source):
+        from converters.frontends.transformers.examples import example_inputs
+
+        example = Example((), example_inputs(source, (), {}))
+    if any(example.tensors()):
+        check_skip_padding(model, example.args, example.kwargs)
 
 
 def _warn_of_caveats(model: Model) -> None:

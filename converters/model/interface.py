@@ -18,7 +18,7 @@ from converters.graph.stacks import Item, stacks_in, unrolled
 
 PRIVATE_NAMES = frozenset({
     "_kind", "_order", "_methods", "_used", "_implementation", "_source", "_spare", "_loaded",
-    "_watcher", "_blocks", "_attributes", "_stack", "_ties", "_borrows", "_namings",
+    "_watcher", "_blocks", "_attributes", "_stack", "_ties", "_borrows", "_namings", "_skips_padding",
 })  # fmt: skip
 
 Block = tuple[Path, ...]
@@ -155,6 +155,15 @@ def blocks_of(module: GraphModule) -> tuple[Block, ...]:
 
 def set_blocks(module: GraphModule, blocks: tuple[Block, ...]) -> None:
     module._blocks = blocks  # type: ignore[attr-defined]
+
+
+def skips_padding(module: GraphModule) -> bool:
+    """Whether its results may be arbitrary at padded positions. This is not saved."""
+    return _get(module, "_skips_padding", False)
+
+
+def set_skips_padding(module: GraphModule) -> None:
+    module._skips_padding = True  # type: ignore[attr-defined]
 
 
 # What a module remembers of where its weights came from.

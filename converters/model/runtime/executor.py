@@ -14,7 +14,7 @@ from converters.graph.nodes import Argument, Graph, Items, Literal, Node, Rate, 
 from converters.graph.variables import Member, Weight
 from converters.model.effective import weight_at
 from converters.model.interface import GraphModule, back_end_of, graphs_of, source_of
-from converters.model.runtime import wide_integers
+from converters.model.runtime import skipping, wide_integers
 from converters.model.runtime.blame import raise_at
 from converters.model.runtime.calls import CALLER, run_call
 from converters.model.runtime.control.branches import run_branch
@@ -38,6 +38,19 @@ _RUNNERS = CONTROL | {REMAT: run_remat}
 
 def run_method(module: GraphModule, method: str, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Runs one of a module's graphs on a user's inputs."""
+    call, inputs = _bound(module, method, args, kwargs)
+    if source_of(module):  # a whole model
+        call = functools.partial(skipping.call_and_skip, call)
+    return call_on_auto_axes(functools.partial(call_and_check_padding, call), module, inputs)
+
+
+def check_skip_padding(model: GraphModule, args: tuple, kwargs: dict[str, Any]) -> None:
+    call, inputs = _bound(model, "forward", args, kwargs)
+    skipping.check_skip_padding(call, model, inputs)
+
+
+def _bound(module: GraphModule, method: str, args: tuple, kwargs: dict[str, Any]) -> tuple[skipping.Call, Any]:
+    """The graph that these inputs select, as a function of the module and the inputs, and those as it takes them."""
     source = source_of(module)
     if source and source.signature.parameters and method == "forward":
         args, kwargs = as_the_source_binds(source.signature.parameters, graphs_of(module)[method].inputs, args, kwargs)
@@ -45,8 +58,7 @@ def run_method(module: GraphModule, method: str, args: tuple, kwargs: dict[str, 
         kwargs = without_idle_options(source.pretrained, graphs_of(module)[method].inputs, kwargs)
     if method == "forward":
         method = variant_for(graphs_of(module), args, kwargs)
-    run = functools.partial(call_and_check_padding, functools.partial(_run, method))
-    return call_on_auto_axes(run, module, (args, kwargs))
+    return functools.partial(_run, method), (args, kwargs)
 
 
 def _run(method: str, module: GraphModule, inputs: tuple[tuple, dict[str, Any]]) -> Any:

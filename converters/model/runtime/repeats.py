@@ -14,15 +14,14 @@ from flax import nnx
 
 from converters.common.ties import borrowed_by
 from converters.common.trees import Path, walk
-from converters.graph.nodes import CACHED, Graph
+from converters.graph.nodes import Graph
 from converters.graph.stacks import FOR_EACH
-from converters.layers.watching import own_class
 from converters.model.interface import GraphModule, stored_graphs
 from converters.model.runtime.bands import Bands, Diagonals
 from converters.model.runtime.control.forms import leaves_of, nesting_of, with_leaves
 from converters.model.runtime.handles import Handle
+from converters.model.runtime.isolation import can_trace_apart, graphs_in
 from converters.model.runtime.meshes import is_under_jit
-from converters.ops.draws import Rehearsal
 from converters.ops.python import MUTATORS, PYTHON
 from converters.ops.registry import OPERATORS, pure_form
 from fusedops.kernels.boundaries import is_exporting
@@ -30,9 +29,6 @@ from fusedops.kernels.boundaries import is_exporting
 if TYPE_CHECKING:
     from converters.model.runtime.executor import Frame
 
-_NOT_PURE = ("fusedops.cached", "fusedops.observe")
-_KNOWN_PACKAGES = ("converters", "fusedops", "flax", "jax", "numpy")
-"""Other code may keep what it sees in Python objects, which no value of an inner trace may reach."""
 
 Inputs = tuple[tuple, dict[str, Any]]
 
@@ -56,7 +52,7 @@ def can_share_trace(caller: "Frame", path: Path, inputs: Inputs) -> bool:
     run = caller.run
     if run.repeats is None:
         # Where something is written to, it would matter which of a block's results share memory.
-        run.repeats = Repeats(is_under_jit() and not is_exporting() and not any(map(_writes, _graphs_in(run.module))))
+        run.repeats = Repeats(is_under_jit() and not is_exporting() and not any(map(_writes, graphs_in(run.module))))
     if not (path and run.repeats.is_possible and run.with_gradients and all(map(_can_pass, leaves_of(inputs)))):
         return False
     module = caller.follow(path)
@@ -65,12 +61,6 @@ def can_share_trace(caller: "Frame", path: Path, inputs: Inputs) -> bool:
     if not alike or not _is_self_contained(module):
         return False
     return any(run.repeats.graphdef_of(other) == run.repeats.graphdef_of(module) for other in alike)
-
-
-def _graphs_in(module: nnx.Module) -> list[Graph]:
-    """Those for `generate` do not count: it runs a copy of the model, in which they have the others' names."""
-    methods = (method for _, inner in walk(module) for method in stored_graphs(inner).items())
-    return [graph for name, graph in methods if not name.startswith(CACHED)]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -82,7 +72,7 @@ def _writes(graph: Graph) -> bool:
 def _is_functional(graph: Graph) -> bool:
     def is_functional(op: str) -> bool:
         if op in OPERATORS:
-            return not (OPERATORS[op].statistics or op in _NOT_PURE or op.startswith("ragged."))
+            return not (OPERATORS[op].statistics or op.startswith("ragged."))
         return op in PYTHON or op in ("call", "by_mode", "if", FOR_EACH)
 
     return all(is_functional(node.op) for node in graph.walk())
@@ -90,19 +80,12 @@ def _is_functional(graph: Graph) -> bool:
 
 def _is_self_contained(block: GraphModule) -> bool:
     parts = [part for _, part in walk(block)]
-    modules = [part for part in parts if isinstance(part, nnx.Module)]
-    if any(own_class(module) is not type(module) or borrowed_by(module) for module in modules):
-        return False
-    if any(isinstance(part, Rehearsal) for part in parts):  # `verify` notes each draw
-        return False
-    classes = {cls for module in modules for cls in type(module).__mro__ if issubclass(cls, nnx.Module)}
-    code = (*classes, *(part for part in parts if callable(part) and not isinstance(part, nnx.Module | nnx.Variable)))
-    if not all(str(getattr(each, "__module__", "")).partition(".")[0] in _KNOWN_PACKAGES for each in code):
+    if not can_trace_apart(block) or any(borrowed_by(part) for part in parts):
         return False
     # What `jit` has closed over can be read while it traces, and an argument cannot.
     arrays = jax.tree.leaves([part for part in parts if isinstance(part, nnx.Variable)])
     is_traced = bool(arrays) and all(isinstance(array, jax.core.Tracer) for array in arrays)
-    return is_traced and all(map(_is_functional, _graphs_in(block)))
+    return is_traced and all(map(_is_functional, graphs_in(block)))
 
 
 def _can_pass(leaf: Any) -> bool:

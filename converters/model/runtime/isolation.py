@@ -1,0 +1,39 @@
+"""Whether a module can run inside a trace of its own, which no value may leave but as a result or in a Variable."""
+
+import functools
+
+from flax import nnx
+
+from converters.common.trees import walk
+from converters.graph.nodes import CACHED, Graph
+from converters.layers.watching import own_class
+from converters.model.interface import stored_graphs
+from converters.ops.draws import Rehearsal
+
+_KEEP_VALUES = frozenset({"fusedops.cached", "fusedops.observe"})
+_KNOWN_PACKAGES = ("converters", "fusedops", "flax", "jax", "numpy")
+"""Other code may keep what it sees in Python objects."""
+
+
+def can_trace_apart(module: nnx.Module) -> bool:
+    parts = [part for _, part in walk(module)]
+    modules = [part for part in parts if isinstance(part, nnx.Module)]
+    is_watched = any(own_class(inner) is not type(inner) for inner in modules)
+    if is_watched or any(isinstance(part, Rehearsal) for part in parts):  # `verify` notes each draw
+        return False
+    classes = {cls for own in set(map(type, modules)) for cls in own.__mro__ if issubclass(cls, nnx.Module)}
+    code = (*classes, *(part for part in parts if callable(part) and not isinstance(part, nnx.Module | nnx.Variable)))
+    if not all(str(getattr(each, "__module__", "")).partition(".")[0] in _KNOWN_PACKAGES for each in code):
+        return False
+    return not any(map(_keeps_values, graphs_in(module)))
+
+
+def graphs_in(module: nnx.Module) -> list[Graph]:
+    """Those for `generate` do not count: it runs a copy of the model, in which they have the others' names."""
+    methods = (method for _, inner in walk(module) for method in stored_graphs(inner).items())
+    return [graph for name, graph in methods if not name.startswith(CACHED)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _keeps_values(graph: Graph) -> bool:
+    return any(node.op in _KEEP_VALUES for node in graph.walk())
