@@ -103,6 +103,8 @@ def quantize(
         if id(layer) in ranges and id(layer) not in skipped:
             make_rounded(layer, ranges[id(layer)])
     add_rounding(model, {site: variable for site, variable in ranges.items() if isinstance(site, Site)})
+    # A step that donates this model would otherwise delete the arrays of the float one.
+    nnx.update(model, jax.tree.map(jnp.copy, nnx.state(model)))
     return model
 
 

@@ -39,7 +39,7 @@ def predict(model: nnx.Module, images: Images) -> Float[np.ndarray, "batch 10"]:
     return np.asarray(_logits(model, images))
 
 
-@nnx.jit
+@nnx.jit(donate_argnums=(0, 1))
 def _train_step(model: nnx.Module, optimizer: nnx.Optimizer, images: Images, labels: Labels) -> Float[Array, ""]:
     def loss(model: nnx.Module) -> Float[Array, ""]:
         return optax.softmax_cross_entropy_with_integer_labels(model(images), labels).mean()
