@@ -33,7 +33,7 @@ def grouped_product(
 ) -> Float[Array, "rows outputs"]:
     """`ends` has the end of each group. Rows after the last give zeros."""
     implementation = backends.resolve(None)
-    if native.applies(implementation, x, matrices):
+    if native.applies(implementation, x, matrices, widens=matrices.dtype == jnp.bfloat16):
         kernel = native.GroupedProduct(is_required=implementation == "native", in_xla=_in_xla)
         # PyTorch stores the outputs first and transposes the stack for this product, so XLA cancels the two transposes.
         return native.run(kernel, x, matrices.mT, ends)[0]

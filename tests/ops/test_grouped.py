@@ -57,6 +57,15 @@ def test_ragged_dot_agrees_with_the_tiles_and_allows_vmap(rng, monkeypatch):
     assert_close(alone_and_mapped(kernels._in_xla), alone_and_mapped(kernels._in_tiles))
 
 
+def test_bfloat16_agrees_with_float32(rng):
+    x, matrices, cotangent = (normal(rng, *shape).astype("bfloat16") for shape in [(53, 21), (4, 21, 70), (53, 70)])
+    ends = np.array([9, 9, 40, 51])
+    narrow = product_and_gradients(x, matrices, ends, cotangent)
+    wide = product_and_gradients(x.astype("float32"), matrices.astype("float32"), ends, cotangent.astype("float32"))
+    assert {array.dtype for array in jax.tree.leaves(narrow)} == {x.dtype}
+    assert_close(narrow, wide, 1e-2)
+
+
 def multiplications(jaxpr):
     total = 0
     for equation in jaxpr.eqns:

@@ -34,7 +34,10 @@ class Rows(NamedTuple):
 
 
 class Widened:
-    """An equation that broadcasts in half precision. Its gradient is a sum, which a CPU does better in float32."""
+    """An equation that a CPU runs better in float32 than in half precision: a convolution, or a broadcast.
+
+    The gradient of a broadcast is a sum.
+    """
 
 
 Plan = tuple[tuple[int, "Rows | type[Widened] | Plan"], ...]
@@ -132,7 +135,7 @@ class Analysis:
             needs = [union({*first, *second}) for first, second in zip(needs, own, strict=True)]
         return tuple(plans), [step.reads()[0], *needs]
 
-    def _kernel(self, step: Step, kernel: native.Kernel) -> tuple[Rows | None, list[Need]]:
+    def _kernel(self, step: Step, kernel: native.Kernel) -> tuple[Any, list[Need]]:
         if isinstance(kernel, native.Attention):
             return self._attention(step, kernel)
         if isinstance(kernel, native.LayerNorm):
@@ -143,6 +146,8 @@ class Analysis:
             needs = step.reads(rows)
             needs[3:] = [step.need for _ in needs[3:]]  # what the product is added to
             return Rows(moved(rows, lambda places: places[..., 0]), step.result_shape[:-1]), needs
+        if isinstance(kernel, native.Convolution) and _is_half(step):
+            return Widened, mixing(step)
         return None, mixing(step) if isinstance(kernel, _MIXING_KERNELS) else step.reads()
 
     def _attention(self, step: Step, kernel: native.Attention) -> tuple[Rows | None, list[Need]]:
@@ -186,12 +191,15 @@ def _visible_or_all(is_causal: bool) -> Any:
     return visible
 
 
+def _is_half(step: Step) -> bool:
+    return step.equation.outvars[0].aval.dtype in (jnp.bfloat16, jnp.float16)  # type: ignore[attr-defined]
+
+
 def _broadcasts_half(step: Step) -> bool:
     if step.equation.primitive.name not in ("add", "mul", "broadcast_in_dim") or not on_cpu():
         return False
-    is_half = step.equation.outvars[0].aval.dtype in (jnp.bfloat16, jnp.float16)  # type: ignore[attr-defined]
     sizes = (math.prod(shape) for shape, known in zip(step.shapes, step.known, strict=True) if not known)
-    return is_half and any(size < math.prod(step.result_shape) for size in sizes)
+    return _is_half(step) and any(size < math.prod(step.result_shape) for size in sizes)
 
 
 def _is_mixed(need: Need) -> bool:

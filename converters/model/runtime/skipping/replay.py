@@ -16,6 +16,7 @@ from converters.model.runtime.skipping.jaxprs import apply, body_of, in_place_of
 from converters.model.runtime.skipping.known import Known
 from converters.model.runtime.skipping.losses import is_loss, output_layer_of
 from converters.model.runtime.skipping.needs import NEVER, Need, Term, is_everything
+from converters.model.runtime.skipping.unrounded import Unrounded
 from fusedops.kernels import native
 
 
@@ -50,13 +51,19 @@ class Replay:
     def run(self, jaxpr: Jaxpr, plan: Plan, constants: Sequence[Any], *inputs: Any) -> list[Any]:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
         parts, producers = dict(plan), dict[Any, JaxprEqn]()
+        unrounded = Unrounded()
 
         def read(atom: Any) -> Any:
             return atom.val if isinstance(atom, Literal) else values[atom]
 
         for position, equation in enumerate(jaxpr.eqns):
             with in_place_of(equation):
-                results = self._equation(equation, parts.get(position), read, producers)
+                if parts.get(position) is Widened:
+                    results: Sequence[Any] = unrounded.compute(equation, read)
+                else:
+                    results = unrounded.convert(equation, read) or self._equation(
+                        equation, parts.get(position), read, producers
+                    )
             values.update(zip(equation.outvars, results, strict=True))
             producers.update(dict.fromkeys(equation.outvars, equation))
         return list(map(read, jaxpr.outvars))
@@ -65,9 +72,6 @@ class Replay:
         operands = list(map(read, equation.invars))
         if isinstance(part, Rows):
             return _run_kernel(kernel_of(equation), operands, self._hints[part])
-        if part is Widened:
-            (result,) = apply(equation, *(jnp.asarray(operand, jnp.float32) for operand in operands))
-            return [result.astype(equation.outvars[0].aval.dtype)]  # type: ignore[attr-defined]
         if part and equation.primitive.name == "cond":
             numbers = range(len(equation.params["branches"]))
             branches = [self._body(equation, dict(part).get(branch, ()), branch) for branch in numbers]

@@ -8,15 +8,17 @@ namespace {
 // With this many tasks for each thread, none is left idle for long.
 constexpr Index kTasksPerThread = 4;
 
+// `T` is the type that the weights are stored in.
+template <class T>
 struct Experts {
-  Array<const float> x;        // [rows, inputs]
-  Array<const float> weights;  // [groups, outputs, inputs]
+  Array<const float> x;    // [rows, inputs]
+  Array<const T> weights;  // [groups, outputs, inputs]
   Index rows = x.shape[0];
   Index outputs = weights.shape[1];
   Index inputs = weights.shape[2];
   std::vector<Range> groups;
 
-  explicit Experts(Call& call) : x(call.input({kAny, kAny})), weights(call.input({kAny, kAny, x.shape[1]})) {
+  explicit Experts(Call& call) : x(call.input({kAny, kAny})), weights(call.input<T>({kAny, kAny, x.shape[1]})) {
     const std::int32_t* ends = call.input<std::int32_t>({weights.shape[0]}).data;
     Index begin = 0;
     for (Index group = 0; group < weights.shape[0]; ++group) {
@@ -26,8 +28,8 @@ struct Experts {
     }
   }
 
-  template <class T>
-  View<T> matrix_of(Index group, T* stack) const {
+  template <class Element>
+  View<Element> matrix_of(Index group, Element* stack) const {
     return {stack + group * outputs * inputs, inputs};
   }
 
@@ -57,22 +59,24 @@ struct Experts {
   }
 };
 
-void grouped_product(Call& call) {
-  const Experts layer(call);
+template <class T>
+void forward(Call& call) {
+  const Experts<T> layer(call);
   const ConstMatrix x{layer.x.data, layer.inputs};
   const Matrix y{call.output({layer.rows, layer.outputs}).data, layer.outputs};
   layer.for_each_part(call.threads(), layer.outputs, [&](Index group, Range outputs, const Threads& alone) {
     const Range rows = layer.groups[group];
     if (rows.size() == 0) return;
-    product(alone, {rows.size(), outputs.size(), layer.inputs}, blocks_of(x.from(rows.begin)),
-            layer.matrix_of(group, layer.weights.data).from(outputs.begin).transposed(),
-            y.from(rows.begin, outputs.begin));
+    product<T>(alone, {rows.size(), outputs.size(), layer.inputs}, blocks_of(x.from(rows.begin)),
+               layer.matrix_of(group, layer.weights.data).from(outputs.begin).transposed(),
+               y.from(rows.begin, outputs.begin));
   });
   layer.zero_rows_without_group(y.data, layer.outputs);
 }
 
-void grouped_product_gradients(Call& call) {
-  const Experts layer(call);
+template <class T>
+void backward(Call& call) {
+  const Experts<T> layer(call);
   const ConstMatrix x{layer.x.data, layer.inputs};
   const ConstMatrix d_y{call.input({layer.rows, layer.outputs}).data, layer.outputs};
   const Matrix d_x{call.optional_output(layer.x.shape), layer.inputs};
@@ -81,8 +85,8 @@ void grouped_product_gradients(Call& call) {
     layer.for_each_part(call.threads(), layer.inputs, [&](Index group, Range inputs, const Threads& alone) {
       const Range rows = layer.groups[group];
       if (rows.size() == 0) return;
-      product(alone, {rows.size(), inputs.size(), layer.outputs}, blocks_of(d_y.from(rows.begin)),
-              layer.matrix_of(group, layer.weights.data).from(0, inputs.begin), d_x.from(rows.begin, inputs.begin));
+      product<T>(alone, {rows.size(), inputs.size(), layer.outputs}, blocks_of(d_y.from(rows.begin)),
+                 layer.matrix_of(group, layer.weights.data).from(0, inputs.begin), d_x.from(rows.begin, inputs.begin));
     });
     layer.zero_rows_without_group(d_x.data, layer.inputs);
   }
@@ -93,6 +97,22 @@ void grouped_product_gradients(Call& call) {
             blocks_of_transposed(d_y.from(rows.begin, outputs.begin)), x.from(rows.begin),
             layer.matrix_of(group, d_weights).from(outputs.begin));
   });
+}
+
+void grouped_product(Call& call) {
+  if (call.integer("is_narrow") != 0) {
+    forward<Bfloat16>(call);
+  } else {
+    forward<float>(call);
+  }
+}
+
+void grouped_product_gradients(Call& call) {
+  if (call.integer("is_narrow") != 0) {
+    backward<Bfloat16>(call);
+  } else {
+    backward<float>(call);
+  }
 }
 
 }  // namespace
