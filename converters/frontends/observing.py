@@ -45,7 +45,7 @@ class _Snapshot:
     """
 
     def __init__(self, modules: Modules) -> None:
-        self._tables: list[dict[str, Any]] = [vars(module) for module in modules.values()]
+        self._tables: list[dict[str, Any]] = [module.__dict__ for module in modules.values()]
         self.attributes = list(map(dict, self._tables))
         containers = [value for table in self._tables for value in table.values() if isinstance(value, _CONTAINERS)]
         self._empty = list(itertools.filterfalse(None, containers))  # most are tables of hooks

@@ -6,7 +6,7 @@ import torch
 
 from converters.common.caveats import Caveat
 from converters.common.errors import ConversionError
-from converters.frontends.observing import HOST_RANDOMNESS
+from converters.frontends.observing import HOST_RANDOMNESS, noting_python_state
 from converters.frontends.pairing import TrainingFailure
 from converters.frontends.torch.exported import ExportedModel
 from converters.frontends.torch.exported_training import add_training
@@ -18,6 +18,12 @@ from converters.frontends.torch.live.small_sizes import wrong_sizes
 from converters.frontends.torch.live.trials import ForbiddingWrites, WeightWritten
 
 _MOST_ATTEMPTS = 8
+
+_KNOWN_MODES = ("torch.nn.modules.module", "transformers.modeling_utils")
+"""The `train` and `eval` from these files change only the modules' own attributes. Another's might change anything."""
+
+_MODE_FLAGS = ("training", "_kernels_mode")
+"""In the second, transformers notes for which mode it has chosen its kernels."""
 
 
 class Training(NamedTuple):
@@ -92,7 +98,7 @@ def _export_holding(held: set[str], module: Any, evaluated: Export, progress: Pr
             modules[path].training = False
         norms = _hold_batch_norms(modules)
         try:
-            if _is_same_in_training(modules, evaluated):
+            if _is_same_in_training(module, evaluated):
                 norms |= {path for path, inner in modules.items() if is_batch_norm(inner) and inner.training}
                 sizes = wrong_sizes(module, evaluated, find_caches(module, evaluated.example))
                 return evaluated._replace(caveats=[], wrong_sizes=sizes), norms
@@ -109,15 +115,21 @@ def _export_holding(held: set[str], module: Any, evaluated: Export, progress: Pr
     return trained, norms
 
 
-def _is_same_in_training(modules: Any, evaluated: Export) -> bool:
+def _is_same_in_training(module: Any, evaluated: Export) -> bool:
     """Whether a second export would repeat the first, because only the batch norms have looked at their modes."""
 
-    def has_plain_mode(module: Any) -> bool:
-        methods = (getattr(getattr(module, name), "__func__", None) for name in ("train", "eval"))
-        is_stock = list(methods) == [torch.nn.Module.train, torch.nn.Module.eval]
-        return is_stock and "training" in vars(module) and not hasattr(type(module), "training")
+    def has_plain_mode(inner: Any) -> bool:
+        is_known = all(getattr(method, "__module__", "") in _KNOWN_MODES for method in (inner.train, inner.eval))
+        return is_known and "training" in vars(inner) and not hasattr(type(inner), "training")
 
-    return not (evaluated.uses_modes or evaluated.drew) and all(map(has_plain_mode, modules.values()))
+    if evaluated.uses_modes or evaluated.drew or not all(map(has_plain_mode, module.modules())):
+        return False
+    changes: list[Caveat] = []
+    with left_as_it_was(module) as modules:
+        module.eval()
+        with noting_python_state(modules, lambda _, name: name in _MODE_FLAGS, changes):
+            module.train()
+    return not changes
 
 
 def _hold_batch_norms(modules: Any) -> set[str]:
