@@ -79,6 +79,14 @@ def is_constant(*arguments: Argument) -> bool:
     return all(isinstance(leaf, int | float | str | None) for leaf in leaves(arguments))
 
 
+def only_node(graph: Graph | None) -> Node | None:
+    """Its one node, if all that it does is apply an operator to its inputs in order, and to constants."""
+    if graph is None or len(graph.nodes) != 1 or graph.output != Ref(str(graph.nodes[0].target)):
+        return None
+    (node,), count = graph.nodes, len(graph.inputs)
+    return node if node.args[:count] == tuple(map(Ref, graph.inputs)) and is_constant(*node.args[count:]) else None
+
+
 def number(argument: Argument) -> float | None:
     """The value of a constant scalar. Tracing turns some into tensors."""
     value = argument.values if isinstance(argument, Literal) else argument

@@ -9,19 +9,20 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Shaped
 
 from converters.ops.draws import Rng, dropout_mask
+from converters.ops.masks import Mask
 from converters.ops.registry import operator
+from converters.ops.scores import from_argument
 from fusedops.attention import StructuredMask
 from fusedops.kernels.attention import attention
 from fusedops.kernels.dropout import Dropout
-from fusedops.kernels.scores import Masks, Scoring
 
 
-@operator(mode_flag="train", rate="dropout_p")
+@operator(mode_flag="train", rate="dropout_p", takes_masks=True)
 def scaled_dot_product_attention(
     query: Float[Array, "*batch queries depth"],
     key: Float[Array, "*batch keys depth"],
     value: Float[Array, "*batch keys width"],
-    attn_mask: Shaped[Array, "*#batch #queries #keys"] | StructuredMask | None = None,
+    attn_mask: Shaped[Array, "*#batch #queries #keys"] | Mask | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
@@ -30,16 +31,8 @@ def scaled_dot_product_attention(
     train: bool = True,
     rng: Rng,
 ) -> Float[Array, "*batch queries width"]:
-    """In place of an array, the executor may pass a `StructuredMask`."""
-    if isinstance(attn_mask, StructuredMask):
-        mask = attn_mask
-    else:
-        arrays = () if attn_mask is None else (jnp.asarray(attn_mask),)
-        mask = StructuredMask(
-            Masks(keep=arrays) if arrays and arrays[0].dtype == bool else Masks(add=arrays), Scoring()
-        )
-    if is_causal:
-        mask = mask._replace(scoring=mask.scoring._replace(last_offset=min(mask.scoring.last_offset or 0, 0)))
+    shape = (*query.shape[:-1], key.shape[-2])
+    mask = from_argument(attn_mask, shape, is_causal)
     return attend(query, key, value, mask, scale, dropout_mask(rng, dropout_p) if train else None, enable_gqa)
 
 

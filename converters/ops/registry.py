@@ -37,6 +37,8 @@ class Operator:
     """Its result lies row by row in the source, even if its input does not, unless that is a batch of images."""
     passes_through: bool = False
     """It returns its first argument itself where it has nothing to do, as a cast does."""
+    takes_masks: bool = False
+    """The executor passes it a `Mask` as it is, where any other operator gets the array."""
     weights: tuple[str, ...] = ()
     """The parameters that take trained tensors."""
     statistics: tuple[str, ...] = ()

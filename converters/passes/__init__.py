@@ -1,6 +1,5 @@
 """From graph to graph. A pass rewrites only what it has proved equal, and whatever it leaves still runs."""
 
-import collections
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
@@ -9,9 +8,12 @@ from converters.graph.nodes import CACHED, Argument, Graph, Node
 from converters.graph.placement import Placement
 from converters.graph.provenance import AttentionCall
 from converters.graph.units import Unit
+from converters.ops.spelled_attention import SOFTMAXES
 from converters.passes.attention import recover_attention
+from converters.passes.attention.core import FUSED
+from converters.passes.attention.fusing import fuse_attention
 from converters.passes.attention.heads import without_repeated_heads
-from converters.passes.attention.marking import mark_attention
+from converters.passes.attention.masks import recover_masks
 from converters.passes.batchnorm import recover_batchnorm
 from converters.passes.fluid import recover_fluid
 from converters.passes.layers import recover_layers
@@ -69,14 +71,19 @@ def run_passes(root: Unit, *, outputs: str | Sequence[str] | None, fuse: bool, s
     recover_loops(root)
 
 
+def with_explicit_attention(graph: Graph, unit: Unit) -> Graph:
+    """The masks come first, since their code may read the scores for their shape."""
+    return _in_blocks(lambda block: fuse_attention(recover_masks(block), unit), graph)
+
+
 def _fuse_other_attention(root: Unit) -> None:
-    graphs = (graph for unit in root.units() for name, graph in unit.methods.items() if not name.startswith(CACHED))
-    counts = collections.Counter(node.args[0] for graph in graphs for node in graph.walk() if node.op == "call")
-    for unit in root.units():
-        group = functools.partial(without_repeated_heads, shapes=unit.shapes)
-        unit.methods = {name: _in_blocks(group, graph) for name, graph in unit.methods.items()}
-        mark = functools.partial(mark_attention, unit=unit, calls=counts)
-        unit.methods |= {name: _in_blocks(mark, g) for name, g in unit.methods.items() if not name.startswith(CACHED)}
+    nodes = (node for unit in root.units() for graph in unit.methods.values() for node in graph.walk())
+    has_layers = any(unit.layer and unit.layer.cls is MultiHeadAttention for unit in root.units())
+    may_attend = has_layers or any(node.op in (FUSED, *SOFTMAXES) for node in nodes)
+    for unit in root.units() if may_attend else ():
+        for name, graph in unit.methods.items():
+            explicit = graph if name.startswith(CACHED) else with_explicit_attention(graph, unit)
+            unit.methods[name] = _in_blocks(functools.partial(without_repeated_heads, shapes=unit.shapes), explicit)
     calls = []
     for path, unit in root.walk():
         is_layer = unit.layer is not None and unit.layer.cls is MultiHeadAttention

@@ -7,7 +7,6 @@ from converters.common.errors import ConversionError, printable
 from converters.graph.dataflow import argument, operator_of
 from converters.graph.nodes import Graph, Node
 from converters.graph.units import Unit
-from converters.model.runtime import scores
 from converters.model.runtime.dispatch import is_supported
 from converters.model.runtime.executor import CONTROL
 from converters.ops.dtypes import CODES
@@ -29,7 +28,7 @@ def missing_operator(node: Node) -> str | None:
 
 
 def _refused_arguments(node: Node, operator: Operator) -> str | None:
-    keywords = {name: value for name, value in node.kwargs.items() if name not in ("out", scores.MARK)}
+    keywords = {name: value for name, value in node.kwargs.items() if name != "out"}
     if operator.is_random:
         keywords["rng"] = None  # the executor passes it
     try:

@@ -10,16 +10,18 @@ import jax
 from flax import nnx
 
 from converters.common.errors import ConversionError, printable
+from converters.graph.dataflow import argument, only_node
 from converters.graph.nodes import Callee, Node
 from converters.layers import Dropout
 from converters.layers.watching import own_class, through_watcher
-from converters.model.interface import GraphModule
-from converters.model.runtime import layout, repeats, scores, wide_integers
+from converters.model.interface import GraphModule, graphs_of
+from converters.model.runtime import layout, masks, repeats, wide_integers
 from converters.model.runtime.dispatch import without_gradients
 from converters.model.runtime.handles import Handle, wrap
-from converters.model.runtime.masking import structured_argument
 from converters.model.runtime.run import Run, to_arrays
 from converters.model.runtime.signature import FORWARD
+from converters.ops.scores import from_argument
+from converters.ops.spelled_attention import MATMUL, SOFTMAXES, Step
 from fusedops import MultiHeadAttention
 from fusedops.stochastic import draw_dropout
 
@@ -31,12 +33,14 @@ CALLER: contextvars.ContextVar[Run | None] = contextvars.ContextVar("caller", de
 
 
 def run_call(frame: "Frame", node: Node) -> Any:
-    callee: Callee = node.args[0]
-    module, args, kwargs = frame.follow(callee.module), frame.evaluate(node.args[1:]), frame.keywords(node)
+    return _call(frame, node.args[0], frame.evaluate(node.args[1:]), frame.keywords(node))
+
+
+def _call(frame: "Frame", callee: Callee, args: tuple, kwargs: dict[str, Any]) -> Any:
+    module = frame.follow(callee.module)
+    is_wrapped = _is_wrapped(module)
     with jax.named_scope(".".join(callee.module)):
-        # Between two converted modules a tensor keeps its layout, and a mask its structure. That is not possible
-        # if something has wrapped the call, as `nnx.capture` does.
-        is_wrapped = hasattr(own_class(module).__call__, "__wrapped__") if callable(module) else False
+        # Between two converted modules a tensor keeps its layout, and a mask its structure.
         if isinstance(module, GraphModule) and not is_wrapped:
             inner = frame.for_module(module, callee.module)
             if repeats.can_share_trace(frame, callee.module, (args, kwargs)):
@@ -46,11 +50,8 @@ def run_call(frame: "Frame", node: Node) -> Any:
             return args[0]  # the same tensor, as in PyTorch: a later write reaches both names
         if isinstance(module, nnx.Embed):
             args = wide_integers.as_indices(args)
-        is_our_dropout = own_class(module) is Dropout and not is_wrapped and module.can_draw
-        if is_our_dropout and scores.are_weights(args[0] if args else None):
-            return through_watcher(module, functools.partial(_dropped_weights, module))(args[0])
         if _takes_structured_mask(module, kwargs):
-            kwargs["attn_mask"] = structured_argument(kwargs["attn_mask"])
+            kwargs["attn_mask"] = from_argument(kwargs["attn_mask"].structure, kwargs["attn_mask"].shape)
         function = module if FORWARD.fullmatch(callee.method) else _method(module, callee.method)
         with _calling_from(frame.run):
             if callee.channel_axis is not None:
@@ -71,8 +72,25 @@ def _calling_from(run: Run) -> Iterator[None]:
         CALLER.reset(token)
 
 
-def _dropped_weights(layer: Dropout, weights: Handle) -> Handle:
-    return scores.dropped(weights, draw_dropout(layer.rngs, layer.rate) if layer.rate else None)
+def _is_wrapped(module: Any) -> bool:
+    """Whether something must see its calls, as `nnx.capture` does."""
+    return callable(module) and hasattr(own_class(module).__call__, "__wrapped__")
+
+
+def as_step(frame: "Frame", callee: Callee) -> Step:
+    """What a module among the steps of `fusedops.attention` does now. The kernel takes over only what it knows."""
+    module = frame.follow(callee.module)
+    kind = None if _is_wrapped(module) else own_class(module)
+    node = only_node(graphs_of(module).get(callee.method)) if kind else None
+    if kind in (Dropout, nnx.Dropout) and (module.deterministic or not module.rate):
+        return "drop", None
+    if kind is Dropout and module.can_draw:  # `verify` notes the call, and returns the None that stands for the weights
+        return "drop", through_watcher(module, lambda _: draw_dropout(module.rngs, module.rate))(None)
+    if node and node.op in SOFTMAXES:
+        return "softmax", argument(node, "dim")
+    if node and node.op in ("matmul", "bmm"):
+        return MATMUL
+    return "call", lambda *arrays: _call(frame, callee, wrap(arrays), {}).read()
 
 
 def _takes_structured_mask(module: Any, kwargs: dict[str, Any]) -> bool:
@@ -81,7 +99,7 @@ def _takes_structured_mask(module: Any, kwargs: dict[str, Any]) -> bool:
         return False
     mask = kwargs.get("attn_mask")
     is_alone = kwargs.keys().isdisjoint({"key_padding_mask", "is_causal"})
-    return is_alone and isinstance(mask, Handle) and len(mask.shape) == 4 and mask.shape_and_dtype().dtype != bool
+    return is_alone and masks.is_mask(mask) and len(mask.shape) == 4 and mask.shape_and_dtype().dtype != bool
 
 
 def _method(module: Any, name: str) -> Any:

@@ -12,11 +12,10 @@ import numpy as np
 from converters.common.errors import ConversionError
 from converters.common.trees import nested_map
 from converters.graph.nodes import Node
-from converters.model.runtime import bands, layout, scores, wide_integers
+from converters.model.runtime import layout, masks, wide_integers
 from converters.model.runtime.control import operators
-from converters.model.runtime.handles import Deferred, Handle, handles, unwrap, wrap
+from converters.model.runtime.handles import Handle, handles, unwrap, wrap
 from converters.model.runtime.magnitudes import dtype_of, noted
-from converters.model.runtime.masking import structured_argument
 from converters.model.runtime.meshes import at_trace_time
 from converters.model.runtime.packing import PACKING
 from converters.ops.arguments import is_symbolic
@@ -25,14 +24,12 @@ from converters.ops.python import ARITHMETIC, PYTHON
 from converters.ops.registry import OPERATORS, Operator, Updates, pure_form
 from converters.ops.strides import STRIDE_QUERIES, storage_offset
 from converters.ops.tensors import QUERIES
-from fusedops.attention import StructuredMask
 from fusedops.kernels.boundaries import offer
 
 if TYPE_CHECKING:
     from converters.model.runtime.executor import Frame
 
 _MAX_CONCRETE_ROWS, _MAX_CONCRETE_LENGTH = 64, 2**17
-_MAY_LEAVE_FLOATS = frozenset({"to", "_to_copy", *bands.STARTS})
 
 
 def run_operator(frame: "Frame", node: Node) -> Any:
@@ -71,18 +68,14 @@ def apply(
         return noted(_view(name, operator, args, kwargs, in_place=name != op), name, operator, args, kwargs)
     if operator.is_random:
         kwargs["rng"] = rng
-    if name == "scaled_dot_product_attention":
-        args, kwargs = (), _with_structured_mask(operator, args, kwargs)
 
-    # Most nodes take only floats, and go straight to the function. The others may be part of attention or of a mask,
-    # or have an integer that needs 64 bits.
-    result, starts_attention = None, kwargs.pop(scores.MARK, False)
-    if starts_attention or name in _MAY_LEAVE_FLOATS or not all(x.holds_floats for x in handles((args, kwargs))):
+    result, compute = None, functools.partial(_compute, name, operator)
+    if name in ("to", "_to_copy") or not all(tensor.holds_floats for tensor in handles((args, kwargs))):
+        # A mask keeps its structure, and an integer may need 64 bits, even one that a cast makes of floats.
         args, kwargs = wide_integers.prepared(name, operator, args, kwargs)
-        result = _size_arithmetic(name, args, kwargs) or wide_integers.compute(name, operator, args, kwargs, place)
-        if result is None and with_gradients:
-            result = _deferred(name, operator, args, kwargs, starts_attention)
-    result = noted(_compute(name, operator, args, kwargs) if result is None else result, name, operator, args, kwargs)
+        result = masks.follow(name, operator, args, kwargs, compute) or _size_arithmetic(name, args, kwargs)
+        result = result or wide_integers.compute(name, operator, args, kwargs, place)
+    result = noted(compute(args, kwargs) if result is None else result, name, operator, args, kwargs)
     if destination is None:
         return result if with_gradients or (args and result is args[0]) else without_gradients(result)
     if result is not destination:
@@ -105,30 +98,9 @@ def _on_the_owner(
     return tuple(given.values()), {}
 
 
-def _with_structured_mask(operator: Operator, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
-    given = operator.signature.bind(*args, **kwargs).arguments
-    mask = structured_argument(given.get("attn_mask"))
-    # The kernel has one score for all hidden keys, and `is_causal` needs minus infinity.
-    is_finite = isinstance(mask, StructuredMask) and mask.scoring.hidden_score > -np.inf
-    return given if is_finite and given.get("is_causal") else given | {"attn_mask": mask}
-
-
-def _deferred(name: str, operator: Operator, args: tuple, kwargs: dict[str, Any], starts_attention: bool) -> Any:
-    """The result, if it is part of attention or of a mask. It is then computed only if something else reads it."""
-    compute = functools.partial(_compute, name, operator)
-    found = scores.start(name, args, kwargs) if starts_attention else scores.follow(name, args, kwargs)
-    found = found or bands.follow(name, operator, args, kwargs, compute)
-    if not isinstance(found, bands.Found):
-        return found
-    if operator.passes_through and found.dtype == args[0].shape_and_dtype().dtype:
-        return args[0] if not any(arg is True for arg in (*args, *kwargs.values())) else None
-    as_they_are = unwrap((args, kwargs), Handle.snapshot)
-    return Handle(Deferred(*found, lambda: compute(*as_they_are).read(), list(handles(as_they_are))))
-
-
 def without_gradients(value: Any) -> Any:
     def stop(handle: Handle) -> Handle:
-        if dtype_of(handle).kind == "i":  # it has no gradient, and may be wide
+        if dtype_of(handle).kind in "ib":  # it has no gradient, and may be wide or a mask
             return handle
         stored = handle.stored()
         return handle if isinstance(stored, np.ndarray) else Handle(jax.lax.stop_gradient(stored))
@@ -146,9 +118,8 @@ def _view(name: str, operator: Operator, args: tuple, kwargs: dict[str, Any], in
     if in_place:
         base.become(name, take)
         return base
-    if found := scores.follow_view(name, base, take) or bands.follow_view(name, base, take):
-        as_it_is = base.snapshot()
-        return base.view(name, take, Deferred(*found, lambda: take(as_it_is.read()), [as_it_is]))
+    if mask := masks.view_of(name, base, take):
+        return base.view(name, take, mask.deferred())
     views = wide_integers.views_of(base, take) if wide_integers.is_wide(base) else take(base.read())
     if isinstance(views, list):
         return [base.view(name, functools.partial(take, index=index), view) for index, view in enumerate(views)]
@@ -177,6 +148,8 @@ def _compute(name: str, operator: Operator, args: tuple, kwargs: dict[str, Any])
     channels_last = layout.stays_last(operator, [handle.stored() for handle in movable], rank)
 
     def read(handle: Handle) -> Any:
+        if operator.takes_masks and masks.is_mask(handle):
+            return handle.structure
         if name in ("to", "type_as") and handle is not args[0]:  # it gives only its dtype
             return np.zeros((), jax.dtypes.canonicalize_dtype(dtype_of(handle)))
         is_moved = channels_last and handle in movable

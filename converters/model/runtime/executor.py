@@ -10,13 +10,13 @@ import jax.numpy as jnp
 
 from converters.common.errors import ConversionError, InputError, printable
 from converters.common.trees import Path, follow
-from converters.graph.nodes import Argument, Graph, Items, Literal, Node, Rate, Ref, Target, Training
+from converters.graph.nodes import Argument, Callee, Graph, Items, Literal, Node, Rate, Ref, Target, Training
 from converters.graph.variables import Member, Weight
 from converters.model.effective import weight_at
 from converters.model.interface import GraphModule, back_end_of, graphs_of, source_of
 from converters.model.runtime import skipping, wide_integers
 from converters.model.runtime.blame import raise_at
-from converters.model.runtime.calls import CALLER, run_call
+from converters.model.runtime.calls import CALLER, as_step, run_call
 from converters.model.runtime.control.branches import run_branch
 from converters.model.runtime.control.loops import run_loop
 from converters.model.runtime.dispatch import run_operator
@@ -156,6 +156,8 @@ class Frame:
                 handle = Handle(whole if layout.is_complex else whole.astype(self.module.dtype or whole.dtype))
                 handle.on_write = functools.partial(write_weight, list(variables), layout, axis)
                 return handle
+            case Callee():
+                return as_step(self, argument)
             case Rate(path):
                 return self.follow((*path, "rate"))
             case Literal():

@@ -1,8 +1,7 @@
 """Tensors that can be written to and viewed, on top of arrays that cannot."""
 
-import functools
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -12,13 +11,12 @@ import numpy as np
 from converters.common.errors import ConversionError
 from converters.common.trees import nested_map
 from converters.model.runtime.layout import ChannelsLast, array_in, in_source_layout
+from converters.ops.deferred import Deferred
 from converters.ops.views import MAY_COPY
 from fusedops.kernels.boundaries import boundary
 
 _REORDER = frozenset("permute transpose swapaxes swapdims t numpy_T mT movedim moveaxis".split())  # noqa: SIM905
 _DETACH = frozenset({"detach", "data"})
-
-_LONGEST_CHAIN = 24
 
 _AMBIGUOUS = (
     "it writes in place to a tensor that may share memory with a reshaped one. That depends on strides that the file "
@@ -32,20 +30,6 @@ _UNKNOWN_STRIDES = (
     "it depends on the strides of a tensor that was computed from a transposed one, which the file does not record; "
     "call `.contiguous()` on that tensor first"
 )
-
-
-class Deferred:
-    """An array that is computed only if something reads its elements. `structure` is what is known of it without."""
-
-    def __init__(
-        self, shape: tuple[int, ...], dtype: Any, structure: Any, compute: Callable[[], Any], operands: "list[Handle]"
-    ) -> None:
-        self.shape, self.dtype, self.structure = shape, dtype, structure
-        self.force = functools.cache(compute)
-        self.depth: int = 1 + max((getattr(operand._array, "depth", 0) for operand in operands), default=0)
-        if self.depth > _LONGEST_CHAIN:  # forcing it later would recurse too deeply
-            self.force()
-            self.depth = 0
 
 
 class Handle:
@@ -123,7 +107,7 @@ class Handle:
     def stored(self) -> Any:
         """Its array, in the layout in which it lies."""
         array = self._current()
-        return array.force() if isinstance(array, Deferred) else array
+        return array.compute() if isinstance(array, Deferred) else array
 
     @property
     def structure(self) -> Any:
@@ -142,11 +126,6 @@ class Handle:
     def snapshot(self) -> "Handle":
         """What it holds now, for code that may read it after it has been written to."""
         return Handle(self._current(), self.reordered)
-
-    def base_through(self, ops: Collection[str]) -> "tuple[Handle, Callable[[Any], Any]] | None":
-        """If it is a view by one of these operators: its base, and how it was taken."""
-        self._current()
-        return (self._base, self._take) if self._base is not None and self._op in ops else None
 
     def _current(self) -> Any:
         if self._base is not None and self._base._current() is not self._seen:
@@ -182,13 +161,9 @@ class Handle:
         old = self._current()
         if new.shape != self.shape:
             raise ValueError(f"a result of shape {new.shape} cannot be written to a tensor of shape {self.shape}")
-        # A mask or the scores stay deferred through a write. The pass for attention has seen that no twin is read.
-        is_alone = self._base is None or getattr(self.structure, "has_one_reader", False)
-        if new.structure is not None and is_alone and tracked and new._array.dtype == old.dtype:
-            self._array, self._base = new._array, None
-            return
-        if self._base is None and tracked:
-            self._array = new.stored().astype(old.dtype)
+        if self._base is None and tracked:  # a mask or a wide integer keeps its structure
+            is_kept = new.structure is not None and new._array.dtype == old.dtype
+            self._array = new._array if is_kept else new.stored().astype(old.dtype)
             return
         array = new.read().astype(old.dtype)
         if not tracked and jnp.issubdtype(old.dtype, jnp.inexact):
@@ -279,7 +254,7 @@ def handles(value: Any) -> Iterator[Handle]:
 
 
 def wrap(value: Any, reordered: bool = False) -> Any:
-    kinds = jax.Array | np.ndarray | ChannelsLast
+    kinds = jax.Array | np.ndarray | Deferred | ChannelsLast
     return nested_map(lambda leaf: Handle(leaf, reordered) if isinstance(leaf, kinds) else leaf, value)
 
 

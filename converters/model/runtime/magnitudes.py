@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 from converters.graph.provenance import TensorSpec
-from converters.model.runtime.bands import Bands, Diagonals
 from converters.model.runtime.handles import Handle, handles
+from converters.model.runtime.layout import array_in
 from converters.ops.arguments import is_symbolic
 from converters.ops.dtypes import CODES, has_64_bits
 from converters.ops.registry import Operator
@@ -70,13 +70,13 @@ def magnitude(value: Any) -> float:
     """No element of this tensor or number is further from zero."""
     if not isinstance(value, Handle):
         return math.inf if is_symbolic(value) else abs(value)
-    if dtype_of(value).kind == "b" or isinstance(value.structure, Bands):  # a mask
+    if dtype_of(value).kind == "b":
         return 1
     if (known := value.magnitude) is not None:
         return known
     if hasattr(value.structure, "magnitude"):  # it is wide
         return value.structure.magnitude
-    array = value.structure.values if isinstance(value.structure, Diagonals) else value.read()
+    array = array_in(value.stored())
     if not isinstance(array, jax.core.Tracer):
         return largest(array)
     return min(2 ** (8 * array.dtype.itemsize), LARGEST_INT32) if array.dtype.kind in "iu" else math.inf

@@ -17,10 +17,10 @@ from converters.common.trees import Path, walk
 from converters.graph.nodes import Graph
 from converters.graph.stacks import FOR_EACH
 from converters.model.interface import GraphModule, stored_graphs
-from converters.model.runtime.bands import Bands, Diagonals
 from converters.model.runtime.control.forms import leaves_of, nesting_of, with_leaves
 from converters.model.runtime.handles import Handle
 from converters.model.runtime.isolation import can_trace_apart, graphs_in
+from converters.model.runtime.masks import is_mask
 from converters.model.runtime.meshes import is_under_jit
 from converters.ops.python import MUTATORS, PYTHON
 from converters.ops.registry import OPERATORS, pure_form
@@ -90,7 +90,7 @@ def _is_self_contained(block: GraphModule) -> bool:
 
 def _can_pass(leaf: Any) -> bool:
     if type(leaf) is Handle:
-        return leaf.deferred is None or isinstance(leaf.structure, Bands | Diagonals)
+        return leaf.deferred is None or is_mask(leaf)
     return isinstance(leaf, int | float | str | None)
 
 
@@ -121,10 +121,6 @@ def call_traced_once(frame: "Frame", method: str, inputs: Inputs) -> Any:
 
 
 def _trace(frame: "Frame", graphdef: Any, method: str, inputs: Inputs) -> Callable[..., Any]:
-    for leaf in leaves_of(inputs):
-        if isinstance(leaf, Handle):
-            leaf.stored()  # if the block were the first to compute it, it would not outlive that trace
-
     @jax.jit
     def block(state: nnx.State, tensors: dict[int, _Tensor]) -> tuple[_Output, dict[int, _Tensor], dict[int, Any]]:
         """Returns its output, the new tensors in that, and the new values of its Variables, by their positions."""

@@ -17,7 +17,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from converters.common.trees import nested_map
-from converters.model.runtime.handles import Deferred, Handle, handles, unwrap
+from converters.model.runtime.handles import Handle, handles, unwrap
 from converters.model.runtime.magnitudes import (
     LARGEST_INT32,
     PRODUCTS,
@@ -30,6 +30,7 @@ from converters.model.runtime.magnitudes import (
     result_magnitude,
 )
 from converters.model.runtime.meshes import at_trace_time
+from converters.ops.deferred import Deferred
 from converters.ops.dtypes import IntegerOverflow, has_64_bits, narrow
 from converters.ops.promotion import is_inexact
 from converters.ops.registry import Operator
@@ -176,7 +177,7 @@ def _in_32_bits(wide: Wide) -> Any:
     if wide.magnitude <= LARGEST_INT32:
         return wide.exact.astype(np.int32)
     force = _checked if wide.is_product or _are_known(wide.exact) else _clipped
-    return Deferred(wide.exact.shape, np.dtype(np.int32), wide, functools.partial(force, wide), [])
+    return Deferred(wide.exact.shape, np.dtype(np.int32), functools.cache(lambda: force(wide)), wide)
 
 
 def _as_floats(handle: Handle, dtype: np.dtype) -> Handle:

@@ -6,7 +6,7 @@ That is only for a framework's own attention layer, and for a flat graph, whose 
 2. `proof.py` checks that the steps between those split and join the heads as the fused layer does.
 3. This file checks that nothing else depends on the tensors in between, and puts a call of the layer in their place.
 
-Any step may raise `Mismatch`. The source's operators then stay, and `marking.py` has the kernel run their core.
+Any step may raise `Mismatch`. The source's operators then stay, and `fusing.py` makes one node of their core.
 """
 
 import collections
@@ -21,8 +21,8 @@ from converters.graph.layers import stored_like
 from converters.graph.nodes import Argument, Callee, Graph, Items, Node, Ref, Training, names, reads, substitute
 from converters.graph.placement import Placement
 from converters.graph.units import Binding, Layer, Tensor, Unit
-from converters.model.runtime.scores import SOFTMAXES
 from converters.ops.registry import pure_form
+from converters.ops.spelled_attention import SOFTMAXES
 from converters.passes.attention.candidate import Candidate, Projection, dropout_rate, find_candidate, projection
 from converters.passes.attention.core import FUSED, Mismatch, data_users, operand, require
 from converters.passes.attention.proof import Proof, Trial, prove

@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 from flax import nnx
 
-from converters.graph.dataflow import Dataflow
+from converters.graph.dataflow import Dataflow, only_node
 from converters.graph.nodes import Argument, Node, Ref, names
 from converters.graph.units import Tensor
-from converters.model.runtime import bands
-from converters.model.runtime.scores import PRODUCTS
 from converters.ops.dtypes import CODES
 from converters.ops.registry import OPERATORS, pure_form
+from converters.ops.spelled_attention import SOFTMAXES
 from converters.ops.tensors import QUERIES
 
 FUSED = "scaled_dot_product_attention"
-CASTS = (*bands.CASTS, "identity")
+CASTS = ("to", "type_as", "_to_copy", "clone", "alias", "identity")
+PRODUCTS = ("matmul", "bmm", "einsum")
 _CHANGE_THE_SCORES = ("mul", "div", "true_divide", "tanh", "add", "sub", "masked_fill", "where")
 _MOST_STEPS_BEFORE, _MOST_STEPS_AFTER = 24, 8
 
@@ -40,8 +40,9 @@ class Core(NamedTuple):
 
 def inner_node(node: Node) -> Node:
     """`nn.Softmax` is a module of its own, and some models wrap their products in modules too."""
-    graph = node.args[0].module.methods.get(node.args[0].method) if node.op == "call" else None
-    return graph.nodes[0] if graph is not None and len(graph.nodes) == 1 else node
+    is_plain_call = node.op == "call" and not node.kwargs
+    inner = only_node(node.args[0].module.methods.get(node.args[0].method)) if is_plain_call else None
+    return inner if inner and inner.op in ("matmul", "bmm", *SOFTMAXES) else node
 
 
 def is_view(node: Node) -> bool:

@@ -1,4 +1,4 @@
-"""Removes the views around `scaled_dot_product_attention` whose work it does itself."""
+"""Removes the views around a node of attention whose work it does itself."""
 
 from collections.abc import Mapping
 
@@ -30,9 +30,9 @@ def without_repeated_heads(graph: Graph, shapes: Mapping[str, Shape]) -> Graph:
         return None
 
     changed: dict[Node, Node] = {}
-    for node in (node for node in graph.nodes if node.op == FUSED):
+    for node in (node for node in graph.nodes if node.op in (FUSED, "fusedops.attention")):
         key, value = (before_repetition(argument(node, name), node) for name in ("key", "value"))
-        if key and value:
+        if key and value and node.kwargs.get("transposes_key", True):
             grouped = with_argument(with_argument(node, "key", key), "value", value)
             changed[node] = with_argument(grouped, "enable_gqa", True)
 

@@ -16,8 +16,8 @@ from converters.graph.dataflow import Dataflow, arguments
 from converters.graph.nodes import Node, Ref, leaves
 from converters.graph.units import Shape, Tensor
 from converters.model.runtime.handles import Handle
-from converters.model.runtime.scores import SOFTMAXES
 from converters.ops.registry import pure_form
+from converters.ops.spelled_attention import SOFTMAXES
 from converters.passes.attention.candidate import Branch, Candidate, Projection, dropout_rate, is_scaling
 from converters.passes.attention.core import FUSED, Mismatch, operand, require
 from converters.passes.attention.probe import Probe, serials

@@ -26,6 +26,12 @@ def writes(node: Node) -> bool:
     return is_in_place(node) or node.op in MUTATORS or "out" in node.kwargs
 
 
+def may_write(node: Node) -> bool:
+    """Whether it does, or a node in its blocks or in the modules that it calls."""
+    graphs = [node.args[0].module.methods.get(node.args[0].method)] if node.op == "call" else node.blocks
+    return writes(node) or any(may_write(inner) for graph in graphs if graph for inner in graph.nodes)
+
+
 def changes_shape(node: Node) -> bool:
     """As `squeeze_` does."""
     operator = operator_of(node)

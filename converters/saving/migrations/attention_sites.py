@@ -9,16 +9,13 @@ from typing import Any, NamedTuple
 from flax import nnx
 
 from converters.common.trees import follow
-from converters.graph.dataflow import Dataflow, argument, is_random, only_rearranges, operator_of
-from converters.graph.nodes import Argument, Graph, Node, Ref, leaves, names
+from converters.graph.dataflow import Dataflow, argument, is_random, only_rearranges
+from converters.graph.nodes import Argument, Callee, Graph, Node, Ref, leaves, names
 from converters.graph.variables import Member, Weight
 from converters.model.interface import GraphModule
 from converters.ops.registry import pure_form
 
-_SOFTMAXES = ("softmax", "_softmax", "_safe_softmax")
-_PRODUCTS = ("matmul", "bmm", "baddbmm")
 _KEEP_THE_HEADS = ("mul", "div", "cat", "getitem", "identity")
-_CHANGE_THE_SCORES = ("add", "masked_fill")
 _END = 2**62
 
 
@@ -47,15 +44,7 @@ class Site(NamedTuple):
 def sites_in(module: GraphModule, graph: Graph) -> Iterator[Site]:
     search = _Search(module, Dataflow(graph))
     for node in graph.nodes:
-        operator = operator_of(node)
-        if operator and {"query", "key", "value"} <= operator.signature.parameters.keys():
-            site = search.site([argument(node, name) for name in ("query", "key", "value")], [node])
-        elif node.op in _SOFTMAXES and (first := search.product_before(node.args[0])):
-            steps = search.steps_to(node, _PRODUCTS)
-            site = search.site([*first.args[-2:], steps[-1].args[1]], steps) if steps else None
-        else:
-            continue
-        if site:
+        if node.op in ("scaled_dot_product_attention", "fusedops.attention") and (site := search.site(node)):
             yield site
 
 
@@ -74,37 +63,27 @@ class _Search:
     def __init__(self, module: GraphModule, flow: Dataflow) -> None:
         self._module, self._flow = module, flow
 
-    def site(self, operands: Sequence[Argument], middle: Sequence[Node]) -> Site | None:
-        """`middle` has the nodes after the softmax, and ends with the product with the values."""
+    def site(self, attention: Node) -> Site | None:
         projections = {}
-        for name, operand in zip(("q_proj", "k_proj", "v_proj"), operands, strict=True):
-            start, choice = self._back(operand)
+        for name, parameter in (("q_proj", "query"), ("k_proj", "key"), ("v_proj", "value")):
+            start, choice = self._back(argument(attention, parameter))
             if (projection := self._projection(self._flow.producer(start), choice)) is None:
                 return None
             projections[name] = projection
-        if steps := self.steps_to(middle[-1], ()):
-            projections["out_proj"] = self._projection(steps[-1], ())  # type: ignore[assignment]
-        holders = [self._module if is_random(node) else self._callee(node) for node in middle]
-        streams = (getattr(holder, "rngs", None) for holder in holders)
+        if projection := self._projection_after(attention):
+            projections["out_proj"] = projection
+        layers = [follow(self._module, leaf.module) for leaf in leaves(attention) if isinstance(leaf, Callee)]
+        draws = is_random(attention) or any(self._flow.producer(x, "fusedops.draw_dropout") for x in leaves(attention))
+        streams = (getattr(holder, "rngs", None) for holder in ([self._module] if draws else layers))
         return Site(projections, next((stream for stream in streams if stream is not None), None))
 
-    def product_before(self, scores: Argument, depth: int = 0) -> Node | None:
-        node = self._flow.producer(self._back(scores)[0])
-        if node is None or node.op in _PRODUCTS:
-            return node
-        sources = node.args[:2] if pure_form(node.op) in _CHANGE_THE_SCORES and depth < 8 else ()
-        return next(filter(None, (self.product_before(source, depth + 1) for source in sources)), None)
-
-    def steps_to(self, node: Node, products: Sequence[str], depth: int = 0) -> list[Node]:
-        """From `node` to one of these products or, without any, to a projection. Empty if there is no such way."""
+    def _projection_after(self, node: Node, depth: int = 0) -> Projection | None:
         own = list(map(Ref, names(node.target)))
         for user in self._flow.users(node) if depth < 16 else ():
-            if user.op in products or (not products and self._projection(user, ())):
-                return [user]
-            passes_on = any(self._operand(user, value.name) in own for value in map(Ref, names(user.target)))
-            if passes_on and (rest := self.steps_to(user, products, depth + 1)):
-                return [user, *rest]
-        return []
+            passes_on = any(self._operand(user, name) in own for name in names(user.target))
+            if found := self._projection(user, ()) or (passes_on and self._projection_after(user, depth + 1)):
+                return found
+        return None
 
     def _callee(self, node: Node) -> Any:
         return follow(self._module, node.args[0].module) if node.op == "call" else None

@@ -233,12 +233,8 @@ def _without_branches(graph: Graph, branches: Sequence[Node], rate: Rate | float
             yield node
             return
         original = node.args[2]
-        products = [inner for inner in original.nodes if inner.op in ("matmul", "bmm", "baddbmm")]
         for inner in original.nodes:
-            if inner in products[:1]:  # format 2's mark for the fused kernel, which this branch never needed
-                yield inner.replace(kwargs={**inner.kwargs, "starts_attention": True})
-            else:
-                yield with_argument(inner, name, rate) if (name := _rate_argument(inner)) else inner
+            yield with_argument(inner, name, rate) if (name := _rate_argument(inner)) else inner
         for value, target in zip(original.output, node.target, strict=True):
             yield Node("identity", (value,), {}, target)
 

@@ -14,6 +14,7 @@ from converters.saving.migrations import flat_step, fused_attention
 from converters.saving.migrations.checksums import StoredWeights
 from converters.saving.migrations.complex_weights import store_as_pairs
 from converters.saving.migrations.fused_attention import Moves
+from converters.saving.migrations.marks import make_attention_explicit
 from converters.saving.migrations.signatures import Signature, with_source_signature
 from converters.saving.migrations.streams import give_streams
 from converters.saving.parts import Parts
@@ -106,6 +107,7 @@ class Migration:
     def finish(self, model: GraphModule) -> None:
         fused_attention.update_notes(model)
         give_streams(model, self._seed)
+        make_attention_explicit(model)
         store_as_pairs(model)
         name_by_place(model)
         self._weights.renew_checksums(model)  # it also notes the model's code, which must be without adapters

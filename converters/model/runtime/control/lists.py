@@ -12,7 +12,8 @@ from jaxtyping import Array
 from numpy.lib.array_utils import normalize_axis_index
 
 from converters.model.runtime.control.numbers import NeedsValue, Scheduled, Turns, at_turn
-from converters.model.runtime.handles import Deferred, Handle
+from converters.model.runtime.handles import Handle
+from converters.ops.deferred import Deferred
 from converters.ops.views import select
 
 
@@ -20,9 +21,8 @@ class Row(Deferred):
     """`whole[index]`, taken only if something reads it alone."""
 
     def __init__(self, whole: Array, index: int, take: Callable[[], Array]) -> None:
-        super().__init__(whole.shape[1:], whole.dtype, None, take, [])
+        super().__init__(whole.shape[1:], whole.dtype, take)  # not cached: it may be read inside a branch first
         self.whole, self.index = whole, index
-        self.force = take  # type: ignore[assignment]  # not cached: it may be read inside a branch first
 
 
 def rows_of(whole: Array) -> list[Handle]:

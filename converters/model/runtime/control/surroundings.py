@@ -21,6 +21,7 @@ from converters.model.runtime.control.forms import form_of, is_same, leaves_of
 from converters.model.runtime.control.lists import GrowingList, Row
 from converters.model.runtime.control.numbers import NeedsValue
 from converters.model.runtime.handles import Handle
+from converters.model.runtime.masks import is_mask
 
 if TYPE_CHECKING:
     from converters.model.runtime.executor import Frame
@@ -63,7 +64,7 @@ class Surroundings:
         if isinstance(value, GrowingList):
             value = value.items
         if isinstance(value, Handle):
-            if not isinstance(value.deferred, Row):
+            if not (isinstance(value.deferred, Row) or is_mask(value)):
                 value.stored()  # if a block were the first to compute it, it would not outlive that trace
             self._tensors |= {id(handle): handle for handle in value.lineage()}
         elif isinstance(value, tuple | list | dict) and id(value) not in self._containers:

@@ -15,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from converters.model.runtime.control.numbers import TracedNumber
-from converters.model.runtime.handles import Deferred, Handle, handles, unwrap
+from converters.model.runtime.handles import Handle, handles, unwrap
 from converters.ops.arguments import is_symbolic
+from converters.ops.deferred import Deferred
 from converters.ops.python import PYTHON
 from converters.ops.registry import OPERATORS, pure_form
 
@@ -175,7 +176,7 @@ def _tensor(elements: Any, dtype: Any, kind: type[Handle] = Handle) -> Handle:
         return kind(elements.astype(dtype))
     dtype = jax.dtypes.canonicalize_dtype(dtype)
     array = jnp.stack([_traced(element, dtype) for element in elements.flat]).reshape(elements.shape)
-    return kind(Deferred(elements.shape, dtype, Formulas(elements), lambda: array, []))
+    return kind(Deferred(elements.shape, dtype, lambda: array, Formulas(elements)))
 
 
 def _number(value: Any) -> Any:
