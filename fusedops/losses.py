@@ -1,11 +1,12 @@
 """An output layer together with its loss."""
 
+import dataclasses
 import functools
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from flax.typing import PrecisionLike
+from jax.lax import PrecisionLike
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from fusedops.checks import check_choice, check_fraction, check_shape
@@ -64,7 +65,8 @@ def linear_cross_entropy(
         return _loss(layer, reduction, ignore_index, label_smoothing or None, labels, x, *weights)
 
 
-class _OutputLayer(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _OutputLayer:
     is_transposed: bool
     soft_cap: float | None
     precision: PrecisionLike

@@ -18,16 +18,18 @@ gc.set_threshold(50_000, 20, 50)  # with three frameworks imported, a full colle
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
-jax.config.update("jax_default_matmul_precision", "highest")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--optimized", action="store_true", help="compile with XLA's optimisations on, as users do")
+    parser.addoption("--optimized", action="store_true", help="use XLA's optimisations and the default precision")
 
 
 def pytest_configure(config):
     """Compiling is most of a test's time, so by default it is made as quick as it can be."""
-    if config.getoption("--optimized"):
+    is_optimized = config.getoption("--optimized")
+    if not is_optimized or jax.default_backend() != "cpu":  # an accelerator's default is too coarse for our tolerances
+        jax.config.update("jax_default_matmul_precision", "highest")
+    if is_optimized:
         return
     jax.config.update("jax_disable_most_optimizations", True)
     if jax.__version_info__ < (0, 11):  # the older code generator, which later versions lack, is three times as fast

@@ -111,7 +111,7 @@ def _map(change: Callable[[Any], Any], value: Any) -> Any:
 def _analyze(trace: _Trace, skips_padding: bool) -> tuple[Plan, Findings]:
     values, weights = KnownValues(), set(map(id, jax.tree.leaves(trace.variables)))
     known = [None if id(constant) in weights else values.given(constant) for constant in trace.program.consts]
-    shapes = [result.shape for result in trace.program.out_avals]  # type: ignore[attr-defined]
+    shapes = [result.shape for result in trace.program.out_avals]
     outputs = sum(leaf is _TRACED for leaf in jax.tree.leaves(trace.output))
     needs = [
         padding.need_of_result(number, shape) if skips_padding and number < outputs else everything(len(shape))

@@ -14,7 +14,17 @@ from jaxtyping import Array, Bool
 from converters.model.runtime.skipping.jaxprs import CALLS, ELEMENTWISE, body_of, kernel_of
 from converters.model.runtime.skipping.known import Known, KnownValues
 from converters.model.runtime.skipping.losses import is_loss
-from converters.model.runtime.skipping.needs import NOTHING, Need, Reason, Term, any_along, moved, rows_of, union
+from converters.model.runtime.skipping.needs import (
+    NOTHING,
+    Need,
+    Reason,
+    Term,
+    any_along,
+    everything,
+    moved,
+    rows_of,
+    union,
+)
 from converters.model.runtime.skipping.rules import RULES, Step, mixing
 from fusedops.kernels import native
 from fusedops.kernels.devices import on_cpu
@@ -157,7 +167,7 @@ class Analysis:
         self.findings.reads_masks |= bool(masks.keep or masks.add)
         keys = self._visible_keys(step, kernel.scoring, masks)
         if keys is None:
-            keys = step.reads()[1] if masks.keep or masks.add or masks.segments else mixing(step)[1]
+            keys = everything(4, Reason.UNCLEAR if masks.keep or masks.add or masks.segments else Reason.READ)
         return rows, step.reads(queries, keys, keys)
 
     def _visible_keys(self, step: Step, scoring: Scoring, masks: Any) -> Need | None:

@@ -66,12 +66,12 @@ def _logits(
 
 
 def is_loss(equation: JaxprEqn) -> bool:
-    return equation.primitive.name == "jit" and equation.params["name"] == cross_entropy.summed_cross_entropy.__name__
+    return equation.primitive.name == "jit" and equation.params["name"] == "summed_cross_entropy"
 
 
 def output_layer_of(loss: JaxprEqn, producers: Producers) -> OutputLayer | None:
     """None unless the logits come from a product, and take more memory than its input."""
-    logits, chain = loss.invars[0], []
+    logits, chain = loss.invars[0], list[JaxprEqn]()
     while (equation := producers.get(logits)) and not (product := _as_product(equation)):
         name = equation.primitive.name
         wide = {x for x in equation.invars if _per_class(x, producers) is None}
@@ -79,7 +79,7 @@ def output_layer_of(loss: JaxprEqn, producers: Producers) -> OutputLayer | None:
             return None
         chain.insert(0, equation)
         logits = wide.pop()
-    if equation is None:
+    if equation is None or product is None:
         return None
 
     x, kernel = equation.invars[:2]

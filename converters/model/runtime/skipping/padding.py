@@ -15,7 +15,7 @@ class Positions(NamedTuple):
     """Stands for the mask of one result, until the analysis has shown which mask that is."""
 
     result: int
-    count: int
+    size: int
 
 
 def need_of_result(number: int, shape: tuple[int, ...]) -> Need:
@@ -40,8 +40,8 @@ class Padding:
         if not isinstance(term.mask, Positions) or term.places.shape != keys.places.shape:
             return
         is_own = term.places != NEVER
-        if np.array_equal(np.sort(term.places[is_own]), np.arange(term.mask.count)) and NEVER not in keys.places:
-            places = np.full(term.mask.count + 1, NEVER)  # the last is for `NEVER` itself
+        if np.array_equal(np.sort(term.places[is_own]), np.arange(term.mask.size)) and NEVER not in keys.places:
+            places = np.full(term.mask.size + 1, NEVER)  # the last is for `NEVER` itself
             places[term.places[is_own]] = keys.places[is_own]
             self._masks[term.mask] = keys.mask, places
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -26,7 +26,7 @@ class Replay:
     def __init__(self, resolve: Callable[[Need], Need]) -> None:
         self._resolve = functools.cache(resolve)
         self._hints: dict[Rows, Bool[Array, "*rows"]] = {}
-        self._calls: dict[Hashable, Callable[..., list[Array]]] = {}
+        self._calls: dict[tuple[Jaxpr, Plan], Callable[..., list[Array]]] = {}
         self._prepared: dict[Plan, Plan] = {}
 
     def prepare(self, plan: Plan) -> Plan:

@@ -135,7 +135,7 @@ def _reverse(step: Step) -> list[Need]:
 
 @_rule("squeeze", "reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "argmax", "argmin")
 def _reduce(step: Step) -> list[Need]:
-    axes = step.equation.params.get("axes", step.equation.params.get("dimensions"))
+    axes = step.equation.params["dimensions" if step.equation.primitive.name == "squeeze" else "axes"]
     return [moved(step.need, lambda places: np.expand_dims(places, tuple(axes)))]
 
 
