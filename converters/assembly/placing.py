@@ -22,6 +22,7 @@ from converters.assembly.dtypes import stored_dtype
 from converters.assembly.shardings import ShardingOption, shardings_for
 from converters.common.trees import nested_map
 from converters.formats.mapping import in_chunks
+from fusedops.kernels.devices import default_device
 
 _LARGE = 2**25
 """In bytes. For smaller models, collecting garbage would take longer than loading."""
@@ -83,7 +84,7 @@ class _Target(NamedTuple):
 
         if self.sharding is None:
             placed = jax.device_put(copy_of_shard(()))
-            if self.may_double and placed.device.platform == "cpu":
+            if self.may_double and default_device().platform == "cpu":
                 # Memory that JAX has taken over cannot be donated, so the first step of training would hold it twice.
                 placed = jax.device_put(placed, may_alias=False)
         else:

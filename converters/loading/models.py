@@ -165,7 +165,7 @@ def load_model(
 
 
 def _skip_padding(model: Model, source: Any, example: Example) -> None:
-    """Without an example, only a call under `jit` can show that the model mixes its padding in."""
+    """Without an example nothing is refused. The rows that a model mixes in are then computed all the same."""
     set_skips_padding(model)
     if not any(example.tensors()) and is_from_transformers(source):
         from converters.frontends.transformers.examples import example_inputs

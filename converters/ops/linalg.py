@@ -244,7 +244,19 @@ def linalg_pinv(
     if atol is not None and x.size:
         rtol, atol, largest = align(cast(rtol), cast(atol), linalg_svdvals(lax.stop_gradient(matrix))[..., 0])
         rtol = jnp.maximum(rtol, atol / largest)
-    return jnp.linalg.pinv(matrix, jnp.broadcast_to(cast(rtol), x.shape[:-2]))
+    return _pinv(matrix, jnp.broadcast_to(cast(rtol), x.shape[:-2]))
+
+
+@jax.custom_jvp
+def _pinv(x: Matrix, rtol: Array) -> Matrix:
+    return jnp.linalg.pinv(x, rtol)
+
+
+@_pinv.defjvp
+def _pinv_jvp(primals: tuple, tangents: tuple) -> tuple[Matrix, Matrix]:
+    """JAX's own rule keeps `rtol` as a constant, which fails if it was traced inside an inner `jit`."""
+    x, rtol = primals
+    return jax.jvp(lambda x: jnp.linalg.pinv(x, rtol), [x], [tangents[0]])
 
 
 @operator("linalg_matrix_power", "matrix_power")

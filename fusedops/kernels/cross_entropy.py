@@ -32,7 +32,7 @@ def row_losses(
     losses = _surprise(logits, labels)
     if smoothing is not None:
         losses = (1 - smoothing) * losses + smoothing * (jax.nn.logsumexp(logits, -1) - logits.mean(-1))
-    return jnp.where(counts, losses, 0)
+    return jnp.where(counts, losses.astype(logits.dtype), 0)
 
 
 def _softmax_parts(logits: Array) -> tuple[Array, Array, Array]:
@@ -148,7 +148,8 @@ def _sum_and_gradients(
         ]
         return sums[0] + loss, totals
 
-    zero = jnp.zeros_like(floats[0], accumulator(jnp.result_type(*floats)), shape=())
+    logits = jax.eval_shape(lambda x, *weights: layer(x, None, *weights), *floats)
+    zero = jnp.zeros_like(floats[0], accumulator(logits.dtype), shape=())
     zeros = [jnp.zeros_like(floats[index], accumulator(floats[index].dtype)) for index in wanted]
     turns = -(-counts.sum() // chunks.shape[1])
     return lax.fori_loop(0, turns, add_chunk, (zero, zeros))

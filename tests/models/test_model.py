@@ -13,6 +13,7 @@ from parity import assert_close, normal, randomize, to_numpy
 
 from converters import ConversionError, export_weights, load_model, load_weights, save_model
 from fusedops import BatchNorm, StaticBatchNorm
+from fusedops.kernels import native
 
 zoo = pytest.importorskip("zoo", exc_type=ModuleNotFoundError)
 each_form = pytest.mark.parametrize("form", ["traced", "scripted", "exported"])
@@ -152,7 +153,8 @@ def products(function, *args):
                 yield from walk(inner)
 
     equations = walk(jax.make_jaxpr(function)(*args).jaxpr)
-    return [e for e in equations if e.primitive.name in ("dot_general", "conv_general_dilated")]
+    names = "dot_general", "conv_general_dilated"
+    return [e for e in equations if e.primitive.name in names or isinstance(e.params.get("kernel"), native.Linear)]
 
 
 @pytest.mark.parametrize("fuse", [True, False])
@@ -163,8 +165,9 @@ def test_dtype_and_precision_reach_every_product(torch, rng, x, name, fuse):
     source = getattr(zoo, name)().eval()
     model = convert(source, inputs, "traced", dtype=jnp.bfloat16, precision="high", fuse=fuse)
     found = products(lambda model: model(*inputs), model)
-    assert {variable.aval.dtype.name for equation in found for variable in equation.invars} == {"bfloat16"}
-    assert {equation.params["precision"] for equation in found} == {(jax.lax.Precision.HIGH,) * 2}
+    assert {variable.aval.dtype.name for equation in found for variable in equation.invars[:2]} == {"bfloat16"}
+    precisions = {e.params["kernel"].precision if "kernel" in e.params else e.params["precision"][0] for e in found}
+    assert set(map(jax.lax.Precision, precisions)) == {jax.lax.Precision.HIGH}
     assert {param.dtype.name for param in jax.tree.leaves(nnx.state(model, nnx.Param))} == {"float32"}
     assert_same(source, model, *inputs, tolerance=0.1)
 

@@ -19,8 +19,8 @@ pytestmark = pytest.mark.skipif(not native.library.instruction_sets(), reason="t
 nn, F = torch.nn, torch.nn.functional
 
 BATCH, LENGTH, WIDTH, VOCABULARY = 5, 17, 12, 31
-MASK = np.arange(LENGTH) < np.array([LENGTH, 3, 11, 1, 8])[:, None]
-MASK[2] = MASK[2, ::-1]  # padded on the left
+MASK = np.arange(LENGTH) < np.array([11, 3, LENGTH, 1, 8])[:, None]
+MASK[0] = MASK[0, ::-1]  # padded on the left
 
 
 class Block(nn.Module):
@@ -33,9 +33,11 @@ class Block(nn.Module):
     def forward(self, x, mask):
         query, key, value = self.qkv(self.norm(x)).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
         heads = F.scaled_dot_product_attention(query, key, value, mask[:, None, None])
-        x = x + self.out(heads.transpose(1, 2).flatten(2))
-        up = self.up(x)
-        return x + F.gelu(up * up.pow(2).sum(-1, keepdim=True).rsqrt() * self.gain)  # a row of zeros would give NaN
+        x = x + self.out(self.scaled(heads.transpose(1, 2).flatten(2)))
+        return x + F.gelu(self.scaled(self.up(x)))
+
+    def scaled(self, x):
+        return x * x.pow(2).sum(-1, keepdim=True).rsqrt() * self.gain  # a row of zeros would give NaN
 
 
 class Encoder(nn.Module):
@@ -67,7 +69,16 @@ HEADS = {
     "masked mean": lambda model, x, mask, labels: (x * mask[..., None]).sum(1) / mask.sum(1, keepdim=True),
     "masked maximum": lambda model, x, mask, labels: x.masked_fill(~mask[..., None], -9).amax(1),
     "shifted loss": shifted_loss,
+    "weighted loss": lambda model, x, mask, labels: F.cross_entropy(
+        model.output(x).flatten(0, 1), labels.flatten(), torch.arange(VOCABULARY) / 9.0
+    ),
+    "narrow head": lambda model, x, mask, labels: (F.linear(x, model.output.weight[:3]).sum(-1) * mask).sum(1),
     "loss and logits": with_logits,
+    "regrouped classes": lambda model, x, mask, labels: F.cross_entropy(
+        F.linear(x, model.output.weight[:30]).view(-1, 15), labels.clamp(max=14).flatten().repeat_interleave(2)
+    ),
+    "flat logits": lambda model, x, mask, labels: model.output(x).flatten(0, 1),
+    "last position": lambda model, x, mask, labels: F.linear(x[:, -1], model.output.weight[:1]),
     "mean": lambda model, x, mask, labels: x.mean(1),
     "convolution": lambda model, x, mask, labels: model.conv(x.transpose(1, 2)).transpose(1, 2),
     "neighbours": lambda model, x, mask, labels: x[:, 1:] - x[:, :-1],
@@ -114,7 +125,10 @@ def assert_as_source(source, model, inputs, rng, real=lambda y: y):
     jax.effects_barrier()
 
 
-@pytest.mark.parametrize("head", ["first token", "last real token", "masked mean", "masked maximum", "shifted loss"])
+@pytest.mark.parametrize(
+    "head",
+    ["first token", "last real token", "masked mean", "masked maximum", "shifted loss", "weighted loss", "narrow head"],
+)
 def test_padding_that_no_result_shows_is_skipped(head, rng, hints):
     source, inputs = draw(head, rng)
     assert_as_source(source, load_model(source, *inputs, remat=head == "masked mean"), inputs, rng)
@@ -124,11 +138,11 @@ def test_padding_that_no_result_shows_is_skipped(head, rng, hints):
     assert head != "first token" or min(needed.sum() for needed in hints) == BATCH
 
 
-@pytest.mark.parametrize("head", ["loss and logits", *MIXING])
+@pytest.mark.parametrize("head", ["loss and logits", "regrouped classes", "mean", "convolution"])
 def test_padding_that_a_result_shows_is_computed(head, rng, hints):
     source, inputs = draw(head, rng)
     assert_as_source(source, load_model(source, *inputs), inputs, rng)
-    assert not hints
+    assert not hints or head == "regrouped classes"
 
 
 def test_skip_padding(rng, hints, tmp_path):
@@ -151,6 +165,31 @@ def test_skip_padding_is_refused_where_rows_mix(head, rng):
     source, inputs = draw(head, rng)
     with pytest.raises(ConversionError, match="mixes the padded positions"):
         load_model(source, *inputs, skip_padding=True)
+
+
+@pytest.mark.parametrize("head", ["flat logits", "last position"])
+def test_skip_padding_keeps_results_that_have_no_positions(head, rng):
+    source, inputs = draw(head, rng)
+    actual = nnx.jit(lambda model: model(*inputs))(load_model(source, *inputs, skip_padding=True))
+    assert_close(actual, to_numpy(source(*map(torch.tensor, inputs))), 1e-4)
+
+
+def test_skip_padding_in_torchs_own_encoder(rng, hints):
+    layer = nn.TransformerEncoderLayer(WIDTH, 2, 20, batch_first=True)
+    source = randomize(nn.TransformerEncoder(layer, 2, enable_nested_tensor=False), rng).eval()
+    x = normal(rng, *MASK.shape, WIDTH)
+    model = load_model(source, x, example_kwargs={"src_key_padding_mask": ~MASK}, skip_padding=True)
+    actual = nnx.jit(lambda model, padding: model(x, src_key_padding_mask=padding))(model, ~MASK)
+    assert_close(actual[MASK], to_numpy(source(torch.tensor(x), src_key_padding_mask=torch.tensor(~MASK)))[MASK], 1e-4)
+    jax.effects_barrier()
+    assert {needed.sum() for needed in hints} == {MASK.sum()}
+
+
+def test_a_loss_in_another_dtype_than_its_layer(rng):
+    source, inputs = draw("loss and logits", rng)
+    source.head = lambda model, x, mask, labels: F.cross_entropy(model.output(x).float().mT, labels)
+    with jax.enable_x64():
+        assert_as_source(source.double(), load_model(source, *inputs), inputs, rng)
 
 
 def test_skip_padding_needs_a_mask(rng):
@@ -199,6 +238,11 @@ STEPS = [
     lambda x, mask: jnp.where(mask[..., None], 0.3, x),
     lambda x, mask: jnp.take_along_axis(x, jnp.cumsum(mask, 1)[..., None] // 2, 1),
     lambda x, mask: jnp.einsum("btd,bsd,bse->bte", x, x[:, :3], x[:, 5:8]) / 9,
+    lambda x, mask: jnp.take_along_axis(x, jnp.argsort(x, -1), -1),
+    lambda x, mask: x * (x.sum(-1) * mask)[..., None],
+    lambda x, mask: dot_product_attention(
+        *[x[:, :, None]] * 3, mask=jnp.tril(mask[:, None, None] & mask[:, None, :, None], -1), mask_value=-1e9
+    )[:, :, 0],
     lambda x, mask: jax.nn.relu(x) + jnp.sort(x, -1),
     lambda x, mask: dot_product_attention(*[x[:, :, None]] * 3, mask=mask[:, None, None])[:, :, 0],
     lambda x, mask: dot_product_attention(*[x[:, :, None]] * 3, jnp.where(mask, 0, -3e38)[:, None, None])[:, :, 0],

@@ -6,7 +6,7 @@ from flax import nnx
 
 from converters.common.trees import walk
 from converters.graph.nodes import CACHED, Graph
-from converters.layers.watching import own_class
+from converters.layers.watching import is_watched
 from converters.model.interface import stored_graphs
 from converters.ops.draws import Rehearsal
 
@@ -17,10 +17,9 @@ _KNOWN_PACKAGES = ("converters", "fusedops", "flax", "jax", "numpy")
 
 def can_trace_apart(module: nnx.Module) -> bool:
     parts = [part for _, part in walk(module)]
-    modules = [part for part in parts if isinstance(part, nnx.Module)]
-    is_watched = any(own_class(inner) is not type(inner) for inner in modules)
-    if is_watched or any(isinstance(part, Rehearsal) for part in parts):  # `verify` notes each draw
+    if is_watched(module) or any(isinstance(part, Rehearsal) for part in parts):  # `verify` notes each draw
         return False
+    modules = [part for part in parts if isinstance(part, nnx.Module)]
     classes = {cls for own in set(map(type, modules)) for cls in own.__mro__ if issubclass(cls, nnx.Module)}
     code = (*classes, *(part for part in parts if callable(part) and not isinstance(part, nnx.Module | nnx.Variable)))
     if not all(str(getattr(each, "__module__", "")).partition(".")[0] in _KNOWN_PACKAGES for each in code):

@@ -41,7 +41,7 @@ def call_on_auto_axes(call: Callable[[Any, Any], Any], module: nnx.Module, input
         changed = {
             path: _map_arrays(functools.partial(_split_like, _arrays(originals.get(path))), variable)
             for path, variable in after
-            if not _is_unchanged(variable, before.get(path))
+            if not is_unchanged(variable, before.get(path))
         }
         nnx.update(module, nnx.from_flat_state(changed))
         like_the_inputs = functools.partial(_split_like, _arrays(inputs))
@@ -68,7 +68,8 @@ def _map_arrays(change: Callable[[jax.Array], jax.Array], tree: Any) -> Any:
     return jax.tree.map(lambda leaf: change(leaf) if isinstance(leaf, jax.Array) else leaf, tree)
 
 
-def _is_unchanged(variable: Any, before: Any) -> bool:
+def is_unchanged(variable: Any, before: Any) -> bool:
+    """`before` is what `jax.tree.flatten` gave for it earlier."""
     leaves, nesting = jax.tree.flatten(variable)
     return before is not None and nesting == before[1] and list(map(id, leaves)) == list(map(id, before[0]))
 

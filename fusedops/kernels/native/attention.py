@@ -25,7 +25,7 @@ class Attention(Kernel):
     precision: PrecisionLike
     has_needed: bool = False
     """Whether a last operand, of booleans `[batch, queries]`, marks the queries whose outputs matter. It is a hint:
-    C++ gives the others zeros and no gradient, and `fallback` ignores it."""
+    C++ gives the others arbitrary results and no gradient, and `fallback` ignores it."""
 
     def modifiers_in(self, operands: Arrays) -> tuple[Masks, DropoutMask | None]:
         return jax.tree.unflatten(self.modifiers, operands[3 : 3 + self.modifiers.num_leaves])

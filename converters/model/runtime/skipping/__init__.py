@@ -7,7 +7,8 @@ The call is traced to a jaxpr, so this sees the model as it is now, with its edi
 2. `replay.py` runs the jaxpr again, and passes each native product and attention a mask of the rows that it must
    compute. It also joins a cross entropy to its output layer (`losses.py`), which it does on accelerators too.
 
-`padding.py` adds what `skip_padding=True` allows and refuses.
+`padding.py` adds what `skip_padding=True` allows and refuses. On a CPU the replay also runs in float32 the few steps
+that are slow in half precision (`unrounded.py`).
 """
 
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from jax.extend.core import ClosedJaxpr
 from converters.common.trees import nested_map
 from converters.model.interface import GraphModule, skips_padding
 from converters.model.runtime.isolation import can_trace_apart
-from converters.model.runtime.meshes import is_under_jit
+from converters.model.runtime.meshes import is_unchanged, is_under_jit
 from converters.model.runtime.skipping import padding
 from converters.model.runtime.skipping.analysis import Analysis, Findings, Plan
 from converters.model.runtime.skipping.known import KnownValues
@@ -62,7 +63,7 @@ def call_and_skip(call: Call, model: GraphModule, inputs: Any) -> Any:
 def check_skip_padding(call: Call, model: GraphModule, inputs: Any) -> None:
     """Raises a `ConversionError` if this call shows that the model cannot skip its padding."""
     if _applies(model, inputs):
-        padding.refuse_without_mask(_analyze(_trace(call, model, inputs), skips_padding=True)[1])
+        padding.check(_analyze(_trace(call, model, inputs), skips_padding=True)[1])
 
 
 def _applies(model: GraphModule, inputs: Any) -> bool:
@@ -82,7 +83,7 @@ def _trace(call: Call, model: GraphModule, inputs: Any) -> _Trace:
         variables = [variable for _, variable in nnx.to_flat_state(own)]
         before = [jax.tree.flatten(variable) for variable in variables]
         output = call(nnx.merge(graphdef, own), inputs)
-        changed = {at: x.get_value() for at, x in enumerate(variables) if _has_changed(x, before[at])}
+        changed = {at: x.get_value() for at, x in enumerate(variables) if not is_unchanged(x, before[at])}
         results: list[jax.Array] = []
 
         def take_out(leaf: Any) -> Any:
@@ -96,11 +97,6 @@ def _trace(call: Call, model: GraphModule, inputs: Any) -> _Trace:
 
     program = jax.make_jaxpr(traced_results)()
     return _Trace(program, [variable for _, variable in nnx.to_flat_state(state)], *templates)
-
-
-def _has_changed(variable: nnx.Variable, before: tuple[list[Any], Any]) -> bool:
-    leaves, nesting = jax.tree.flatten(variable)
-    return nesting != before[1] or list(map(id, leaves)) != list(map(id, before[0]))
 
 
 def _map(change: Callable[[Any], Any], value: Any) -> Any:
@@ -119,6 +115,4 @@ def _analyze(trace: _Trace, skips_padding: bool) -> tuple[Plan, Findings]:
     ]
     analysis = Analysis(values)
     plan, _ = analysis.run(trace.program.jaxpr, known, needs)
-    if skips_padding:
-        padding.refuse_mixing(analysis.findings)
     return plan, analysis.findings

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Shaped
 
-from converters.model.runtime.skipping.jaxprs import CALLS, ELEMENTWISE, body_of, kernel_of
+from converters.model.runtime.skipping.jaxprs import CALLS, ELEMENTWISE, body_of, kernel_of, unwrapped
 from converters.model.runtime.skipping.known import Known, KnownValues
 from converters.model.runtime.skipping.losses import is_loss
 from converters.model.runtime.skipping.needs import (
@@ -30,7 +30,7 @@ from fusedops.kernels import native
 from fusedops.kernels.devices import on_cpu
 from fusedops.kernels.scores import Scoring
 
-_HIDES = -1e30
+_HIDES = -1e9
 """A score this low gives a key no weight at all, provided that the query sees any other."""
 
 _MIXING_KERNELS = native.BatchNorm, native.Convolution, native.MaxPool, native.Recurrence
@@ -125,6 +125,8 @@ class Analysis:
             return self._body(step)
         if name == "cond" and "branches_platforms" not in step.equation.params:  # as `remat=True` makes on a CPU
             return self._branches(step)
+        if name == "custom_jvp_call" and unwrapped(step.equation).primitive.name == "dot_general":  # our own product
+            return None, self._body(step)[1]
         if name == "custom_jvp_call":  # its derivative may read what the function itself does not
             needs = RULES["add"](step) if _is_elementwise(step.equation) else step.reads()
             return None, [union({*outer, *inner}) for outer, inner in zip(needs, self._body(step)[1], strict=True)]
@@ -167,7 +169,7 @@ class Analysis:
         self.findings.reads_masks |= bool(masks.keep or masks.add)
         keys = self._visible_keys(step, kernel.scoring, masks)
         if keys is None:
-            keys = everything(4, Reason.UNCLEAR if masks.keep or masks.add or masks.segments else Reason.READ)
+            keys = everything(4, Reason.UNCLEAR if masks.keep or masks.add or masks.segments else Reason.POOLED)
         return rows, step.reads(queries, keys, keys)
 
     def _visible_keys(self, step: Step, scoring: Scoring, masks: Any) -> Need | None:
@@ -175,30 +177,35 @@ class Analysis:
         candidates = [(at, scoring.hidden_score) for at in masks.keep] + [(at, _HIDES) for at in masks.add]
         is_only_mask = len(candidates) == 1 and masks.segments is None
         for position, score in candidates:
-            mask, (batch, *others, keys) = step.known[position], step.shapes[position]
-            if mask is None or others != [1, 1] or keys != step.shapes[1][1] or score > _HIDES:
+            mask, (batch, heads, queries, keys) = step.known[position], step.shapes[position]
+            if mask is None or keys != step.shapes[1][1] or score > _HIDES:
                 continue
+            is_causal = scoring.last_offset is not None
             if score == -np.inf:
-                visible = mask
-            elif not is_only_mask or scoring.first_offset is not None or (scoring.last_offset or 0) < 0:
-                continue
+                visible = mask if heads == queries == 1 else self.values.derived(_for_any_query, mask)
+            elif is_only_mask and scoring.first_offset is None and (scoring.last_offset or 0) >= 0:
+                visible = self.values.derived(_VISIBLE_OR_ALL[is_causal], mask)
             else:
-                visible = self.values.derived(_visible_or_all(scoring.last_offset is not None), mask)
-            self.findings.key_masks.add(visible)
+                continue
+            if queries == 1:  # a mask that differs among the queries may hide a real token from all of them
+                self.findings.key_masks.add(visible)
             return frozenset({Term.of_mask(visible, (batch, keys, 1, 1))})
         return None
 
 
-@functools.cache
-def _visible_or_all(is_causal: bool) -> Any:
-    def visible(mask: Array) -> Bool[Array, "batch 1 1 keys"]:
-        """A finite score makes a query that sees no key attend to all of them."""
-        kept = mask if mask.dtype == bool else ~(mask <= _HIDES)
-        is_seen = mask if mask.dtype == bool else mask > _HIDES / 1e10
-        each_sees_one = is_seen[..., :1] if is_causal else is_seen.any(-1, keepdims=True)
-        return jnp.where(each_sees_one, kept, True)
+def _for_any_query(keep: Bool[Array, "batch heads queries keys"]) -> Bool[Array, "batch keys"]:
+    return keep.any((1, 2))
 
-    return visible
+
+def _visible_or_all(mask: Shaped[Array, "batch heads queries keys"], is_causal: bool) -> Bool[Array, "batch keys"]:
+    """A finite score makes a query that sees no key attend to all of them."""
+    is_kept = mask if mask.dtype == bool else ~(mask.astype(jnp.float32) <= _HIDES)
+    is_seen = mask if mask.dtype == bool else mask.astype(jnp.float32) > _HIDES / 2
+    sees_a_key = is_seen[..., :1] if is_causal else is_seen.any(-1, keepdims=True)
+    return _for_any_query(is_kept | ~sees_a_key)
+
+
+_VISIBLE_OR_ALL = [functools.partial(_visible_or_all, is_causal=is_causal) for is_causal in (False, True)]
 
 
 def _is_half(step: Step) -> bool:

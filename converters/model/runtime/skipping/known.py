@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 from jaxtyping import Array
 
@@ -34,7 +35,7 @@ class KnownValues:
         return Known(lambda: value, (), may_have_gradient=isinstance(value, jax.core.Tracer) and _is_inexact(value))
 
     def literal(self, literal: Literal) -> Known:
-        return self._made.setdefault((literal.aval, repr(literal.val)), Known(lambda: literal.val, ()))
+        return self._made.setdefault((literal.aval, np.asarray(literal.val).tobytes()), Known(lambda: literal.val, ()))
 
     def derived(self, function: Callable[..., Array], *operands: Known) -> Known:
         """`function` must give booleans."""

@@ -88,11 +88,11 @@ def output_layer_of(loss: JaxprEqn, producers: Producers) -> OutputLayer | None:
         return None
     rows, axis, steps = np.arange(math.prod(leading)).reshape(*leading, 1), len(leading), []
     for step in chain:  # `axis` has the classes
-        name, is_last = step.primitive.name, axis == rows.ndim - 1
+        name, shape, is_last = step.primitive.name, _shape(step.outvars[0]), axis == rows.ndim - 1
         if name == "transpose":
             rows, axis = rows.transpose(step.params["permutation"]), step.params["permutation"].index(axis)
-        elif name == "reshape" and is_last and step.params["dimensions"] is None:
-            rows = rows.reshape(*step.params["new_sizes"][:-1], -1)
+        elif name == "reshape" and is_last and step.params["dimensions"] is None and shape[-1:] == (classes,):
+            rows = rows.reshape(*shape[:-1], 1)
             axis = rows.ndim - 1
         elif name == "slice":
             rows = rows[tuple(parts_of(step))]
@@ -101,7 +101,7 @@ def output_layer_of(loss: JaxprEqn, producers: Producers) -> OutputLayer | None:
             steps.append(_Elementwise(step, {at: other for at, other in others.items() if other is not None}))
         else:
             return None
-        if _shape(step.outvars[0])[axis] != classes:
+        if shape[axis] != classes:
             return None
     return OutputLayer(x, kernel, product, steps, rows[..., 0]) if axis == rows.ndim - 1 else None
 

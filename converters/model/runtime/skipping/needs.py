@@ -20,6 +20,8 @@ class Reason(enum.Enum):
     READ = enum.auto()
     MIXED = enum.auto()
     """An operator combines rows, of which only some matter afterwards."""
+    POOLED = enum.auto()
+    """An operator combines all rows, and no mask is known to follow."""
     UNCLEAR = enum.auto()
     """An operator that there is no rule for may read them."""
 

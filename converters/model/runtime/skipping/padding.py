@@ -20,7 +20,7 @@ class Positions(NamedTuple):
 
 def need_of_result(number: int, shape: tuple[int, ...]) -> Need:
     """A result with two axes may have a number for each token. With more, the last has the features."""
-    if len(shape) < 2 or 0 in shape:
+    if len(shape) < 2 or 0 in shape or shape[1:] == (1,):
         return everything(len(shape))
     positions = shape if len(shape) == 2 else (*shape[:-1], 1)
     return frozenset({Term.of_mask(Positions(number, int(np.prod(positions))), positions)})
@@ -59,15 +59,13 @@ class Padding:
         return union(map(resolve, need))
 
 
-def refuse_mixing(findings: Findings) -> None:
+def check(findings: Findings) -> None:
+    """The results are right in any case. This refuses a model for which the option could do nothing."""
     if findings.key_masks and (findings.mixes_inputs or any(_mixes(need, findings) for need in findings.meetings)):
         raise ConversionError(
             "`skip_padding=True` is not possible for this model: it mixes the padded positions into its other results, "
             "as a convolution, a recurrence or a mean over all tokens does. Convert it without that option."
         )
-
-
-def refuse_without_mask(findings: Findings) -> None:
     if findings.has_kernels and not findings.reads_masks:
         raise ConversionError(
             "`skip_padding=True` needs attention with a padding mask, to tell the padding from the real positions. "
@@ -79,7 +77,7 @@ def _mixes(need: Need, findings: Findings) -> bool:
     """Whether a row of tokens is needed even if it is padding, or is needed because a neighbour is not."""
     if not any(term.mask in findings.key_masks for term in need):
         return False
-    if any(term.is_everything and term.mask is not Reason.UNCLEAR for term in need):
+    if any(term.is_everything and term.mask in (Reason.MIXED, Reason.POOLED) for term in need):
         return True
     uses = collections.defaultdict[Hashable, list[Places]](list)
     for term in need:

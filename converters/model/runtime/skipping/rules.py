@@ -23,6 +23,7 @@ from converters.model.runtime.skipping.needs import (
     everything,
     is_uniform,
     moved,
+    rows_of,
     union,
 )
 
@@ -70,7 +71,7 @@ def _rule(*names: str) -> Callable[[Rule], Rule]:
 
 @_rule("conv_general_dilated", "fft", "scan", "reduce_window_max", "reduce_window_sum")
 def mixing(step: Step) -> list[Need]:
-    reasons = {term.mask if term.is_static else Reason.MIXED for need in step.needs for term in need}
+    reasons = {Reason.POOLED if term.is_static else Reason.MIXED for need in step.needs for term in need}
     return [union(term for reason in reasons for term in everything(len(shape), reason)) for shape in step.shapes]
 
 
@@ -85,22 +86,22 @@ def elementwise(step: Step) -> list[Need]:
     return [step.need if shape == step.result_shape else _broadcast_from(step.need, shape) for shape in step.shapes]
 
 
-def _has_nonzero(x: Array) -> Bool[Array, "*rows 1"]:
-    return (x != 0).any(-1, keepdims=True)
+def _has_nonzero(x: Array) -> Bool[Array, "..."]:
+    return (x != 0).any(-1, keepdims=True) if x.ndim > 2 else x != 0  # with fewer axes, the last may have the tokens
 
 
-def _has_zero(x: Array) -> Bool[Array, "*rows 1"]:
-    return (x == 0).any(-1, keepdims=True)
+def _has_zero(x: Array) -> Bool[Array, "..."]:
+    return _has_nonzero(x == 0)
 
 
 def _masked(step: Step, need: Need, position: int, selects: Callable[[Array], Array]) -> Need:
     """Narrows a need for all rows to those that the operand at `position` lets through, as in a masked mean."""
     mask, shape = step.known[position], step.shapes[position]
-    if mask is None or mask.may_have_gradient or len(shape) < 3 or shape[:-1] != step.result_shape[:-1]:
+    if mask is None or mask.may_have_gradient or not shape or shape[:-1] != step.result_shape[:-1]:
         return need
     if any(isinstance(term.mask, Known) or (term.is_static and not term.is_everything) for term in need):
         return need  # it leaves out rows already
-    return frozenset({Term.of_mask(step.values.derived(selects, mask), (*shape[:-1], 1))})
+    return frozenset({Term.of_mask(step.values.derived(selects, mask), (*shape[:-1], 1) if len(shape) > 2 else shape)})
 
 
 @_rule("mul")
@@ -136,7 +137,11 @@ def _reverse(step: Step) -> list[Need]:
 @_rule("squeeze", "reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "argmax", "argmin")
 def _reduce(step: Step) -> list[Need]:
     axes = step.equation.params["dimensions" if step.equation.primitive.name == "squeeze" else "axes"]
-    return [moved(step.need, lambda places: np.expand_dims(places, tuple(axes)))]
+    need, (shape,) = moved(step.need, lambda places: np.expand_dims(places, tuple(axes))), step.shapes
+    is_over_tokens = len(step.result_shape) < 3 and any(shape[axis] > 1 and axis < len(shape) - 1 for axis in axes)
+    if is_over_tokens and not any(isinstance(term.mask, Known) for term in need):
+        return [union({*need, *everything(len(shape), Reason.POOLED)})]
+    return [need]
 
 
 @_rule("cumsum", "cumprod", "cummax", "cumlogsumexp")
@@ -243,6 +248,12 @@ def _pad(step: Step) -> list[Need]:
 @_rule("gather", "dynamic_slice")
 def _pick(step: Step) -> list[Need]:
     """As where a classifier picks the last real token."""
+    rank, numbers = len(step.shapes[0]), step.equation.params.get("dimension_numbers")
+    if rank > 1 and numbers and numbers.operand_batching_dims == tuple(range(rank - 1)):
+        # Each row picks among its own elements, as a loss does by its label.
+        is_aligned = numbers.start_indices_batching_dims == numbers.operand_batching_dims
+        is_aligned &= not numbers.offset_dims and len(step.result_shape) == rank
+        return step.reads(rows_of(step.need)) if is_aligned else step.reads()
     indices = [index for index in step.known[1:] if index is not None]
     shape, is_float = step.shapes[0], jnp.issubdtype(step.equation.invars[0].aval.dtype, jnp.floating)  # type: ignore[attr-defined]
     if len(indices) < len(step.known) - 1 or len(shape) < 3 or not is_float:

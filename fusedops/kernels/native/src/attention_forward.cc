@@ -84,6 +84,16 @@ void attend(const Attention& attention, const Head& head, Index part, Index part
   });
 }
 
+// Gives the queries that were left out the result of one that was not. Later code could turn zeros into NaN.
+void fill_skipped(const Attention& attention, float* output) {
+  const Index rows = attention.batch * attention.queries;
+  const Index first = std::find(attention.needed, attention.needed + rows, 1) - attention.needed;
+  const Matrix results{output, attention.heads * attention.width};
+  for (Index row = 0; row < rows && first < rows; ++row) {
+    if (attention.needed[row] == 0) copy_row(results.row(first), results.row(row), results.row_stride);
+  }
+}
+
 void attention(Call& call) {
   const Attention attention(call);
   float* output = call.output(attention.output_shape()).data;
@@ -101,6 +111,7 @@ void attention(Call& call) {
     attend(attention, head, task % parts, parts, head.query_rows(output, attention.width),
            statistics + head.row_number(0));
   });
+  if (attention.needed != nullptr) fill_skipped(attention, output);
 }
 
 }  // namespace

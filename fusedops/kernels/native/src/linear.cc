@@ -73,13 +73,16 @@ void forward(Call& call) {
   if (adds) call.input({layer.rows, layer.outputs});
   float* y = call.output({layer.rows, layer.outputs}).data;
 
-  const Rows rows(layer.rows, [&](Index row) { return layer.needed.data[row] != 0 || (row == 0 && !adds); });
+  const bool needs_none = std::count(layer.needed.data, layer.needed.data + layer.rows, 0) == layer.rows;
+  const Rows rows(layer.rows,
+                  [&](Index row) { return layer.needed.data[row] != 0 || (row == 0 && needs_none && !adds); });
   const Threads threads = call.threads();
   product<Weight>(threads, {rows.count(), layer.outputs, layer.inputs}, blocks_of(rows.of(x, layer.inputs)),
                   layer.inputs_first(), rows.of(y, layer.outputs), overwrite_if(!adds));
   if (adds) return;
   // Later code may divide by a row's length, so zeros could turn into NaN and reach a gradient. A true row cannot.
-  rows.fill_skipped(threads, y, layer.outputs, [&](float* row) { copy_row(y, row, layer.outputs); });
+  const float* first = rows.of(y, layer.outputs).row(0);
+  rows.fill_skipped(threads, y, layer.outputs, [&](float* row) { copy_row(first, row, layer.outputs); });
 }
 
 template <class Weight>
