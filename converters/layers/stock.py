@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from converters.common.ties import Borrower
 from converters.layers.wrappers import stand_in
 from fusedops.kernels.convolution import convolve, mirrored
+from fusedops.kernels.devices import on_one_cpu
 from fusedops.kernels.linear import project
 from fusedops.kernels.normalization import layer_norm, rms_norm
 from fusedops.stochastic import draw_dropout
@@ -31,14 +32,27 @@ class Embed(Borrower, nnx.Embed):
         if not args and (layout.mesh.explicit_axes or jax.typeof(self.embedding[...]).sharding.mesh.explicit_axes):
             # Explicit axes ask how the rows are to be sharded: as the ids are.
             kwargs.setdefault("out_sharding", jax.P(*layout.spec, None))
-        # Flax would cast the whole table first, and so add up the gradients of a repeated id in half precision.
-        as_stored = stand_in(self, {})
-        vars(as_stored)["dtype"] = None
-        rows = nnx.Embed.__call__(as_stored, jnp.where(ids < 0, self.num_embeddings, ids), *args, **kwargs)
+        table, places = self.embedding[...], jnp.where(ids < 0, self.num_embeddings, ids)
+        if table.dtype in (jnp.bfloat16, jnp.float16) and on_one_cpu(table) and not (args or kwargs):
+            rows = _narrow_rows(table, places)
+        else:
+            # Flax would cast the whole table first, and so add up the gradients of a repeated id in half precision.
+            as_stored = stand_in(self, {})
+            vars(as_stored)["dtype"] = None
+            rows = nnx.Embed.__call__(as_stored, places, *args, **kwargs)
         rows = rows.astype(self.dtype or rows.dtype)
         if self.padding_idx is None:
             return rows
         return jnp.where(ids[..., None] == self.padding_idx, jax.lax.stop_gradient(rows), rows)
+
+
+@jax.custom_jvp
+def _narrow_rows(table: Float[Array, "rows features"], ids: Int[Array, "*batch"]) -> Float[Array, "*batch features"]:
+    """Gathers the bits. For floats in half precision, XLA's CPU compiler would first widen the whole table."""
+    return jnp.take(table.view(jnp.uint16), ids, axis=0, fill_value=0xFFFF).view(table.dtype)  # which is a NaN
+
+
+_narrow_rows.defjvps(lambda tangent, _, table, ids: jnp.take(tangent, ids, axis=0), None)
 
 
 class TiedLinear(Borrower):

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from converters.common.errors import ConversionError
 from converters.ops.registry import operator
+from fusedops.kernels.devices import accumulator, on_cpu
 
 
 class Cache:
@@ -32,10 +33,11 @@ class Cache:
     def write(self, new: Float[Array, "batch count heads depth"]) -> Float[Array, "batch length heads depth"]:
         if get_opaque_trace_state() != self._trace:
             raise ConversionError("the cache cannot be written inside a transformation such as `remat` or `scan`")
+        dtype = accumulator(new.dtype) if on_cpu() else new.dtype  # there XLA cannot write half precision in place
         if (old := next(self._remaining, None)) is None:
-            old = jnp.zeros((len(new), self._length, *new.shape[2:]), new.dtype)
-        self.written.append(lax.dynamic_update_slice_in_dim(old, new, self._start, axis=1))
-        return self.written[-1]
+            old = jnp.zeros((len(new), self._length, *new.shape[2:]), dtype)
+        self.written.append(lax.dynamic_update_slice_in_dim(old, new.astype(dtype), self._start, axis=1))
+        return self.written[-1].astype(new.dtype)
 
 
 _CACHE: contextvars.ContextVar[Cache] = contextvars.ContextVar("cache")

@@ -122,7 +122,8 @@ def test_attention_computes_only_the_needed_queries(rng):
     exact, pull_back_exactly = jax.vjp(
         lambda *heads: jax.nn.dot_product_attention(*heads, scale=0.3) * needed[..., None, None], *heads
     )
-    assert_close((ours, pull_back(heads[0])), (exact, pull_back_exactly(heads[0])))
+    assert_close((ours[needed], pull_back(heads[0])), (exact[needed], pull_back_exactly(heads[0])))
+    assert (ours[~needed] == ours[needed][:1]).all()
 
 
 def test_attention_has_a_second_derivative_where_its_gradient_is_zero(rng):

@@ -9,7 +9,7 @@ import optax
 import pytest
 from capturing import convert, strictly
 from flax import nnx
-from parity import assert_close, normal, randomize
+from parity import assert_close, normal, randomize, to_numpy
 
 from converters import (
     ConversionError,
@@ -22,6 +22,7 @@ from converters import (
     trainable,
     verify,
 )
+from fusedops.kernels.native import library
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -173,3 +174,16 @@ def test_float64_weights_need_64_bits_or_a_dtype(rng, tmp_path):
         assert_close(model(x), expected, 1e-14)
     with pytest.raises(ConversionError, match="jax_enable_x64"):
         load_model(tmp_path)
+
+
+def test_narrow_weights_are_read_as_they_are_stored(torch, rng):
+    source = torch.nn.Sequential(torch.nn.Embedding(2000, 64), torch.nn.Linear(64, 3000)).to(torch.bfloat16)
+    ids = np.array([[3, 1999, 3]])
+    graph, state = nnx.split(load_model(source, ids, param_dtype=jnp.bfloat16))
+    forward = jax.jit(lambda state, ids: nnx.merge(graph, state)(ids))
+    assert_close(forward(state, ids), to_numpy(source(torch.tensor(ids)).float()), 2e-2)
+    assert np.isnan(forward(state, ids + 1).astype(np.float32))[0].any(-1).tolist() == [False, True, False]
+    gradients = jax.grad(lambda state: forward(state, ids).astype(np.float32).sum())(state)
+    assert np.flatnonzero(gradients["0"]["embedding"][...].any(-1)).tolist() == [3, 1999]
+    if library.instruction_sets():
+        assert forward.lower(state, ids).compile().memory_analysis().temp_size_in_bytes < 2000 * 64

@@ -1,11 +1,13 @@
 """Captures one step of generation: the model's own code, run with a cache of fixed size."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
 from transformers import cache_utils
 from transformers.modeling_outputs import BaseModelOutput
 
@@ -22,6 +24,8 @@ from converters.frontends.transformers.rules import generation_rules
 from converters.frontends.transformers.running import Inputs, are_equal, cache_name, parameters_of, run, tokens_name
 from converters.graph.provenance import DecodingStep
 from converters.graph.units import Unit
+
+_HALF = torch.bfloat16, torch.float16
 
 _TOKENS, _SLOTS = 6, 19
 """The lengths of the example's text and of its cache."""
@@ -111,6 +115,17 @@ class _RangesOfKnownLength(TorchFunctionMode):
         return result
 
 
+class _InFloat32(TorchFunctionMode):
+    """Widens each weight while it is used, so that no float32 copy of the model is held."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        def widen(x: torch.Tensor) -> torch.Tensor:
+            return x.float() if x.dtype in _HALF else x
+
+        args, kwargs = pytree.tree_map_only(torch.Tensor, widen, (args, kwargs))
+        return func(*args, **kwargs or {})
+
+
 class _Step:
     """The function that the root's `_cached_forward` records. Of `slots`, it reads only the length."""
 
@@ -179,20 +194,28 @@ def _checked_example(module: Any, step: _Step, inputs: Inputs) -> Example:
     tokens = inputs[tokens_name(module)]
     (batch, length), device = tokens.shape, tokens.device
     slots = torch.arange(_SLOTS, device=device).repeat(batch, 1)
-    cache = _RealCache([], 0)
+    cache, outputs = _RealCache([], 0), step.outputs
+    # In half precision, the rounding of many layers would look like a fault of the cache.
+    is_half = module.dtype in _HALF
+    widening = _InFloat32() if is_half else contextlib.nullcontext()
+    if is_half:
+        with widening:
+            outputs = run(module, inputs | {"return_dict": True})
     for start, end in ((0, 1), (1, length)):
         if module.config.is_encoder_decoder:
-            context = {"encoded": step.outputs.encoder_last_hidden_state}
+            context = {"encoded": outputs.encoder_last_hidden_state}
             context |= _encoder_mask(module, inputs)
         else:
             context = {"attention_mask": (slots < end).long(), "position_ids": slots[:, start:end].clone()}
         kwargs = {"tokens": tokens[:, start:end].clone(), "start": torch.tensor(start, device=device)}
         kwargs |= {"slots": slots[0].clone(), "context": context}
         cache = _RealCache(cache.written, start)
-        with torch.no_grad(), mock.patch.object(step, "store", cache.store):
+        with torch.no_grad(), widening, mock.patch.object(step, "store", cache.store):
             logits = step(**kwargs)
-    if not are_equal(logits, step.outputs.logits[:, -1]):
+    if not are_equal(logits, outputs.logits[:, -1]):
         raise ConversionError("it gives other logits with a cache of fixed size")
+    if module.config.is_encoder_decoder:
+        context["encoded"] = step.outputs.encoder_last_hidden_state  # in the model's own dtype
 
     free, if_possible = torch.export.Dim.DYNAMIC, torch.export.Dim.AUTO
     dynamic_shapes = {
