@@ -116,7 +116,7 @@ def test_the_demo_s_model_trains_through_its_rounding():
 
     data, model = digits.load_data(), digits.build_model()
     rounded = quantize(model, (batch for batch in np.split(data["train_images"][:128], 2)))
-    before, kernel = ranges(rounded), rounded.lstm.cells[0].kernel_hh[...]
+    before, kernel = jax.tree.map(np.array, (ranges(rounded), rounded.lstm.cells[0].kernel_hh[...]))
     assert len(before) == 7
     list(digits.fine_tune(rounded, data["train_images"], data["train_labels"], 30, rate=3e-4))
     assert accuracy(rounded) >= accuracy(model) - 0.01

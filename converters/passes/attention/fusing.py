@@ -159,7 +159,7 @@ def _steps(b: Builder, flow: Dataflow, node: Node, scores: Ref) -> list[Argument
     given = list(arguments(node).values())
     given.remove(scores)
     if op == "dropout":
-        return [("drop", b.emit("fusedops.draw_dropout", *given))]
+        return [("drop", b.emit("fusedops.draw_dropout", *given[:2]))]
     if op in (*SOFTMAXES, "tanh"):
         return [("softmax" if op == "_softmax" else op, *given[:1])]
     if op in RESHAPES:
