@@ -234,6 +234,8 @@ STEPS = [
     lambda x, mask: x.swapaxes(1, 2).reshape(x.shape),
     lambda x, mask: jnp.concatenate(jnp.split(x, [5], -1)[::-1], -1),
     lambda x, mask: jnp.concatenate(jnp.split(x, [5], 1)[::-1], 1),
+    lambda x, mask: jnp.stack(jnp.unstack(x, axis=1)[::-1], 1),
+    lambda x, mask: jnp.stack([-x[..., 1::2], x[..., ::2]], -1).reshape(x.shape),
     lambda x, mask: x * mask[..., None],
     lambda x, mask: jnp.where(mask[..., None], 0.3, x),
     lambda x, mask: jnp.take_along_axis(x, jnp.cumsum(mask, 1)[..., None] // 2, 1),

@@ -236,6 +236,21 @@ def _concatenate(step: Step) -> list[Need]:
     return [_sliced(step.need, parts) for parts in _pieces(step.shapes, step.equation.params["dimension"])]
 
 
+@_rule("unstack")
+def _unstack(step: Step) -> list[Need]:
+    axis, (shape,) = step.equation.params["axis"], step.shapes
+    needs = [moved(need, lambda places: np.expand_dims(places, axis)) for need in step.needs]
+    pieces = zip(needs, _pieces([(*shape[:axis], 1, *shape[axis + 1 :])] * len(needs), axis), strict=True)
+    return [union(term for need, parts in pieces for term in _before_slice(need, shape, parts))]
+
+
+@_rule("stack")
+def _stack(step: Step) -> list[Need]:
+    axis = step.equation.params["axis"]
+    pieces = _pieces([(*shape[:axis], 1, *shape[axis:]) for shape in step.shapes], axis)
+    return [moved(_sliced(step.need, parts), lambda places: places.squeeze(axis)) for parts in pieces]
+
+
 @_rule("pad")
 def _pad(step: Step) -> list[Need]:
     margins = step.equation.params["padding_config"]
