@@ -17,6 +17,7 @@ nav:
       - Training: training.md
       - Changing a model: editing.md
       - Low-rank adapters: lora.md
+      - Padding and the loss: padding.md
       - Large models: large-models.md
       - Generating text: generation.md
       - Verifying: verify.md

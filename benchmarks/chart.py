@@ -1,14 +1,15 @@
-"""Draws training speed as a chart. `speed.py --chart FILE` calls this with the results that it has just measured.
+"""Draws training speed as a chart. `fine_tuning.py --chart FILE` calls this with the results that it has just measured.
 
 `python benchmarks/chart.py` draws the README's chart again, from the results that docs/performance.md records.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
 CHART = DOCS / "speed.svg"
-PEERS = {"torch": "PyTorch", "compiled": "torch.compile"}
+PEERS = {"Speed-up over PyTorch": "PyTorch", "Over `torch.compile`": "torch.compile"}
+"""By the titles of their columns."""
 
 Speedups = Mapping[str, Mapping[str, float]]
 """For each workload, each peer's time divided by ours."""
@@ -20,7 +21,7 @@ def draw(speedups: Speedups, hardware: str, path: Path) -> None:
 
     names = [name.replace("`", "") for name in speedups]
     figure, panels = plt.subplots(
-        ncols=len(PEERS), sharex=True, sharey=True, figsize=(8, 0.8 + 0.2 * len(names)), layout="constrained"
+        ncols=len(PEERS), sharex=True, sharey=True, figsize=(9, 0.8 + 0.25 * len(names)), layout="constrained"
     )
     for panel, (peer, title) in zip(panels, PEERS.items(), strict=True):
         measured = {row: ratios[peer] for row, ratios in enumerate(speedups.values()) if peer in ratios}
@@ -33,25 +34,27 @@ def draw(speedups: Speedups, hardware: str, path: Path) -> None:
         panel.tick_params(which="both", left=False, bottom=False, labelbottom=False)
         panel.spines[:].set_visible(False)
     shown = [1, *(ratios[peer] for ratios in speedups.values() for peer in PEERS if peer in ratios)]
-    panels[0].set_xlim(0.97 * min(shown), 2 * max(shown))  # with room for the labels
+    panels[0].set_xlim(0.97 * min(shown), 1.35 * max(shown))  # with room for the labels
     panels[0].set_yticks(range(len(names)), names, fontsize=9)
     panels[0].invert_yaxis()
-    figure.suptitle(f"Speed of a training step in fusedops, on {hardware} (log scale)", fontsize=11)
+    figure.suptitle(f"Speed of a fine-tuning step in fusedops, on {hardware} (log scale)", fontsize=11)
 
     with plt.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):  # the same results then give the same file
         figure.savefig(path, metadata={"Date": None})
 
 
+def speedups_in(rows: Iterable[Mapping[str, str]]) -> Speedups:
+    """Each row maps the titles of the columns to its cells."""
+    return {row["Job"]: {peer: float(row[peer]) for peer in PEERS if row[peer] != "-"} for row in rows}
+
+
 def recorded_speedups() -> Speedups:
-    """From the first table under "Training speed"."""
-    section = (DOCS / "performance.md").read_text("utf-8").partition("## Training speed")[2]
+    """From the first table under "Fine-tuning jobs"."""
+    section = (DOCS / "performance.md").read_text("utf-8").partition("## Fine-tuning jobs")[2]
     table = next(paragraph for paragraph in section.split("\n\n") if paragraph.startswith("|"))
-    speedups = {}
-    for line in table.splitlines()[2:]:
-        name, _, _, *ratios = (cell.strip() for cell in line.strip("|").split("|"))
-        speedups[name] = {peer: float(ratio) for peer, ratio in zip(PEERS, ratios, strict=False) if ratio != "-"}
-    return speedups
+    titles, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in table.splitlines())
+    return speedups_in(dict(zip(titles, row, strict=True)) for row in rows)
 
 
 if __name__ == "__main__":
-    draw(recorded_speedups(), "2 CPU cores", CHART)
+    draw(recorded_speedups(), "2 cores of a Zen 5", CHART)

@@ -13,13 +13,11 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs room on the same GPU
 os.environ.setdefault("TORCHINDUCTOR_FORCE_DISABLE_CACHES", "1")  # or a second run would time no compilation
 
-import chart
 import flax
 import jax
 import numpy as np
@@ -146,7 +144,9 @@ def measure(work: Work, rounds: int, torch_compile: bool) -> Result:
     rng, source = np.random.default_rng(0), work.source().train()
     x = rng.integers(1, work.vocabulary, work.shape) if work.vocabulary else rng.standard_normal(work.shape, np.float32)
     example = torch.tensor(x)
-    multiplications = count_multiplications(source, example, with_input_gradient=not work.is_whole_model)
+    counted = example.clone().requires_grad_(not work.is_whole_model)
+    multiplications = count_multiplications(lambda: steps.first_output(source(counted)))
+    source.zero_grad()
     cotangent = rng.normal(size=steps.first_output(source(example)).shape).astype(work.dtype)
     x = x if work.vocabulary else x.astype(work.dtype)
 
@@ -175,7 +175,7 @@ def measure(work: Work, rounds: int, torch_compile: bool) -> Result:
     return Result(work, multiplications, race(runs, rounds), race(forwards, rounds), compile_times, error, torch_error)
 
 
-def compare(workloads: Iterable[Work], rounds: int, torch_compile: bool, chart_path: Path | None = None) -> None:
+def compare(workloads: Iterable[Work], rounds: int, torch_compile: bool) -> None:
     torch.backends.cuda.matmul.allow_tf32 = True  # as JAX's default precision does
     limit, results = Limit(), []
     for work in workloads:
@@ -193,6 +193,3 @@ def compare(workloads: Iterable[Work], rounds: int, torch_compile: bool, chart_p
     print_table([result.cells(limit) for result in results])
     if wrong := [result.work.name for result in results if not result.is_right]:
         raise SystemExit(f"The results differ from PyTorch's in: {'; '.join(wrong)}.")
-    if chart_path:
-        hardware = jax.devices()[0].device_kind if ON_GPU else f"{torch.get_num_threads()} CPU cores"
-        chart.draw({result.work.name: result.speedups for result in results}, hardware, chart_path)

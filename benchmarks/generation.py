@@ -1,4 +1,4 @@
-"""Tokens per second of greedy generation in float32, beside transformers' own. It downloads the models.
+"""Tokens per second of greedy generation, beside transformers' own in float32. It downloads the models.
 
 python benchmarks/generation.py [model ...]
 """
@@ -25,7 +25,7 @@ TEXTS = [
     "translate English to German: The house is wonderful, and the garden is large.",
     "Three things to know about the Moon:",
 ]
-NEW_TOKENS, ROUNDS = 64, 5
+NEW_TOKENS, ROUNDS = 64, 3
 
 
 def load_source(name: str) -> transformers.PreTrainedModel:
@@ -50,12 +50,14 @@ def prompts_for(name: str, batch: int) -> dict[str, np.ndarray]:
     }
 
 
-def compare(name: str, source: transformers.PreTrainedModel, model: converters.Model, batch: int) -> dict[str, str]:
+def compare(
+    name: str, source: transformers.PreTrainedModel, model: converters.Model, narrow: converters.Model, batch: int
+) -> dict[str, str]:
     inputs = prompts_for(name, batch)
     tensors = {key: torch.tensor(x) for key, x in inputs.items()}
     lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
 
-    def ours() -> np.ndarray:
+    def ours(model: converters.Model = model) -> np.ndarray:
         return converters.generate(model, **inputs, **lengths)
 
     def theirs() -> np.ndarray:
@@ -65,7 +67,7 @@ def compare(name: str, source: transformers.PreTrainedModel, model: converters.M
     start = time.perf_counter()
     tokens = ours()
     first_call = time.perf_counter() - start
-    times = race({"ours": ours, "theirs": theirs}, ROUNDS)
+    times = race({"ours": ours, "narrow": lambda: ours(narrow), "theirs": theirs}, ROUNDS)
     rates = {key: 1e3 * batch * NEW_TOKENS / statistics.median(each) for key, each in times.items()}
     return {
         "Model": name,
@@ -73,6 +75,7 @@ def compare(name: str, source: transformers.PreTrainedModel, model: converters.M
         "transformers": f"{rates['theirs']:.0f}",
         "fusedops": f"{rates['ours']:.0f}",
         "Speed-up": f"{ratio(times['theirs'], times['ours']):.2f}",
+        "With bfloat16 weights": f"{rates['narrow']:.0f}",
         "First call (s)": f"{first_call:.0f}",
         "Same tokens": "yes" if np.array_equal(tokens, theirs()) else "no",
     }
@@ -83,8 +86,8 @@ def main() -> None:
     rows = []
     for name in sys.argv[1:] or REPOSITORIES:
         source = load_source(name)
-        model = converters.from_pretrained(REPOSITORIES[name], param_dtype="float32")
-        rows += [compare(name, source, model, batch) for batch in (1, 8)]
+        models = [converters.from_pretrained(REPOSITORIES[name], param_dtype=x) for x in ("float32", "bfloat16")]
+        rows += [compare(name, source, *models, batch) for batch in (1, 8)]
     print_table(rows)
 
 

@@ -119,6 +119,7 @@ def _small_convnext(transformers: Any) -> Any:
 
 _LANGUAGE, _IMAGES = "AutoModelForCausalLM", "AutoModelForImageClassification"
 _SMOLLM2, _DISTILGPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
+_CHATS, _TEXT = chats(6, 128), text(4, 256)  # jobs with the same batch share their peers
 
 JOBS = (
     Job(
@@ -127,18 +128,18 @@ JOBS = (
         "distilbert/distilbert-base-uncased",
         sentences(16, 64),
     ),
-    Job("SmolLM2 with LoRA on chats, 6 x 128, half padding", _LANGUAGE, _SMOLLM2, chats(6, 128), has_lora=True),
+    Job("SmolLM2 with LoRA on chats, 6 x 128, half padding", _LANGUAGE, _SMOLLM2, _CHATS, has_lora=True),
     Job(
         "The same chats with `skip_padding`",
         _LANGUAGE,
         _SMOLLM2,
-        chats(6, 128),
+        _CHATS,
         has_lora=True,
         options={"skip_padding": True},
     ),
     Job("SmolLM2 with LoRA, 2 x 256", _LANGUAGE, _SMOLLM2, text(2, 256), has_lora=True),
-    Job("distilgpt2, 4 x 256", _LANGUAGE, _DISTILGPT2, text(4, 256)),
-    Job("distilgpt2 in bfloat16, 4 x 256", _LANGUAGE, _DISTILGPT2, text(4, 256), options={"dtype": "bfloat16"}),
+    Job("distilgpt2, 4 x 256", _LANGUAGE, _DISTILGPT2, _TEXT),
+    Job("distilgpt2 in bfloat16, 4 x 256", _LANGUAGE, _DISTILGPT2, _TEXT, options={"dtype": "bfloat16"}),
     Job("ViT-Small, 4 x 224 x 224", _IMAGES, _vit_small, images(4, 224)),
     Job("ResNet-50, 8 x 160 x 160", _IMAGES, _resnet_50, images(8, 160)),
     Job("A small ConvNeXt, 4 x 224 x 224", _IMAGES, _small_convnext, images(4, 224)),

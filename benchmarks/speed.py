@@ -21,10 +21,9 @@ def main(
     rounds: Annotated[int, typer.Option(min=1)] = 15,
     torch_compile: Annotated[bool, typer.Option(help="On a CPU it needs a C++ compiler.")] = True,
     lite_python: Annotated[Path | None, typer.Option(help="A Python with Paddle-Lite, MMDNN's peer.")] = None,
-    chart: Annotated[Path | None, typer.Option(help="Also draws the results in this .svg or .png file.")] = None,
 ) -> None:
     workloads = [*operators.workloads(), *models.workloads()]
-    compare([work for work in workloads if only in work.name], rounds, torch_compile, chart)
+    compare([work for work in workloads if only in work.name], rounds, torch_compile)
     if only in "MMDNN" and not ON_GPU:
         run_script("mmdnn.py", *(["--lite-python", lite_python] if lite_python else []))
     if only in "Compiling":

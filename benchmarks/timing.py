@@ -4,11 +4,11 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-import jax
-
 
 def race(contestants: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
     """Milliseconds per call in each round. The contestants take turns, so that a noisy moment hits all of them."""
+    import jax  # `fine_tuning.py` uses this file, and must stay without JAX
+
     times: dict[str, list[float]] = {name: [] for name in contestants}
     for _ in range(rounds):
         for name, run in contestants.items():

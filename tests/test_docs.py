@@ -123,6 +123,6 @@ def test_troubleshooting_quotes_real_messages():
 def test_the_chart_shows_the_recorded_speed():
     labels = re.findall(r">([\d.]+)x</text>", chart.CHART.read_text("utf-8"))
     rows = chart.recorded_speedups().values()
-    assert len(rows) > 10
+    assert len(rows) >= 10
     recorded = [f"{row[peer]:.2f}" for peer in chart.PEERS for row in rows if peer in row]
     assert labels == recorded, "Run benchmarks/chart.py."
