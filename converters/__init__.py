@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from converters.model.filters import trainable
     from converters.model.module import Model
     from converters.ops.registry import register_operator
+    from converters.printing.exporting import export_flax, flax_source
+    from converters.printing.weights import restore_flax
     from converters.saving import save_model
     from converters.saving.migrations.checkpoints import restore_checkpoint
     from converters.verification import verify
@@ -34,9 +36,11 @@ __all__ = [
     "Model",
     "Scale",
     "add_lora",
+    "export_flax",
     "export_onnx",
     "export_paddle",
     "export_weights",
+    "flax_source",
     "from_pretrained",
     "generate",
     "int8_scales",
@@ -48,6 +52,7 @@ __all__ = [
     "read_checkpoint",
     "register_operator",
     "restore_checkpoint",
+    "restore_flax",
     "rounding_errors",
     "save_model",
     "save_pretrained",
@@ -60,9 +65,11 @@ _NEED_JAX = {
     "Model": "model.module",
     "Scale": "int8.scales",
     "add_lora": "adapters.adding",
+    "export_flax": "printing.exporting",
     "export_onnx": "export.onnx",
     "export_paddle": "export.paddle.model",
     "export_weights": "export.weights",
+    "flax_source": "printing.exporting",
     "from_pretrained": "loading.pretrained",
     "generate": "generation",
     "int8_scales": "int8.scales",
@@ -73,6 +80,7 @@ _NEED_JAX = {
     "quantize": "int8.calibration",
     "register_operator": "ops.registry",
     "restore_checkpoint": "saving.migrations.checkpoints",
+    "restore_flax": "printing.weights",
     "rounding_errors": "int8.report",
     "save_model": "saving",
     "save_pretrained": "export.pretrained",

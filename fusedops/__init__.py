@@ -7,6 +7,7 @@ from fusedops import mmdnn, quant
 from fusedops.attention import MultiHeadAttention
 from fusedops.batchnorm import BatchNorm, StaticBatchNorm
 from fusedops.dot_product import dot_product_attention
+from fusedops.layers import Conv, ConvTranspose, Dropout, LayerNorm, Linear, RMSNorm
 from fusedops.losses import linear_cross_entropy
 from fusedops.ragged import Ragged
 from fusedops.recurrent import GRU, LSTM, SimpleRNN
@@ -15,7 +16,13 @@ __all__ = [
     "GRU",
     "LSTM",
     "BatchNorm",
+    "Conv",
+    "ConvTranspose",
+    "Dropout",
+    "LayerNorm",
+    "Linear",
     "MultiHeadAttention",
+    "RMSNorm",
     "Ragged",
     "SimpleRNN",
     "StaticBatchNorm",

@@ -5,10 +5,12 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from flax.typing import PrecisionLike
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from fusedops import layers
 from fusedops.checks import check_broadcasts, check_choice, check_fraction, check_shape
 from fusedops.kernels.attention import IMPLEMENTATIONS, attention, log_normalizers
 from fusedops.kernels.dropout import Dropout
@@ -34,6 +36,8 @@ def dot_product_attention(
     mask_value: float = -math.inf,
     dropout_rate: float = 0.0,
     dropout_rng: PRNGKeyArray | None = None,
+    dropout: layers.Dropout | None = None,
+    rngs: nnx.RngStream | None = None,
     precision: PrecisionLike = None,
 ) -> Any:
     """Computes attention like `jax.nn.dot_product_attention`, with dropout, packing, soft caps and linear memory.
@@ -64,6 +68,8 @@ def dot_product_attention(
       mask_value: the score of a hidden key. If it is finite, a query whose keys are all hidden attends equally to all.
       dropout_rate: the rate of dropout on the attention weights.
       dropout_rng: a key from `jax.random.key`. It is required if `dropout_rate` is not zero.
+      dropout: a `fusedops.Dropout`, in place of those two. Its rate applies to the weights, unless it is in eval mode.
+      rngs: the stream from which `dropout` draws, if not from its own.
       precision: JAX's precision for the matrix multiplications.
 
     Returns:
@@ -78,6 +84,8 @@ def dot_product_attention(
     check_fraction("dropout_rate", dropout_rate)
     if dropout_rate and dropout_rng is None:
         raise ValueError(f"dropout_rate={dropout_rate} needs a `dropout_rng`, such as `jax.random.key(0)`.")
+    if dropout_rate and dropout is not None:
+        raise ValueError("Pass either `dropout_rate` or `dropout`.")
     if soft_cap is not None and not soft_cap > 0:
         raise ValueError(f"`soft_cap` must be positive, but is {soft_cap}.")
     operands = [jnp.asarray(x) for x in (query, key, value)]
@@ -97,10 +105,12 @@ def dot_product_attention(
     if is_causal:
         right = 0 if right is None else min(right, 0)
     scoring = Scoring(None if left is None else -left, right, soft_cap, float(mask_value))
-    dropout = Dropout(dropout_rng, dropout_rate) if dropout_rate and dropout_rng is not None else None
+    drop = None if dropout is None else dropout.draw(rngs)
+    if dropout_rate and dropout_rng is not None:
+        drop = Dropout(dropout_rng, dropout_rate)
     options: dict[str, Any] = {"scale": scale, "precision": precision, "implementation": implementation}
     with jax.named_scope("dot_product_attention"):
-        output, _ = attention(query, key, value, masks, scoring, dropout=dropout, **options)
+        output, _ = attention(query, key, value, masks, scoring, dropout=drop, **options)
     if query_seq_lengths is not None:
         output = jnp.where(_is_within("query_seq_lengths", query_seq_lengths, query)[..., None, None], output, 0)
 

@@ -9,9 +9,10 @@ from jaxtyping import Array
 
 from converters.layers import Embed, PaddedConv, TiedLinear
 from converters.layers.wrappers import Wrapper, add_wrapper, remove_wrapper, stand_in
+from fusedops import Conv, Linear
 from fusedops.kernels.linear import project
 
-ADAPTABLE = (nnx.Linear, nnx.Conv, PaddedConv, nnx.Embed, Embed)
+ADAPTABLE = (nnx.Linear, Linear, nnx.Conv, Conv, PaddedConv, nnx.Embed, Embed)
 """Without their subclasses, whose results need not be linear in the weight."""
 
 

@@ -12,6 +12,7 @@ from converters.adapters.loose import loose_adapters_of, remove_loose_adapters
 from converters.common.errors import ConversionError, printable
 from converters.common.trees import walk
 from converters.layers.wrappers import change_class
+from fusedops import Linear
 
 Module = TypeVar("Module", bound=nnx.Module)
 
@@ -55,7 +56,7 @@ def _unscaled(layer: nnx.Linear, lora: nnx.LoRA) -> Adapter:
 
 
 def _wraps_linear(node: Any) -> bool:
-    return type(node) is nnx.LoRA and type(node.base_module) is nnx.Linear
+    return type(node) is nnx.LoRA and type(node.base_module) in (nnx.Linear, Linear)
 
 
 def adapters_in(module: nnx.Module) -> dict[str, Adapter]:

@@ -5,10 +5,10 @@ from typing import Any
 from flax import nnx
 
 from converters.adapters.uses import product_site
-from converters.common.trees import follow
+from converters.common.trees import follow, walk
 from converters.graph.dataflow import only_rearranges
 from converters.graph.nodes import Argument, Graph, Node, names, reads
-from converters.model.interface import GraphModule, graphs_of
+from converters.model.interface import GraphModule, graphs_of, output_layers_of
 
 _AFTER_A_HEAD = frozenset(
     "softmax log_softmax _softmax _log_softmax sigmoid clone clamp index getitem field identity cat stack dict fields "  # noqa: SIM905
@@ -20,7 +20,7 @@ _BY_A_CONSTANT = frozenset({"add", "sub", "mul", "div"})
 
 def output_weights(model: Any) -> set[int]:
     """The ids of their weights. The code of a module that the user wrote cannot be followed, so it has none."""
-    found: set[int] = set()
+    found = {id(node) for path, node in walk(model) if path in paths} if (paths := output_layers_of(model)) else set()
     if isinstance(model, GraphModule) and (graph := graphs_of(model).get("forward")):
         _follow_back(model, graph, graph.output, found)
     elif isinstance(model, nnx.Sequential) and len(model.layers):

@@ -83,5 +83,5 @@ def _works_token_by_token(layer: Any) -> bool:
     """A user's subclass may do anything, and so may a norm over other axes than the last."""
     if not isinstance(layer, _TOKEN_BY_TOKEN):
         return False
-    is_stock = type(layer).__call__.__module__.startswith(("flax.", "converters."))
+    is_stock = type(layer).__call__.__module__.startswith(("flax.", "fusedops.", "converters."))
     return is_stock and getattr(layer, "reduction_axes", -1) == -1

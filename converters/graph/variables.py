@@ -8,12 +8,9 @@ from flax import nnx
 from converters.common.frameworks import Framework
 from converters.common.trees import Path
 from converters.graph.units import WHOLE, Part
+from converters.layers import Buffer as Buffer
 from converters.layouts.slots import SAME, Layout
 from converters.ops.rounding import WeightRounding
-
-
-class Buffer(nnx.Variable):
-    """A tensor that is not trained: a buffer, a constant, or state that scripted code assigns to."""
 
 
 @jax.tree_util.register_static

@@ -1,22 +1,22 @@
-"""Thin subclasses of stock layers, for what PyTorch's and Paddle's can do and Flax's cannot, or for a faster kernel."""
+"""Thin subclasses of stock layers, for what PyTorch's and Paddle's can do and Flax's cannot."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
-from flax.nnx.nn.linear import canonicalize_padding
 from flax.typing import Dtype, PrecisionLike
 from jaxtyping import Array, Float, Int
 
 from converters.common.ties import Borrower
 from converters.layers.wrappers import stand_in
-from fusedops.kernels.convolution import convolve, mirrored
+from fusedops.kernels.convolution import convolve
 from fusedops.kernels.devices import on_one_cpu
 from fusedops.kernels.linear import project
-from fusedops.kernels.normalization import layer_norm, rms_norm
-from fusedops.stochastic import draw_dropout
+
+
+class Buffer(nnx.Variable):
+    """A tensor that is not trained: a buffer, a constant, or state that scripted code assigns to."""
 
 
 class Embed(Borrower, nnx.Embed):
@@ -78,73 +78,13 @@ class PaddedConv(nnx.Conv):
     """A convolution that first pads its input by `margins`, in one of the modes of `jnp.pad`."""
 
     def __init__(self, *args: Any, margins: tuple[tuple[int, int], ...], mode: str, **options: Any) -> None:
-        super().__init__(*args, **options)
+        super().__init__(*args, **{"conv_general_dilated": convolve, **options})
         self.margins = margins
         self.mode = mode
 
     def __call__(self, inputs: Array, *args: Any, **kwargs: Any) -> Array:
         widths = [(0, 0)] * (inputs.ndim - len(self.margins) - 1) + [*self.margins, (0, 0)]
         return super().__call__(jnp.pad(inputs, widths, self.mode), *args, **kwargs)
-
-
-class ConvTranspose(nnx.ConvTranspose):
-    """Runs our kernel, unless it has options that only Flax's code knows."""
-
-    def __call__(self, inputs: Array) -> Array:
-        rank = len(self.kernel_size)
-        is_plain = self.transpose_kernel and self.mask is None and self.preferred_element_type is None
-        if not is_plain or isinstance(self.padding, str) or jnp.ndim(inputs) != rank + 2:
-            return super().__call__(inputs)
-        bias = None if self.bias is None else self.bias[...]
-        x, kernel, bias = self.promote_dtype((inputs, self.kernel[...], bias), dtype=self.dtype)
-        spread, dilation = (
-            np.broadcast_to(steps or 1, rank).tolist() for steps in (self.strides, self.kernel_dilation)
-        )
-        padding = canonicalize_padding(self.padding, rank)
-        y = convolve(x, mirrored(kernel, 1), (1,) * rank, padding, spread, dilation, precision=self.precision)
-        return y if bias is None else y + jax.lax.broadcast_to_rank(bias, y.ndim)
-
-
-def is_over_last_axis(norm: nnx.LayerNorm | nnx.RMSNorm, x: Array) -> bool:
-    is_plain = norm.reduction_axes == norm.feature_axes == -1 and norm.axis_name is None
-    return is_plain and jnp.shape(x)[-1:] == (norm.num_features,)
-
-
-class LayerNorm(nnx.LayerNorm):
-    """Runs our kernel, unless it has options that only Flax's code knows."""
-
-    def __call__(self, x: Float[Array, "*shape"], *, mask: Array | None = None) -> Float[Array, "*shape"]:
-        if mask is not None or not is_over_last_axis(self, x):
-            return super().__call__(x, mask=mask)
-        scale, bias = (None if param is None else param[...] for param in (self.scale, self.bias))
-        x, scale, bias = self.promote_dtype((x, scale, bias), dtype=self.dtype)
-        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-        return layer_norm(wide, scale, bias, self.epsilon).astype(x.dtype)
-
-
-class RMSNorm(nnx.RMSNorm):
-    """Runs our kernel, unless it has options that only Flax's code knows."""
-
-    def __call__(self, x: Float[Array, "*shape"], mask: Array | None = None) -> Float[Array, "*shape"]:
-        if mask is not None or self.scale is None or not is_over_last_axis(self, x):
-            return super().__call__(x, mask=mask)
-        x, scale = self.promote_dtype((x, self.scale[...]), dtype=self.dtype)
-        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-        return rms_norm(wide, scale, self.epsilon).astype(x.dtype)
-
-
-class Dropout(nnx.Dropout):
-    """Draws its mask by our hash, which is faster than `jax.random.bernoulli` and which fused attention can draw."""
-
-    def __call__(self, inputs: Array, *, deterministic: bool | None = None, rngs: Any = None) -> Array:
-        is_off = self.deterministic if deterministic is None else deterministic
-        if is_off is not False or rngs is not None or not self.can_draw:
-            return super().__call__(inputs, deterministic=deterministic, rngs=rngs)
-        return draw_dropout(self.rngs, self.rate)(inputs) if self.rate else inputs
-
-    @property
-    def can_draw(self) -> bool:
-        return isinstance(self.rngs, nnx.RngStream) and not self.broadcast_dims
 
 
 class Identity(nnx.Module):

@@ -28,6 +28,13 @@ class Wrapper(nnx.Module):
         return variable.get_value()
 
 
+def weight_of(layer: Any) -> Array:
+    """The `kernel`, `embedding` or `weight` that a layer computes with, which includes its LoRA adapter."""
+    name = next(name for name in ("kernel", "embedding", "weight") if hasattr(layer, name))
+    variable = getattr(layer, name)
+    return layer.effective_weight(variable) if isinstance(layer, Wrapper) else variable.get_value()
+
+
 class _MadeOnDemand(ModuleMeta):
     """Pickle would look for such a class by its name, so it is told to make the class again."""
 

@@ -9,6 +9,7 @@ from flax import nnx
 from converters.common.errors import InputError, printable
 from converters.common.ties import members_of
 from converters.graph.stacks import Item
+from converters.layers.containers import channel_axis_of
 from converters.model.interface import (
     GraphModule,
     attributes_of,
@@ -22,7 +23,6 @@ from converters.model.interface import (
     stored_graphs,
     used_names,
 )
-from fusedops.batchnorm import Normalization
 
 _CONVERT_AGAIN = "Change it in the source and convert that again, or replace this module by one of your own."
 
@@ -113,11 +113,7 @@ def _in_place_of_container(old: GraphModule, name: str, value: Any) -> Any:
 
 def _axis_for(layer: Any, otherwise: int | None) -> int | None:
     """A convolution or a normalisation layer takes its channels last, and a converted module never does."""
-    if isinstance(layer, nnx.Conv | nnx.ConvTranspose):
-        return -len(layer.kernel_size) - 1
-    if isinstance(layer, Normalization | nnx.BatchNorm | nnx.GroupNorm | nnx.InstanceNorm):
-        return 1
-    return None if isinstance(layer, GraphModule) else otherwise
+    return channel_axis_of(layer) or (None if isinstance(layer, GraphModule) else otherwise)
 
 
 def _not_a_loop(what: str) -> InputError:

@@ -19,6 +19,7 @@ from converters.graph.stacks import Item, stacks_in, unrolled
 PRIVATE_NAMES = frozenset({
     "_kind", "_order", "_methods", "_used", "_implementation", "_source", "_spare", "_loaded",
     "_watcher", "_blocks", "_attributes", "_stack", "_ties", "_borrows", "_namings", "_skips_padding",
+    "_output_layers",
 })  # fmt: skip
 
 Block = tuple[Path, ...]
@@ -185,6 +186,15 @@ def unused_tensors_of(module: Any) -> tuple[UnusedTensor, ...]:
 
 def set_unused_tensors(module: nnx.Module, tensors: tuple[UnusedTensor, ...]) -> None:
     module._spare = tensors  # type: ignore[attr-defined]
+
+
+def output_layers_of(module: Any) -> tuple[str, ...]:
+    """For a model from `export_flax`, whose code cannot be followed: the paths of its output layers' weights."""
+    return _get(module, "_output_layers", ())
+
+
+def set_output_layers(module: nnx.Module, paths: tuple[str, ...]) -> None:
+    module._output_layers = paths  # type: ignore[attr-defined]
 
 
 def load_record_of(module: Any) -> LoadRecord | None:

@@ -1,6 +1,7 @@
 """What scripted code does to Python numbers, strings, lists and dicts. One name often serves tensors too."""
 
 import collections
+import dataclasses
 import functools
 import math
 import operator
@@ -89,6 +90,13 @@ def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
     return collections.namedtuple(name if name.isidentifier() else "Output", fields, rename=True)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Declared:
+    """Two outputs with the same values have the same structure, whichever other fields they declare."""
+
+    names: tuple[str, ...] = dataclasses.field(compare=False)
+
+
 @jax.tree_util.register_pytree_node_class
 class Fields(dict):
     """Stands for an output class of the source, such as those of Transformers. Read it by name or by position."""
@@ -117,12 +125,12 @@ class Fields(dict):
         return tuple(self.values())[key]
 
     def tree_flatten(self) -> tuple[tuple, tuple]:
-        return tuple(self.values()), (tuple(self), self._declared)
+        return tuple(self.values()), (tuple(self), _Declared(self._declared))
 
     @classmethod
     def tree_unflatten(cls, names: tuple, values: tuple) -> "Fields":
         keys, declared = names
-        return cls(zip(keys, values, strict=True), declared)
+        return cls(zip(keys, values, strict=True), declared.names)
 
 
 ARITHMETIC: dict[str, Callable[..., Any]] = {

@@ -22,12 +22,16 @@ from converters.int8.layers import Rounded
 from converters.saving.constructors import CONSTRUCTORS
 from converters.saving.parts import take_apart
 from converters.saving.storable import FUNCTIONS, METADATA, MODULES, RECORDS, SEQUENCES, STORED_FIELDS, VARIABLES
+from fusedops import Conv, Linear
 
 Json = Any
 
 _NAMES = {
     id(thing): name for table in (MODULES, VARIABLES, RECORDS, FUNCTIONS, SEQUENCES) for name, thing in table.items()
 }
+
+_STORED_AS = {Linear: nnx.Linear, Conv: nnx.Conv}
+"""These differ from Flax's only in the default of an argument."""
 
 
 class Encoder:
@@ -72,7 +76,7 @@ class Encoder:
                 return {"type": "array", **self._tensor(value, path)}
             case np.dtype() | type() if value is float or isinstance(value, np.dtype) or hasattr(value, "dtype"):
                 return {"type": "dtype", "name": np.dtype(value).name, "as_instance": isinstance(value, np.dtype)}
-            case _ if kind in VARIABLES or kind in MODULES or isinstance(value, Rounded):
+            case _ if kind in VARIABLES or kind in MODULES or isinstance(value, (Rounded, *_STORED_AS)):
                 return {"type": "object", "index": self._object(value, path)}
         raise _refusal(value, path)
 
@@ -104,6 +108,7 @@ class Encoder:
 
     def _module(self, module: Any, path: str) -> Json:
         cls = module.float_class if isinstance(module, Rounded) else type(module)
+        cls = _STORED_AS.get(cls, cls)
         if id(cls) not in _NAMES:
             raise _refusal(module, path)
         name = _NAMES[id(cls)]

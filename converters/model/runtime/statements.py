@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from converters.common.errors import ConversionError
 from converters.graph.nodes import Node
 from converters.model.runtime.dispatch import without_gradients
-from converters.model.runtime.gradients import with_backward
-from converters.model.runtime.handles import Handle, wrap
+from converters.model.runtime.handles import Handle, unwrap, wrap
 from converters.model.runtime.run import to_arrays
+from converters.ops.custom_gradient import with_custom_vjp
 
 if TYPE_CHECKING:
     from converters.model.runtime.executor import Frame
@@ -26,11 +26,11 @@ def _custom_gradient(frame: "Frame", node: Node) -> Any:
 
     def backward(*operands: Any) -> Any:
         inner = frame.apart(frame.module)
-        inner.bind(node.args[3].inputs, operands)
+        inner.bind(node.args[3].inputs, wrap(operands))
         with inner.settings():
-            return inner.block(node.args[3])
+            return unwrap(list(inner.block(node.args[3])))
 
-    return with_backward(outputs, inputs, saved, backward)
+    return wrap(with_custom_vjp(unwrap(outputs), unwrap(inputs), unwrap(saved), backward))
 
 
 def _set_state(frame: "Frame", node: Node) -> None:

@@ -10,9 +10,10 @@ from jaxtyping import Array
 
 from converters.export.onnx.node import node
 from converters.export.onnx.replacements.registry import check_equal, is_traced_float, replaces
-from converters.layers.stock import RMSNorm, is_over_last_axis
+
 from converters.ops.arguments import along, is_symbolic
 from fusedops.kernels import normalization
+from fusedops.layers import RMSNorm, is_over_last_axis
 
 
 def _affine(x: Array, scale: Array | None, bias: Array | None, shape: Sequence[int]) -> tuple[Array, Array]:

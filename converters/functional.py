@@ -1,0 +1,154 @@
+"""Every operator as a plain function of arrays, for the source that `flax_source` writes.
+
+An operator has its name in PyTorch's ATen, and takes the same arguments: `from converters.functional import histc`.
+Leading underscores and `fusedops.` are left out, and any other dot becomes an underscore, as in `ragged_pool`. A dtype
+is one of JAX's. Running statistics are passed as Variables, and are updated in place.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from converters.common.trees import nested_map
+from converters.graph.variables import Static
+from converters.ops.arguments import is_symbolic
+from converters.ops.custom_gradient import with_custom_vjp as with_custom_vjp
+from converters.ops.deferred import Deferred
+from converters.ops.dtypes import narrow
+from converters.ops.python import PYTHON, Fields
+from converters.ops.registry import OPERATORS, Updates
+from fusedops.kernels.boundaries import offer
+
+_LARGEST_KNOWN = 4096
+"""A result of at most this many integers may hold sizes, so it stays known under `jit` if its operands are."""
+
+
+class ModelOutput(Fields):
+    """The results of a model of transformers. Read them by name or by position. Those that are None have no key."""
+
+    def __new__(cls, **fields: Any) -> Any:
+        return Fields({name: value for name, value in fields.items() if value is not None}, tuple(fields))
+
+
+def mask_or_bias(mask: Any) -> dict[str, Any]:
+    """The argument of `dot_product_attention` for a mask that may be None, boolean, or added to the scores."""
+    return {"mask": mask} if mask is None or mask.dtype == bool else {"bias": mask}
+
+
+def is_known_true(condition: Any) -> bool:
+    """For a check of values, which compiled code cannot make. Under `jit` it is False."""
+    return not isinstance(condition, jax.core.Tracer) and bool(condition)
+
+
+def get_state(variable: nnx.Variable) -> Any:
+    """An attribute that scripted code assigns to. A Python number in it stays known under `jit`."""
+    return nested_map(lambda leaf: leaf.value if isinstance(leaf, Static) else leaf, variable.get_value())
+
+
+def as_state(value: Any) -> Any:
+    """What a Variable must hold for `get_state` to give `value`."""
+    return nested_map(lambda leaf: Static(leaf) if isinstance(leaf, int | float | str) else leaf, value)
+
+
+def while_loop(step: Callable[..., Any], module: nnx.Module, going: Any, carry: tuple, limit: Any = None) -> tuple:
+    """Repeats `going, carry = step(module, index, *carry)` while `going` is True, and at most `limit` times.
+
+    As long as the condition is known, this is Python's loop. The rest is an `nnx.scan` if `limit` is a number, and
+    otherwise an `nnx.while_loop`, which has no gradient in reverse mode.
+    """
+    index, carry = 0, jax.tree.map(jnp.asarray, carry)
+    while not any(isinstance(x, jax.core.Tracer) for x in (going, limit)):
+        if not going or (limit is not None and index >= limit):
+            return carry
+        going, carry = step(module, index, *carry)
+        index += 1
+
+    def turn(state: tuple) -> tuple:
+        module, index, _, carry = state
+        going, carry = step(module, index, *carry)
+        return module, index + 1, jnp.reshape(going, ()).astype(bool), carry
+
+    def goes_on(state: tuple) -> Any:
+        return state[2] if limit is None else state[2] & (state[1] < limit)
+
+    def turn_if_going(state: tuple) -> tuple:
+        return nnx.cond(state[2], turn, lambda state: state, state)
+
+    state = module, jnp.asarray(index), jnp.reshape(going, ()).astype(bool), carry
+    if isinstance(limit, int):
+        return nnx.scan(turn_if_going, in_axes=nnx.Carry, out_axes=nnx.Carry, length=max(limit - index, 0))(state)[3]
+    return nnx.while_loop(goes_on, turn, state)[3]
+
+
+def public_name(op: str) -> str:
+    """The name of an operator in this module."""
+    name = op.removeprefix("fusedops.").strip("_").replace(".", "_")
+    is_taken = name != op and (name in OPERATORS or name in PYTHON or name in ("and", "or", "not", "is", "assert"))
+    return op.replace(".", "_") if is_taken else name
+
+
+def _operators() -> dict[str, str]:
+    return {public_name(op): op for op in (*OPERATORS, *PYTHON)}
+
+
+def _operand(value: Any) -> Any:
+    if isinstance(value, nnx.Variable):
+        return value.get_value()
+    if isinstance(value, np.ndarray | np.generic):
+        return narrow(np.asarray(value), "An operand")
+    return jnp.dtype(value).name if isinstance(value, np.dtype | type) else value
+
+
+def _apply(op: str, /, *args: Any, **kwargs: Any) -> Any:
+    has_array = any(isinstance(arg, jax.Array | np.ndarray | np.generic) for arg in args)
+    if op in PYTHON and not (op in OPERATORS and has_array):
+        return PYTHON[op](*args, **kwargs)
+    operator = OPERATORS[op]
+    arrays, options = nested_map(_operand, (args, kwargs))
+    if (result := offer(op, *arrays, **options)) is NotImplemented:
+        result = operator.function(*arrays, **options)
+
+    if isinstance(result, Updates):
+        given = dict(zip(operator.positions, args, strict=False)) | kwargs
+        for name, array in result.arguments.items():
+            given[name][...] = array
+        result = result.result
+    is_known = not any(isinstance(x, jax.Array) or is_symbolic(x) for x in jax.tree.leaves((arrays, options)))
+    if is_known and not operator.is_random and _may_hold_sizes(result):
+        with jax.ensure_compile_time_eval():
+            return np.asarray(operator.function(*arrays, **options))
+    return nested_map(lambda leaf: leaf.compute() if isinstance(leaf, Deferred) else leaf, result)
+
+
+def _may_hold_sizes(result: Any) -> bool:
+    if not isinstance(result, jax.Array):
+        return False
+    return result.size <= (1 if jnp.issubdtype(result.dtype, jnp.inexact) else _LARGEST_KNOWN)
+
+
+@functools.cache  # a function in a module's attribute must be the same each time, or `jit` would compile again
+def _function(name: str, op: str) -> Callable[..., Any]:
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return _apply(op, *args, **kwargs)
+
+    function.__name__ = function.__qualname__ = name
+    if op in OPERATORS:
+        function.__doc__ = OPERATORS[op].function.__doc__
+        function.__signature__ = OPERATORS[op].signature  # type: ignore[attr-defined]
+    return function
+
+
+def __getattr__(name: str) -> Callable[..., Any]:
+    if (op := _operators().get(name)) is None:
+        raise AttributeError(f"There is no operator {name!r}. One from `register_operator` must be registered first.")
+    return _function(name, op)
+
+
+def __dir__() -> list[str]:
+    helpers = ["ModelOutput", "as_state", "get_state", "is_known_true", "mask_or_bias", "while_loop", "with_custom_vjp"]
+    return [*helpers, *_operators()]

@@ -1,0 +1,1 @@
+"""Makes one class of all modules of a kind: its constructor, with sizes as arguments, and its methods."""

@@ -1,0 +1,212 @@
+"""Sorts the modules into classes, from the innermost outward, and writes each class."""
+
+import ast
+import collections
+import dataclasses
+import re
+from typing import Any
+
+from converters.common.trees import Path
+from converters.printing.classes.constructors import Joiner
+from converters.printing.classes.members import ITEMS, Members, Share
+from converters.printing.classes.merging import Merger, Variant, count_differences
+from converters.printing.classes.methods import method_of, variants_of
+from converters.printing.classes.parameters import Parameters, Vocabulary
+from converters.printing.classes.specs import SIZES, Build, Code, Constant, Spec
+from converters.printing.code.calls import Signature
+from converters.printing.lowering.methods import Key, Lowering
+from converters.printing.parts import Part, blamed_on
+from converters.printing.syntax import (
+    OWN,
+    Global,
+    assign,
+    assign_attribute,
+    code,
+    function,
+    identifier,
+    literal,
+    nodes_in,
+    statement,
+)
+from converters.saving.parts import MODE_FLAGS
+
+_NAMELESS = ("Module", "ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential", "LayerList")
+"""A module of one of these kinds is named after its attribute."""
+_MOST_OTHER_STATEMENTS, _MOST_OTHER_MEMBERS = 24, 4
+"""Modules that differ by more get a class each."""
+
+
+@dataclasses.dataclass
+class _Module:
+    part: Part
+    methods: dict[str, dict[str, Variant]]
+    members: dict[str, Spec]
+    corrections: dict[Path, Spec]
+    shares: list[Share]
+
+    def is_like(self, other: "_Module") -> bool:
+        if self._outline() != other._outline():
+            return False
+        is_nameless = self.part.kind in _NAMELESS
+        if len(self.members.keys() ^ other.members.keys()) > _MOST_OTHER_MEMBERS * (not is_nameless):
+            return False
+        pairs = [[next(iter(each.methods[name].values())) for each in (self, other)] for name in self.methods]
+        differences = sum(count_differences(first.keys, second.keys) for first, second in pairs)
+        orders = [[list(variant.parameters.values()) for variant in pair] for pair in pairs]
+        agree = all(_positions_agree(*order) for order in orders)
+        return agree and differences <= _MOST_OTHER_STATEMENTS * (not is_nameless)
+
+    def _outline(self) -> Any:
+        return list(self.methods), list(self.corrections), self.shares, self.part.container, self.part.module.precision
+
+
+def _positions_agree(first: list[str], second: list[str]) -> bool:
+    """Only the keywords at the end of a signature may differ."""
+    return first[:1] == second[:1] and set(first) | set(second) != set(first) ^ set(second) or first == second
+
+
+class Classes:
+    def __init__(self, lowering: Lowering) -> None:
+        self.lowering, self.tree = lowering, lowering.tree
+        self.signatures: dict[Key, Signature] = {}
+        self.builds: dict[Part, Build] = {}
+        self.members, self.vocabulary = Members(self.tree, self.builds), Vocabulary(self.tree)
+        self.definitions: list[ast.ClassDef] = []
+
+    def write(self) -> list[ast.ClassDef]:
+        """The top module's class comes last."""
+        waiting = [part for part in self.tree.parts.values() if part.is_class]
+        while waiting:
+            kinds = collections.defaultdict[str, list[Part]](list)
+            for part in waiting:
+                kinds[part.kind].append(part)
+            # A kind that holds itself, however deep down, gets a class for each level.
+            ready = [[part for part in parts if self._is_ready(part)] for parts in kinds.values()]
+            whole = (parts for parts in ready if parts and len(parts) == len(kinds[parts[0].kind]))
+            parts = next(whole, None) or next(filter(None, ready))
+            for modules in self._groups(parts):
+                with blamed_on(modules[0].part):
+                    self._write_class(modules)
+            waiting = [part for part in waiting if part not in self.builds]
+        return self.definitions
+
+    def _is_ready(self, part: Part) -> bool:
+        inner = filter(None, map(self.tree.part_of, part.members.values()))
+        return all(child in self.builds if child.is_class else self._is_ready(child) for child in inner)
+
+    def _groups(self, parts: list[Part]) -> list[list[_Module]]:
+        groups: list[list[_Module]] = []
+        for part in parts:
+            with blamed_on(part):
+                methods = variants_of(self.lowering, part, parts[0], self.signatures)
+                corrections = dict(self.members.corrections(part))
+                module = _Module(part, methods, self.members.of(part), corrections, self.members.shares[part])
+            group = next((group for group in groups if module.is_like(group[0])), None)
+            groups += [[]] if group is None else []
+            (groups[-1] if group is None else group).append(module)
+        return groups
+
+    def _write_class(self, modules: list[_Module]) -> None:
+        first = modules[0]
+        taken = {name for module in modules for name in (*module.part.members, *module.methods)}
+        parameters = Parameters([module.part for module in modules], self.vocabulary, taken)
+        for position, module in enumerate(modules):
+            for variant in (variant for variants in module.methods.values() for variant in variants.values()):
+                variant.module = position
+
+        # The first pass finds the sizes that the source has no name for.
+        self._contents(modules, parameters)
+        parameters.name_the_rest()
+        assignments, bodies = self._contents(modules, parameters)
+
+        methods = [self._method(modules, name, statements) for name, statements in bodies.items()]
+        flags = [flag for flag in MODE_FLAGS if any(getattr(node, "attr", "") == flag for node in nodes_in(methods))]
+        assignments += [assign_attribute(code("self"), name, ast.Name(name)) for name in parameters.stored]
+        assignments += [assign_attribute(code("self"), flag, literal(False)) for flag in flags]
+        read = {node.id for node in nodes_in(assignments) if isinstance(node, ast.Name)}
+        found = {name: parameter for name, parameter in parameters.found.items() if name in read}
+        order = sorted(found, key=lambda name: found[name].role not in SIZES)
+        constructor = function("__init__", ["self", *order], assignments, [found[name].default for name in order])
+        constructor.args.kwonlyargs = [ast.arg("rngs")]
+        constructor.args.kw_defaults = [None if "rngs" in read else literal(None)]
+
+        base = "L.TiedModule" if any(share.is_tie for share in first.shares) else "nnx.Module"
+        base = f"L.{first.part.container}" if first.part.container else base
+        name = identifier(_class_name(first.part), {each.name for each in self.definitions} | {"load"}, "Block")
+        body = [constructor, *_set_view(flags), *methods]
+        self.definitions.append(ast.ClassDef(name, [code(base)], [], body, []))  # type: ignore[call-arg]
+
+        defaults = {each: found[each].default for each in order}
+        sizes = sum(found[each].role in SIZES for each in order)
+        for position, module in enumerate(modules):
+            given = {each: Constant(found[each].values[position], found[each].role, each, True) for each in order}
+            self.builds[module.part] = Build(Global(OWN, name), given, defaults, sizes, "rngs" in read)
+
+    def _contents(
+        self, modules: list[_Module], parameters: Parameters
+    ) -> tuple[list[ast.stmt], dict[str, list[ast.stmt]]]:
+        """The statements of the constructor, and those of each method."""
+        first, assignments = modules[0], list[ast.stmt]()
+        for name in dict.fromkeys(name for module in modules for name in module.members):
+            specs = [module.members.get(name, Constant(None, hint=name)) for module in modules]
+            value = Joiner(parameters, name or "layers").expression(specs)
+            assignments += [_comment(spec.comment) for spec in specs if isinstance(spec, Code) and spec.comment][:1]
+            if name == ITEMS and first.part.container and isinstance(value, ast.Call):
+                assignments.append(ast.Expr(ast.Call(code("super().__init__"), value.args, value.keywords)))
+            elif name == ITEMS and first.part.container:
+                assignments += [
+                    assign(ast.Name("_"), value),
+                    statement("super().__init__(*_, channels_first=_.channels_first)"),
+                ]
+            else:
+                assignments.append(assign_attribute(code("self"), name, value))
+        for path in first.corrections:
+            value = Joiner(parameters, path[-1]).expression([module.corrections[path] for module in modules])
+            assignments.append(self._assignment(first.part, path, value))
+        for path, owner, is_tie in first.shares:
+            if is_tie and not first.part.container and not any("." in name for name in (*path, *owner)):
+                assignments.append(statement("self.tie(path, to=owner)", path=".".join(path), owner=".".join(owner)))
+            else:
+                assignments.append(self._assignment(first.part, path, self.tree.access(first.part, owner)))
+
+        members = [set(module.members) - {"rngs"} for module in modules]
+        bodies = {}
+        for name in first.methods:
+            variants = [variant for module in modules for variant in module.methods[name].values()]
+            bodies[name] = Merger(variants, members, parameters).statements()
+        return assignments, bodies
+
+    def _assignment(self, part: Part, path: Path, value: ast.expr) -> ast.stmt:
+        target = self.tree.access(part, path)
+        if isinstance(target, ast.Call):
+            return assign_attribute(self.tree.access(part, path[:-1]), path[-1], value)
+        return assign(target, value)
+
+    def _method(self, modules: list[_Module], name: str, statements: list[ast.stmt]) -> ast.FunctionDef:
+        variants = {(module.part, graph): each for module in modules for graph, each in module.methods[name].items()}
+        fewest = max((len(node.args) - 1 for key in variants for _, node in self.lowering.calls[key]), default=0)
+        top = modules[0].part if modules[0].part is self.tree.top else None
+        definition, signatures = method_of(name, list(variants.values()), statements, fewest, top)
+        self.signatures.update(zip(variants, signatures, strict=True))
+        return definition
+
+
+def _class_name(part: Part) -> str:
+    if part.kind not in _NAMELESS:
+        return part.kind
+    member = next((name for name in reversed(part.path) if not name.isdecimal()), "model")
+    name = "".join(word[:1].upper() + word[1:] for word in re.split(r"[\W_]+", member))
+    return name.removesuffix("s") if part.path and part.path[-1].isdecimal() else name
+
+
+def _comment(text: str) -> ast.stmt:
+    return ast.Expr(ast.Name(f"# {text}"))
+
+
+def _set_view(flags: list[str]) -> list[ast.stmt]:
+    """`nnx.view` reaches only modules that have this method."""
+    body = [
+        ast.If(code("x is not None", x=ast.Name(flag)), [assign_attribute(code("self"), flag, ast.Name(flag))], [])
+        for flag in flags
+    ]
+    return [function("set_view", ["self", *flags], list(body), [None] * len(flags))] if flags else []

@@ -1,0 +1,1 @@
+"""Turns one lowered graph into the statements of a method."""

@@ -1,0 +1,132 @@
+"""From the classes to the text of a file: its imports, and its layout by ruff."""
+
+import ast
+import collections
+import math
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+
+from converters.printing.syntax import OWN, Global, code, identifier, is_number, mapped, nodes_in
+
+LINE_LENGTH = 120
+_ALIASES = {"jax.numpy": "jnp", "numpy": "np"}
+_LOWEST = {float(jnp.finfo(dtype).min): dtype for dtype in ("float32", "bfloat16", "float64")}
+
+
+def as_text(definitions: list[Any], docstring: str) -> str:
+    definitions = mapped(definitions, _plain_number)
+    names = _global_names(definitions)
+
+    def rename(node: ast.AST) -> Any:
+        return ast.Name(names[_global_of(node)]) if isinstance(node, ast.Name) and ":" in node.id else None
+
+    heading = [ast.Expr(ast.Constant(docstring))] if docstring else []
+    module = ast.Module([*heading, *_shortened(mapped(definitions, rename), 0)], [])
+    text = (
+        ast.unparse(ast.Module(heading, [])),
+        *_imports(names),
+        ast.unparse(ast.Module(module.body[len(heading) :], [])),
+    )
+    return _formatted("\n\n".join(filter(None, text)) + "\n")
+
+
+def _plain_number(node: ast.AST) -> Any:
+    """`ast.unparse` would write a negative number without the parentheses that it may need."""
+    if not is_number(node):
+        return None
+    value = node.value  # type: ignore[attr-defined]
+    if isinstance(value, float) and not math.isfinite(value):
+        return code("jnp.nan" if math.isnan(value) else "jnp.inf" if value > 0 else "-jnp.inf")
+    if value in _LOWEST and isinstance(value, float):
+        return code(f"jnp.finfo(jnp.{_LOWEST[value]}).min")
+    return ast.UnaryOp(ast.USub(), ast.Constant(-value)) if math.copysign(1, value) < 0 else node
+
+
+def _global_of(node: Any) -> Global:
+    return Global(*node.id.split(":"))
+
+
+def _functions(definitions: list[Any]) -> Iterator[ast.AST]:
+    for definition in definitions:
+        yield from [*definition.bases, *definition.body] if isinstance(definition, ast.ClassDef) else [definition]
+
+
+def _global_names(definitions: list[Any]) -> dict[Global, str]:
+    """An import gets another name if a class has its own, or a function that uses it has an argument so named."""
+    hidden = collections.defaultdict[Global, set[str]](set)
+    for function in _functions(definitions):
+        nodes = list(nodes_in(function))
+        own = {node.arg for node in nodes if isinstance(node, ast.arg)}
+        own |= {node.id for node in nodes if isinstance(node, ast.Name) and ":" not in node.id}
+        for node in nodes:
+            if isinstance(node, ast.Name) and ":" in node.id:
+                hidden[_global_of(node)] |= own
+
+    names: dict[Global, str] = {}
+    for definition in definitions:
+        own = Global(OWN, definition.name)
+        definition.name = names[own] = identifier(definition.name, hidden[own] | set(names.values()))
+    for each in sorted(hidden.keys() - names.keys(), key=lambda each: (each.module != "builtins", each)):
+        usual = each.name or _ALIASES.get(each.module, each.module)
+        taken = hidden[each] | set(names.values()) | (set() if each.module == "builtins" else set(__builtins__))  # type: ignore[call-overload]
+        names[each] = (
+            usual if usual not in taken and usual == identifier(usual) else identifier(f"{usual.strip('_')}_", taken)
+        )
+    return names
+
+
+def _imports(names: dict[Global, str]) -> Iterator[str]:
+    """In the order of isort: first the standard library, and in each group the plain imports."""
+    needed = {each: name for each, name in names.items() if each.module != OWN and each != Global("builtins", name)}
+    for is_standard in (True, False):
+        group = {each: name for each, name in needed.items() if (each.module in sys.stdlib_module_names) == is_standard}
+        lines = [
+            f"import {each.module}{_alias(each.module, name)}" for each, name in sorted(group.items()) if not each.name
+        ]
+        for module in sorted({each.module for each in group if each.name}):
+            members = sorted((each.name for each in group if each.module == module and each.name), key=_isort_key)
+            aliases = {member: _alias(member, group[Global(module, member)]) for member in members}
+            rows = [[member + alias] for member, alias in aliases.items() if alias]
+            rows += filter(None, [[member for member, alias in aliases.items() if not alias]])
+            lines += [
+                f"from {module} import {', '.join(row)}" for row in sorted(rows, key=lambda row: _isort_key(row[0]))
+            ]
+        yield "\n".join(lines)
+
+
+def _isort_key(name: str) -> tuple:
+    return not (len(name) > 1 and name.isupper()), not name[0].isupper(), name.lower()
+
+
+def _alias(name: str, written: str) -> str:
+    return "" if name == written else f" as {written}"
+
+
+def _shortened(statements: list[Any], depth: int) -> list[Any]:
+    """The forms of `if` that linters ask for."""
+    result = []
+    for each in statements:
+        for field in ("body", "orelse"):
+            if isinstance(getattr(each, field, None), list):
+                setattr(each, field, _shortened(getattr(each, field), depth + 1))
+        match each:
+            case ast.If(test, [ast.If(inner, body, [])], []):
+                each = ast.If(ast.BoolOp(ast.And(), [test, inner]), body, [])
+            case ast.If(test, [ast.Assign([ast.Name(name)], first)], [ast.Assign([ast.Name(other)], second)]):
+                choice = ast.Assign([ast.Name(name)], ast.IfExp(test, first, second), lineno=0)
+                each = choice if name == other and 4 * depth + len(ast.unparse(choice)) <= LINE_LENGTH + 2 else each
+        result.append(each)
+    return result
+
+
+def _formatted(text: str) -> str:
+    try:
+        from ruff.__main__ import find_ruff_bin
+    except ModuleNotFoundError:  # it was installed without its dependencies, and the code runs just as well
+        return text
+    command = [find_ruff_bin(), "format", "--isolated", "--no-cache", "--line-length", str(LINE_LENGTH), "-"]
+    return subprocess.run(command, input=text, capture_output=True, check=True, encoding="utf-8").stdout

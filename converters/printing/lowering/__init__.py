@@ -1,0 +1,15 @@
+"""Rewrites the stored graphs into ones whose nodes are each one expression of JAX. Importing this registers the rules."""
+
+from converters.printing.lowering import attention, layout, numbers, tensors
+from converters.printing.lowering.methods import Lowering
+from converters.printing.lowering.preparing import prepare
+from converters.printing.lowering.writes import check_writes
+from converters.printing.parts import Tree
+
+__all__ = ["attention", "layout", "lower", "numbers", "tensors"]
+
+
+def lower(tree: Tree) -> Lowering:
+    check_writes(tree)
+    prepare(tree)
+    return Lowering(tree)

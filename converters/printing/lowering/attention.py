@@ -1,0 +1,215 @@
+"""Rules for attention, for its masks, and for the loss of an output layer."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from flax import nnx
+
+from converters.graph.builder import KEEP
+from converters.graph.dataflow import arguments, number
+from converters.graph.nodes import Argument, Callee, Items, Node, Rate, Training
+from converters.graph.variables import Member
+from converters.layers import Dropout, TiedLinear
+from converters.ops.spelled_attention import MATMUL, SOFTMAXES
+from converters.printing.lowering.numbers import plain
+from converters.printing.lowering.rewriter import Rewriter, rule
+from converters.printing.lowering.tensors import sizes_of
+from converters.printing.lowering.types import WHOLE, Type, tensor
+
+_HEADS = (0, 2, 1, 3)
+"""Between PyTorch's order of the axes and JAX's."""
+_HIDING = -1e30
+"""A score below this hides its key."""
+_REDUCTIONS = {0: "none", 1: "mean", 2: "sum"}
+
+
+def attention_mask(b: Rewriter, node: Node, origin: int) -> Argument:
+    """A mask that only hides the padding is left as `[batch, 1, 1, keys]`, unless its readers need more."""
+    values, size, first, last = arguments(node).values()
+    if not isinstance(size, tuple) or b.type(values).dtype != "bool":
+        return b.emit(node.op, *node.args, **node.kwargs)
+    padding = _padding_in(b, values)
+    mask = values if padding is None else b.emit("subscript", padding, (WHOLE, None, None))
+    has_window = first is not None or last is not None
+    if has_window:
+        window = b.add("window", size[-2], size[-1], first, last)
+        mask = window if values is True else b.emit("__and__", mask, window)
+    if has_window and (len(size) == 2 if values is True else padding is not None and len(size) == 4 and size[1] == 1):
+        b.types[mask.name] = tensor(bool, sizes_of(b, size), name="mask")
+        return mask
+    if padding is not None and len(size) == 4 and size[1] == 1:
+        if origin not in b.dense_masks:
+            b.types[mask.name] = b.type(mask).replace(masks=frozenset({origin}), name="mask")
+            return mask
+        batch, keys = (b.emit("size", padding, axis) for axis in (0, 1))
+        return b.add("broadcast_to", mask, Items((batch, 1, size[2], keys)))
+    if values is True:
+        return b.add("broadcast_to", mask, size) if has_window else b.emit("full", size, True)
+    return b.emit(node.op, *node.args, **node.kwargs)
+
+
+def _padding_in(b: Rewriter, values: Argument) -> Argument:
+    """transformers reads its mask of `[batch, keys]` at all its positions. Returns that mask, or None."""
+    made = b.maker(values, "take_at")
+    if made is None or len(made.args[1]) != 2:
+        return None
+    for index, key in zip(made.args[1], [(WHOLE, None, None, None), (None, None, None)], strict=True):
+        view = b.maker(index, "subscript")
+        counted = view and view.args[1] == key and b.maker(view.args[0], "arange")
+        if not (counted and len(counted.args) == 1):
+            return None
+    if hasattr(mask := made.args[0], "name") and b.type(mask).rank is None:
+        b.types[mask.name] = b.type(mask).replace(shape=(None, None))
+    return mask
+
+
+def _attend(b: Rewriter, query: Argument, key: Argument, value: Argument, **options: Argument) -> Argument:
+    depth = (b.type(query).shape or (None,))[-1]
+    if isinstance(depth, int) and isinstance(scale := options.get("scale"), float) and math.isclose(scale, depth**-0.5):
+        del options["scale"]
+    given = {name: value for name, value in options.items() if value is not None and value is not False}
+    heads = [b.emit("permute", x, _HEADS) for x in (query, key, value)]
+    return b.emit("permute", b.add("dot_product_attention", *heads, **given), _HEADS)
+
+
+def _as_options(b: Rewriter, mask: Argument) -> dict[str, Argument]:
+    """The arguments for a mask that is boolean, or else is added to the scores."""
+    choice = b.maker(mask, "where")
+    if choice and b.type(choice.args[0]).dtype == "bool" and (hidden := number(choice.args[2])) and hidden <= _HIDING:
+        bias, zeros = choice.args[1], b.maker(choice.args[1], "filled")
+        if b.is_tensor(bias) or number(bias) == 0:
+            is_zero = number(bias) == 0 or (zeros is not None and zeros.args[1] == 0)
+            value = None if hidden == -math.inf else hidden
+            return {"bias": None if is_zero else bias, "mask": choice.args[0], "mask_value": value}
+    dtype = b.type(mask).dtype
+    return {"mask" if dtype == "bool" or mask is None else "bias" if dtype else "mask_or_bias": mask}
+
+
+def _have_heads(b: Rewriter, *arrays: Argument) -> bool:
+    return all(b.type(x).rank == 4 for x in arrays)
+
+
+@rule("scaled_dot_product_attention")
+def scaled_dot_product_attention(
+    b: Rewriter, query: Argument, key: Argument, value: Argument, attn_mask: Argument = None, dropout_p: Argument = 0.0,
+    is_causal: Argument = False, *, scale: Argument = None, enable_gqa: Argument = False, train: Argument = True,
+) -> Argument:  # fmt: skip
+    options = _as_options(b, attn_mask) | {"scale": scale, "is_causal": is_causal}
+    if isinstance(dropout_p, Rate) and isinstance(train, Training) and _is_our_dropout(b, dropout_p.module):
+        options |= {"dropout": Callee(dropout_p.module), "rngs": Callee(("rngs",))}
+    elif dropout_p and train is not False:
+        return KEEP
+    return _attend(b, query, key, value, **options) if _have_heads(b, query, key, value) else KEEP
+
+
+def _is_our_dropout(b: Rewriter, path: tuple[str, ...]) -> bool:
+    layer = b.variable_at(Member(path))
+    return type(layer) is Dropout and not layer.broadcast_dims
+
+
+def spelled_attention(b: Rewriter, node: Node, needs_weights: bool, call: Callable[..., Argument]) -> Argument:
+    """The output and the weights. `call` calls a module among the steps."""
+    query, key, value, steps, transposes_key, is_grouped, products = arguments(node).values()
+    if not needs_weights and all(product == MATMUL for product in products) and _have_heads(b, query, key, value):
+        options = _options_for(b, steps)
+        if options is not None:
+            return _attend(
+                b, query, key if transposes_key else b.emit("transpose", key, -2, -1), value, **options
+            ), None
+
+    def apply(step: Any, x: Argument, *others: Argument) -> Argument:
+        if isinstance(step, Callee):
+            return call(step, x, *others)
+        name, *operands = *step, *others
+        if name in ("hide", "keep"):
+            return b.emit("where", operands[0], *((operands[1], x) if name == "hide" else (x, operands[1])))
+        if name == "drop":
+            drawn = b.maker(operands[0], "fusedops.draw_dropout")
+            return b.emit("dropout", x, *drawn.args, **drawn.kwargs) if drawn else x
+        return b.emit(name, x, *operands)
+
+    if is_grouped:
+        groups = b.emit("floordiv", b.emit("size", query, -3), b.emit("size", key, -3))
+        key, value = (b.emit("repeat_interleave", x, groups, -3) for x in (key, value))
+    weights = apply(products[0], query, b.emit("transpose", key, -2, -1) if transposes_key else key)
+    is_narrow = b.type(weights).dtype in ("float16", "bfloat16")
+    weights = b.emit("astype", weights, "float32") if is_narrow else weights
+    for step in steps:
+        weights = apply(step, weights)
+    weights = b.emit("astype", weights, value) if is_narrow else weights
+    if hasattr(weights, "name"):
+        b.types[weights.name] = b.type(weights).replace(name="weights")
+    return apply(products[1], weights, value), weights
+
+
+def _options_for(b: Rewriter, steps: tuple) -> dict[str, Argument] | None:
+    """The arguments of `dot_product_attention` that do these steps, if there are any."""
+    options: dict[str, Any] = {"scale": 1.0}
+    is_normalized = False
+    for step in steps:
+        name, *operands = ("module", step) if isinstance(step, Callee) else step
+        constant = number(plain(b, operands[-1])) if operands else None
+        is_masked = "mask" in options or "bias" in options
+        if name == "module" and is_normalized and "dropout" not in options and _is_our_dropout(b, step.module):
+            options["dropout"] = step
+        elif is_normalized:
+            return None
+        elif name in SOFTMAXES and operands[0] in (-1, 3):
+            is_normalized = True
+        elif name in ("mul", "div") and constant is not None and 0 < constant < math.inf and not is_masked:
+            factor = constant if name == "mul" else 1 / constant
+            options |= {key: options[key] * factor for key in ("scale", "soft_cap") if key in options}
+        elif name == "tanh" and "soft_cap" not in options and not is_masked:
+            options["soft_cap"] = 1.0
+        elif name == "add" and len(operands) == 1 and "mask" not in options and b.type(operands[0]).kind != "number":
+            options["bias"] = b.emit("add", options["bias"], operands[0]) if "bias" in options else operands[0]
+        elif name in ("hide", "keep") and "mask" not in options and constant is not None:
+            mask = b.emit("astype", operands[0], "bool")
+            options["mask"] = mask if name == "keep" else b.emit("bitwise_not", mask)
+            options["mask_value"] = None if constant == -math.inf else float(constant)
+        else:
+            return None
+    return options if is_normalized else None
+
+
+@rule("cross_entropy_loss")
+def cross_entropy(
+    b: Rewriter, x: Argument, target: Argument, weight: Argument = None, reduction: Argument = 1,
+    ignore_index: Argument = -100, label_smoothing: Argument = 0.0,
+) -> Argument:  # fmt: skip
+    """Joins it to the linear layer that makes its logits."""
+    options = {
+        "ignore_index": ignore_index,
+        "reduction": _REDUCTIONS.get(reduction),
+        "label_smoothing": label_smoothing,
+    }
+    is_rows = b.type(x).rank == 2 and b.type(target).rank == 1 and b.type(target).is_integer
+    if weight is not None or options["reduction"] not in ("mean", "sum") or not is_rows:
+        return KEEP
+    logits, labels = (made.args[0] if (made := b.maker(each, "reshape")) else each for each in (x, target))
+    if (widening := b.maker(logits, "astype")) and widening.args[1] == "float32":
+        logits = widening.args[0]
+    if (outer := b.maker(logits, "mul")) and (bounded := b.maker(outer.args[0], "tanh")):
+        inner = b.maker(bounded.args[0], "div")
+        if inner and isinstance(cap := outer.args[1], float) and inner.args[1] == cap > 0:
+            logits, options["soft_cap"] = inner.args[0], cap
+
+    made = b.maker(logits, "call")
+    layer = b.variable_at(Member(made.args[0].module)) if made else None
+    if (
+        made is None
+        or not isinstance(layer, nnx.Linear | TiedLinear)
+        or (b.type(x).shape or ())[-1] != layer.out_features
+    ):
+        return KEEP
+    hidden = made.args[1]
+    if (b.type(labels).rank or 0) + 1 != b.type(hidden).rank:
+        hidden, labels = b.emit("reshape", hidden, Items((-1, layer.in_features))), target
+    if layer.bias is not None:
+        options["bias"] = Member((*made.args[0].module, "bias"))
+    options["transposed"] = isinstance(layer, TiedLinear)
+    kernel: Argument = Member((*made.args[0].module, "weight" if options["transposed"] else "kernel"))
+    if layer.dtype is not None:
+        hidden, kernel = (b.emit("astype", each, tensor(layer.dtype).dtype) for each in (hidden, kernel))
+    return b.add("linear_cross_entropy", hidden, kernel, labels, gives=Type("tensor", "float32", ()), **options)
