@@ -16,6 +16,7 @@ nav:
       - Porting by hand: checkpoints.md
       - Training: training.md
       - Changing a model: editing.md
+      - Flax source: flax-source.md
       - Low-rank adapters: lora.md
       - Padding and the loss: padding.md
       - Large models: large-models.md
@@ -36,6 +37,7 @@ nav:
       - notebooks/5-int8.md
       - notebooks/6-huggingface.md
       - notebooks/7-lora.md
+      - notebooks/8-flax-source.md
   - Reference:
       - Troubleshooting: troubleshooting.md
       - "API: converters": api.md

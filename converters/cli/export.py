@@ -28,11 +28,12 @@ _BATCH, _OTHER_SIZES = 2, 64
 class Format(enum.StrEnum):
     onnx = "onnx"
     paddle = "paddle"
+    flax = "flax"
 
 
 def export(
-    source: Annotated[Path, typer.Argument(help="A folder from `save_model`, or a model file.")],
-    path: Annotated[Path, typer.Argument(help="The .onnx file, or the prefix of Paddle's files.")],
+    source: Annotated[Path, typer.Argument(help="A folder from `save_model` or transformers, or a model file.")],
+    path: Annotated[Path, typer.Argument(help="The .onnx file, the prefix of Paddle's files, or a folder for Flax.")],
     format: Annotated[Format | None, typer.Option(help=_FORMAT)] = None,
     shapes: Annotated[list[str] | None, typer.Option("--input", help=_SHAPE)] = None,
     arrays: Annotated[Path | None, typer.Option("--inputs", help=_ARRAYS)] = None,
@@ -43,16 +44,25 @@ def export(
     signed_weights: Annotated[bool, typer.Option(help="Store rounded weights as int8 instead of uint8.")] = False,
     source_outputs: Annotated[bool, typer.Option(help="For Paddle: restore what `outputs=` left out.")] = False,
 ) -> None:
-    """Write a model as an ONNX file or as a Paddle inference model."""
+    """Write a model as an ONNX file, as a Paddle inference model or as Flax source."""
     import converters
 
     if format is None and path.suffix != ".onnx":
-        raise ConversionError("Give a path that ends in .onnx, or pass `--format paddle` or `--format onnx`.")
+        raise ConversionError(
+            "Give a path that ends in .onnx, or pass `--format paddle`, `--format flax` or `--format onnx`."
+        )
     if shapes and arrays:
         raise ConversionError("Pass either `--input` or `--inputs`.")
+    has_onnx_options = shapes or arrays or check or signed_weights or max_opset or not dynamic or opset != 14
+    if format == Format.flax and (has_onnx_options or source_outputs):
+        raise ConversionError("`--format flax` takes no other options.")
     model = converters.load_model(source)
+    if format == Format.flax:
+        converters.export_flax(model, path)
+        console.print("Wrote", literal(path / "model.py", "bold"), "and its weights.", soft_wrap=True)
+        return
     if format == Format.paddle:
-        if shapes or arrays or check or signed_weights or max_opset or not dynamic or opset != 14:
+        if has_onnx_options:
             raise ConversionError("Apart from `--source-outputs`, the options apply only to ONNX.")
         program = converters.export_paddle(model, path, source_outputs=source_outputs)
         console.print("Wrote", literal(program, "bold"), soft_wrap=True)

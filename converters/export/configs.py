@@ -4,6 +4,7 @@ import collections
 import functools
 import importlib.util
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from flax import nnx
 
 from converters.common.caveats import listed
-from converters.common.errors import ConversionError, printable
+from converters.common.errors import ConversionError, ConversionWarning, printable
 from converters.export.rounding import fits_in
 from converters.export.structure import changes_in
 from converters.graph.provenance import Pretrained
@@ -27,6 +28,10 @@ def for_todays_code(model: nnx.Module, pretrained: Pretrained, may_restack: bool
     changes = changes_in(model, json.loads(pretrained.roles))
     if changes.replaced:
         raise _misfit(changes.replaced)
+    if changes.ported:
+        paths = listed([f"`{path}`" for path in changes.ported])
+        message = f"Only the weights of {paths} are saved. transformers runs its own code there, without your changes."
+        warnings.warn(printable(message), ConversionWarning, stacklevel=3)
     if not changes.orders:
         return pretrained
     if not may_restack:

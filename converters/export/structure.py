@@ -20,6 +20,7 @@ from converters.layers import Identity, TiedLinear
 from converters.model.interface import (
     GraphModule,
     attributes_of,
+    is_port_of,
     kind_of,
     set_source_attributes,
     stack_of,
@@ -96,6 +97,8 @@ def _simplest(value: Any) -> Any:
 class Changes:
     replaced: list[str] = dataclasses.field(default_factory=list)
     """The paths at which other code runs now."""
+    ported: list[str] = dataclasses.field(default_factory=list)
+    """The paths at which a class of the user's has the name of the source's, as those from `flax_source` have."""
     orders: dict[str, list[int]] = dataclasses.field(default_factory=dict)
     """For each changed stack, by its path: for each of its blocks, the position of an original one with that code."""
 
@@ -103,12 +106,13 @@ class Changes:
 def changes_in(model: nnx.Module, before: Roles) -> Changes:
     now, changes = roles_of(model), Changes()
     stacks = {path: items for path, node in walk(model) if (items := stack_of(node)) is not None}
-    settled: list[str] = []
+    nodes, settled = dict(walk(model)), list[str]()
     for path, role in before.items():
         if path.startswith(tuple(settled)):
             continue
         if not _stands_for(now.get(path, ""), role):
-            changes.replaced.append(path.removesuffix("."))
+            is_port = is_port_of(nodes.get(path), role.partition(" ")[0])
+            (changes.ported if is_port else changes.replaced).append(path.removesuffix("."))
             settled.append(path)
         elif role == _STACK:
             originals = _blocks(before, path)

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
-from converters.common.ties import Tie, lend, set_ties, ties_of
+from converters.common.ties import Borrower, Tie, lend, set_ties, ties_of
 from converters.common.trees import follow
 from fusedops.batchnorm import Normalization
 
@@ -88,14 +88,14 @@ class Sequential(ModuleList):
         return x
 
 
-class TiedModule(nnx.Module):
+class TiedModule(Borrower):
     """An `nnx.Module` in which a shared weight is listed under the layer that owns it.
 
     NNX would list it under the path that comes first in the alphabet, such as `lm_head` for an embedding.
     """
 
     def tie(self, path: str, *, to: str) -> None:
-        """Makes the `Embed` or the `TiedLinear` that has a weight at `path` use the one at `to` instead."""
+        """Makes the `Embed`, `TiedLinear` or `TiedModule` that has a weight at `path` use the one at `to` instead."""
         owner, borrower = tuple(to.split(".")), tuple(path.split("."))
         setattr(follow(self, borrower[:-1]), borrower[-1], follow(self, owner))
         set_ties(self, (*ties_of(self), Tie(owner, borrower)))

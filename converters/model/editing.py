@@ -8,19 +8,24 @@ from flax import nnx
 
 from converters.common.errors import InputError, printable
 from converters.common.ties import members_of
+from converters.common.trees import walk
 from converters.graph.stacks import Item
 from converters.layers.containers import channel_axis_of
+from converters.layouts.namings import namings_of, set_namings
 from converters.model.interface import (
     GraphModule,
     attributes_of,
     back_end_of,
+    is_port_of,
     kind_of,
     member_names,
     set_back_end,
     set_member_names,
     set_stack,
+    set_unused_tensors,
     stack_of,
     stored_graphs,
+    unused_tensors_of,
     used_names,
 )
 
@@ -82,11 +87,27 @@ def _replace_member(module: GraphModule, name: str, value: Any) -> None:
         value = _in_place_of_container(old, name, value)
     elif isinstance(old, GraphModule) and stack_of(old) is not None and isinstance(value, list | tuple | nnx.List):
         value = _filled_like(old, value)
+    elif isinstance(old, GraphModule):
+        _hand_over(old, value)
 
     if (items := stack_of(module)) is not None:
         placed = (item._replace(channel_axis=_axis_for(value, item.channel_axis)) for item in items)
         set_stack(module, tuple(new if new.name == name else item for item, new in zip(items, placed, strict=True)))
     _store(module, name, value)
+
+
+def _hand_over(old: GraphModule, new: Any) -> None:
+    """A port of a module has its paths, and so takes over what an export needs to know about the source's tensors."""
+    if not is_port_of(new, kind_of(old)):
+        return
+    modules = {prefix: node for prefix, node in walk(new) if isinstance(node, nnx.Module)}
+    for prefix, node in walk(old):
+        if (heir := modules.get(prefix)) is None or heir is node:
+            continue
+        if namings_of(node) and not namings_of(heir):
+            set_namings(heir, namings_of(node))
+        if unused_tensors_of(node) and not unused_tensors_of(heir):
+            set_unused_tensors(heir, unused_tensors_of(node))
 
 
 def _store(module: GraphModule, name: str, value: Any) -> None:

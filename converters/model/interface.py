@@ -4,6 +4,7 @@ These are functions and not methods, because each attribute of a `Model` is a na
 have. The records are static attributes, so they are not in `nnx.state` and add nothing to a user's checkpoints.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -186,6 +187,16 @@ def unused_tensors_of(module: Any) -> tuple[UnusedTensor, ...]:
 
 def set_unused_tensors(module: nnx.Module, tensors: tuple[UnusedTensor, ...]) -> None:
     module._spare = tensors  # type: ignore[attr-defined]
+
+
+def is_port_of(module: Any, kind: str) -> bool:
+    """Whether it is the user's module for that class of the source. `flax_source` numbers several for one class."""
+    if not isinstance(module, nnx.Module) or isinstance(module, GraphModule):
+        return False
+    classes = (
+        cls for cls in type(module).__mro__ if not cls.__module__.startswith(("flax.", "fusedops.", "converters."))
+    )
+    return any(re.fullmatch(rf"{re.escape(kind)}_?\d*", cls.__name__) for cls in classes)
 
 
 def output_layers_of(module: Any) -> tuple[str, ...]:

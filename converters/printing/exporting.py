@@ -43,9 +43,9 @@ class SourceText(str):
 def flax_source(module: nnx.Module) -> str:
     """Returns Flax source for a converted model, or for any of its submodules.
 
-    The text has the imports and one class for each class of the source, with that of `module` last. Each takes its sizes
-    as arguments, whose defaults are those of `module`, and has the same paths. So `nnx.update(new, nnx.state(module))`
-    fills it, and it can take the place of `module` in the converted model. LoRA adapters count as merged.
+    The text has the imports and one class for each class of the source, with that of `module` last. Each takes its
+    sizes as arguments, whose defaults are those of `module`, and has the same paths. So it can be filled with
+    `nnx.update(new, nnx.state(module))`, and take the place of `module`. LoRA adapters count as merged.
 
     Args:
       module: a converted module.
@@ -70,8 +70,8 @@ def flax_source(module: nnx.Module) -> str:
 def export_flax(model: nnx.Module, folder: str | os.PathLike[str]) -> None:
     """Writes a converted model as `model.py` and `weights.safetensors`.
 
-    `model.py` has the classes from `flax_source`, and a function `load` that returns the model with its weights, in eval
-    mode. It needs neither PyTorch nor Paddle. LoRA adapters are merged into the weights.
+    `model.py` has the classes from `flax_source`, and a function `load` that returns the model with its weights, in
+    eval mode. It needs neither PyTorch nor Paddle. LoRA adapters are merged into the weights.
 
     Args:
       model: a converted model, or one of its submodules.

@@ -3,6 +3,7 @@
 import ast
 import collections
 import math
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from converters.printing.syntax import OWN, Global, code, identifier, is_number,
 
 LINE_LENGTH = 120
 _ALIASES = {"jax.numpy": "jnp", "numpy": "np"}
+_ITEM = re.compile(r"( +)[^\s)\]}#][^#]*,")
 _LOWEST = {float(jnp.finfo(dtype).min): dtype for dtype in ("float32", "bfloat16", "float64")}
 
 
@@ -31,7 +33,7 @@ def as_text(definitions: list[Any], docstring: str) -> str:
         *_imports(names),
         ast.unparse(ast.Module(module.body[len(heading) :], [])),
     )
-    return _formatted("\n\n".join(filter(None, text)) + "\n")
+    return _packed(_formatted("\n\n".join(filter(None, text)) + "\n"))
 
 
 def _plain_number(node: ast.AST) -> Any:
@@ -121,6 +123,31 @@ def _shortened(statements: list[Any], depth: int) -> list[Any]:
                 each = choice if name == other and 4 * depth + len(ast.unparse(choice)) <= LINE_LENGTH + 2 else each
         result.append(each)
     return result
+
+
+def _packed(text: str) -> str:
+    """Fills the lines of a long list of arguments, which ruff writes one below the other."""
+    lines = text.split("\n")
+    statements = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.stmt))
+    for node in sorted(statements, key=lambda node: -node.lineno):
+        if hasattr(node, "body") and not isinstance(node, ast.FunctionDef):
+            continue
+        start, end = node.lineno - 1, node.end_lineno or 0
+        if isinstance(node, ast.FunctionDef):
+            end = next(at for at in range(start, end) if lines[at].endswith(":")) + 1
+        elif isinstance(node, ast.Return) and isinstance(node.value, ast.Tuple) and start + 1 == end:
+            lines[start] = re.sub(r"^( *return )\((.*[^,(])\)$", r"\1\2", lines[start])
+        rows = lines[start : start + 1]
+        for line in lines[start + 1 : end]:
+            joined = f"{rows[-1]} {line.lstrip()}"
+            items = [_ITEM.fullmatch(each) for each in (rows[-1], line)]
+            if items[0] and items[1] and items[0][1] == items[1][1] and len(joined) <= LINE_LENGTH:
+                rows[-1] = joined
+            else:
+                rows.append(line)
+        if len(rows) + 2 < end - start:
+            lines[start:end] = [*rows[:-1], f"{rows[-1]}  # fmt: skip"]
+    return "\n".join(lines)
 
 
 def _formatted(text: str) -> str:

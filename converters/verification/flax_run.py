@@ -23,6 +23,7 @@ from converters.model.runtime.run import to_arrays
 from converters.ops.draws import Kind, Rehearsal
 from converters.ops.dtypes import narrow
 from converters.verification.results import Draw, Results, as_call, cotangent, is_float, tensors_in, varied
+from fusedops.layers import Dropout
 from fusedops.ragged import Ragged
 from fusedops.stochastic import Stochastic
 
@@ -58,6 +59,18 @@ def _admit(value: Any) -> Any:
     return jnp.asarray(narrow(to_numpy(value), "An input")) if hasattr(value, "shape") else value
 
 
+class _RehearsedStream(Rehearsal):
+    """For a module of the user's, which may pass its stream to an operator, or draw from it itself."""
+
+    stream: Any
+
+    def __call__(self) -> Any:
+        return self.stream()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
 def _rehearse(model: nnx.Module, results: Results) -> None:
     """Makes each layer note its dropout and leave it out, and each operator note its draws and fix them."""
 
@@ -77,6 +90,16 @@ def _rehearse(model: nnx.Module, results: Results) -> None:
             if isinstance(node, Stochastic):
                 vars(node)["dropout_rate"] = 0.0
             watch(node, functools.partial(noting, path, [rate] * count if rate else [], isinstance(node, nnx.Dropout)))
+            if isinstance(node, Dropout):
+                vars(node)["draw"] = functools.partial(noting, path, [rate] if rate else [], True, None, None)
+        elif _has_own_stream(node):
+            stream, vars(node)["rngs"] = node.rngs, _RehearsedStream(functools.partial(note, path))
+            node.rngs.stream = stream
+
+
+def _has_own_stream(node: Any) -> bool:
+    is_layer = isinstance(node, nnx.Dropout | Stochastic)
+    return isinstance(node, nnx.Module) and not is_layer and isinstance(vars(node).get("rngs"), nnx.RngStream)
 
 
 def _has_packed_sequences(model: nnx.Module) -> bool:

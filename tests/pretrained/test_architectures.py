@@ -1,6 +1,7 @@
 """Each architecture converts with one call, trains as its source does at other sizes, and goes back."""
 
 import pytest
+import written
 from capturing import strictly
 from flax import nnx
 from parity import assert_close, to_numpy
@@ -14,6 +15,7 @@ own_tree = pytest.importorskip("own_tree")
 
 QUICK = {"distilbert"}
 ONE_IMAGE_SIZE = {"swin"}
+MOST_LINES = {"llama": 200, "bert": 200, "t5": 400, "whisper": 400, "mixtral": 400}
 
 
 @pytest.mark.parametrize(
@@ -42,6 +44,8 @@ def test_architecture(kind, torch, rng, tmp_path):
     report = verify(source, example_kwargs=inputs, model=model, train=True)
     assert report.ok, report
     assert report.gradients
+
+    written.assert_same_as_converted(model, inputs, outputs, tmp_path / "flax", MOST_LINES.get(kind))
 
     save_pretrained(model, tmp_path / "back")
     back, loading = type(source).from_pretrained(tmp_path / "back", output_loading_info=True)

@@ -53,6 +53,8 @@ def _call(frame: "Frame", callee: Callee, args: tuple, kwargs: dict[str, Any]) -
         if _takes_structured_mask(module, kwargs):
             kwargs["attn_mask"] = from_argument(kwargs["attn_mask"].structure, kwargs["attn_mask"].shape)
         function = module if FORWARD.fullmatch(callee.method) else _method(module, callee.method)
+        if function is module and callee.method != "forward" and not isinstance(module, GraphModule):
+            function = getattr(module, callee.method, module)  # written source has a method for each way it is called
         with _calling_from(frame.run):
             if callee.channel_axis is not None:
                 result = Handle(layout.call_layer(function, args[0].stored(), callee.channel_axis))

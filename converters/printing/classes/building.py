@@ -62,7 +62,7 @@ class _Module:
 
 def _positions_agree(first: list[str], second: list[str]) -> bool:
     """Only the keywords at the end of a signature may differ."""
-    return first[:1] == second[:1] and set(first) | set(second) != set(first) ^ set(second) or first == second
+    return (first[:1] == second[:1] and set(first) | set(second) != set(first) ^ set(second)) or first == second
 
 
 class Classes:
@@ -130,7 +130,8 @@ class Classes:
         constructor.args.kwonlyargs = [ast.arg("rngs")]
         constructor.args.kw_defaults = [None if "rngs" in read else literal(None)]
 
-        base = "L.TiedModule" if any(share.is_tie for share in first.shares) else "nnx.Module"
+        borrows = any("_borrows" in vars(module.part.module) for module in modules)
+        base = "L.TiedModule" if borrows or any(share.is_tie for share in first.shares) else "nnx.Module"
         base = f"L.{first.part.container}" if first.part.container else base
         name = identifier(_class_name(first.part), {each.name for each in self.definitions} | {"load"}, "Block")
         body = [constructor, *_set_view(flags), *methods]

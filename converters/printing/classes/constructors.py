@@ -136,9 +136,11 @@ class Joiner:
         keywords: dict[str, Any] = {}
         for position, name in enumerate(first.arguments):
             value = self._each(specs, lambda spec, name=name: spec.arguments[name])
-            if value is None or (name in first.defaults and ast.dump(value) == ast.dump(literal(first.defaults[name]))):
-                if value is None or not (position == len(args) < first.positional - 1 and position == 0):
-                    continue
+            if value is None:
+                continue
+            is_default = name in first.defaults and ast.dump(value) == ast.dump(literal(first.defaults[name]))
+            if is_default and not (position == 0 and first.positional > 1):
+                continue
             if position == len(args) < first.positional:
                 args.append(value)
             else:
@@ -200,6 +202,8 @@ class Joiner:
 
 def _container(container: str, layers: ast.expr, channels_first: bool) -> ast.Call:
     args: list[Any] = [layers]
-    if container == SEQUENTIAL and not isinstance(layers, ast.Dict):
+    if container != SEQUENTIAL and isinstance(layers, ast.ListComp):
+        args = [ast.GeneratorExp(layers.elt, layers.generators)]
+    elif container == SEQUENTIAL and not isinstance(layers, ast.Dict):
         args = layers.elts if isinstance(layers, ast.List) else [ast.Starred(layers)]
     return call(Symbol(f"L.{container}"), *args, **({"channels_first": True} if channels_first else {}))

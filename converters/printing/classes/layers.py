@@ -170,9 +170,10 @@ def corrections(layer: Any, built: Any = None) -> Iterator[tuple[Path, Spec]]:
             if old is None or layer_spec(value) != layer_spec(old):
                 yield (name,), layer_spec(value)
             yield from (((name, *path), spec) for path, spec in corrections(value))
-        elif not name.startswith("_") and name not in (*MODE_FLAGS, *_KERNELS, *arguments) and value != old:
-            if not (callable(value) or isinstance(value, nnx.Module)):
-                yield (name,), Constant(_plain(name, value), hint=name)
+        elif not name.startswith("_") and name not in (*MODE_FLAGS, *_KERNELS, *arguments):
+            if value == old or callable(value) or isinstance(value, nnx.Module):
+                continue
+            yield (name,), Constant(_plain(name, value), hint=name)
 
 
 def _shape(shape: tuple[int, ...], name: str) -> Spec:
@@ -206,7 +207,7 @@ def _dtype_name(dtype: Any) -> str:
         "int"
         if dtype == jax.dtypes.canonicalize_dtype(int)
         else "bool"
-        if dtype == bool
+        if dtype == np.bool_
         else f"jnp.{np.dtype(dtype).name}"
     )
 

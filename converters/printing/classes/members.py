@@ -8,12 +8,12 @@ from flax import nnx
 
 from converters.common.ties import members_of, ties_of
 from converters.common.trees import Path
+from converters.functional import public_name
 from converters.graph.nodes import Node
 from converters.ops.registry import OPERATORS
 from converters.printing.classes.layers import corrections, layer_spec, variable_spec
 from converters.printing.classes.specs import Build, Code, Constant, Layers, Spec
 from converters.printing.code.operators import FUNCTIONS, options_of
-from converters.functional import public_name
 from converters.printing.parts import Part, Tree
 from converters.printing.syntax import Symbol, Unwritable, is_identifier
 

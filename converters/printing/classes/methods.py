@@ -107,7 +107,7 @@ def method_of(
         definition.args.kwarg = ast.arg("unused")
     if part is not None and name == CALL:
         _bind_as_the_source(definition, part, variants[0])
-    if (precision := variants_precision(part)) is not None:
+    if (precision := _precision_of(part)) is not None:
         definition.decorator_list = [code("jax.default_matmul_precision(precision)", precision=precision)]
 
     signatures = []
@@ -126,9 +126,9 @@ def _is_input(name: str, variants: Sequence[Variant], statements: list[ast.stmt]
     return is_read or any(isinstance(node, ast.Name) and node.id == name for node in nodes_in(tests))
 
 
-def variants_precision(part: Part | None) -> Any:
+def _precision_of(part: Part | None) -> str | None:
     precision = part.module.precision if part else None
-    return getattr(precision, "name", precision) and getattr(precision, "name", precision).lower()
+    return None if precision is None else str(getattr(precision, "name", precision)).lower()
 
 
 def _plain(value: Argument) -> Any:

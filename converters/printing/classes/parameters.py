@@ -162,7 +162,7 @@ class Parameters:
         return self._read(self._bind(name, values, "", is_sources=True), Use(values, Constant(None)))
 
     def name_the_rest(self) -> None:
-        """The first size that comes in and the last that goes out are always arguments, and the others if they are few."""
+        """The first size that comes in and the last that goes out are arguments. So are the others, if they are few."""
         uses, self.unnamed = self.unnamed or [], None
         distinct: list[Use] = []
         for use in uses:
@@ -230,7 +230,7 @@ class Parameters:
         usable = (
             name
             for name in fitting
-            if is_for_rows or re.search(_ROWS, name) and role != "features" or not re.search(_NOT_FEATURES, name)
+            if is_for_rows or (re.search(_ROWS, name) and role != "features") or not re.search(_NOT_FEATURES, name)
         )
         return iter(sorted(usable, key=rank))
 

@@ -21,7 +21,8 @@ _BY_OPERATOR = {
     **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge", "__and__", "__or__", "logical_not", "logical_and"), "mask"),
     **dict.fromkeys(("cross_entropy_loss", "linear_cross_entropy", "mse_loss", "ctc_loss"), "loss"),
     "cat": "joined", "stack": "stacked", "softmax": "probabilities", "sub": "difference", "abs": "distance",
-    "cumsum": "counts", "list": "outputs", "dict": "kept", "filled": "start", "rand": "noise", "embedding": "embeddings",
+    "cumsum": "counts", "list": "outputs", "dict": "kept", "filled": "start", "rand": "noise",
+    "embedding": "embeddings",
     "mean": "mean", "sum": "total", "sigmoid": "gate", "matmul": "product", "bmm": "product", "take_at": "selected",
 }  # fmt: skip
 _OF_RESULTS = {"sort": ("values", "order"), "topk": ("values", "indices"), "position_embeddings": ("cos", "sin")}
@@ -241,5 +242,5 @@ class _Wishes:
             yield ("first", "second", "third", "fourth")[position] if position < 4 else "part"
         elif not own:
             fallback = made.op if made.op.isalpha() and made.op not in ("add", "mul", "div", "if", "where") else "y"
-            is_vague = fallback in (*_SAME_MEANING, "identity", "cond", "loop") or not reads(made) and fallback == "y"
+            is_vague = fallback in (*_SAME_MEANING, "identity", "cond", "loop") or (not reads(made) and fallback == "y")
             yield _BY_OPERATOR.get(made.op, "y" if is_vague else fallback)

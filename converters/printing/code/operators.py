@@ -100,9 +100,9 @@ def expression(body: "Body", node: Node, must_stay_known: bool) -> Any:
     if op in _PYTHON_FUNCTIONS and all(body.type(arg).kind == "number" for arg in args):
         return call(Symbol(_PYTHON_FUNCTIONS[op]), *values)
     is_on_tensors = op not in PYTHON or any(body.type(arg).kind == "tensor" for arg in args)
-    if op in FUNCTIONS and is_on_tensors and not (must_stay_known and op in OPERATORS):
-        if op != "rsqrt" or not body.type(args[0]).is_integer:
-            return call(Symbol(FUNCTIONS[op]), *map(_as_tuple, values))
+    needs_promotion = op == "rsqrt" and body.type(args[0]).is_integer
+    if op in FUNCTIONS and is_on_tensors and not (needs_promotion or (must_stay_known and op in OPERATORS)):
+        return call(Symbol(FUNCTIONS[op]), *map(_as_tuple, values))
     return imported(body, node)
 
 
@@ -275,7 +275,7 @@ def _filled(body: "Body", shape: Argument, value: Argument, dtype: Argument) -> 
     library = "np" if body.must_stay_known else "jnp"
     rest = [body.value(value)] * (name == "full") + [_dtype(body, dtype)] * (library == "np" or not is_default)
     if library == "jnp" and (model := _with_shape(body, shape)):
-        is_same = isinstance(dtype, str) and body.type(model).dtype == to_dtype(dtype).name or dtype == model
+        is_same = (isinstance(dtype, str) and body.type(model).dtype == to_dtype(dtype).name) or dtype == model
         rest = [body.value(value)] * (name == "full") + [_dtype(body, dtype)] * (not is_same)
         return call(Symbol(f"jnp.{name}_like"), body.value(model), *rest)
     return call(Symbol(f"{library}.{name}"), _sizes(body, shape), *rest)

@@ -185,8 +185,9 @@ class Body:
             self.add(ast.Return(self.fitted(lambda: self.value(graph.output))))
         elif targets:
             self.move(targets, graph.output)
-        for name in list(self.pending):  # a call whose one use has been left out
-            self.named(Ref(name))
+        for name in list(self.pending):  # its one use has been left out
+            if self.makers[name].op != "size":
+                self.named(Ref(name))
         written, (self.statements, self.pending) = self.statements, outer
         return written
 
@@ -284,9 +285,9 @@ class Body:
 
     def _methods(self, node: Node) -> Iterator[str]:
         method = node.args[0].method
-        if not FORWARD.fullmatch(method) and (method.startswith("_") or not is_identifier(method)):
-            if None in signatures_for(self.tree, self.part, node, self.signatures):
-                raise Unwritable(f"it calls the method {method!r}")
+        is_public = FORWARD.fullmatch(method) or (is_identifier(method) and not method.startswith("_"))
+        if not is_public and None in signatures_for(self.tree, self.part, node, self.signatures):
+            raise Unwritable(f"it calls the method {method!r}")
         for signature in signatures_for(self.tree, self.part, node, self.signatures):
             yield signature.method if signature else "__call__" if FORWARD.fullmatch(method) else method
 

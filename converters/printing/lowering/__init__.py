@@ -1,4 +1,4 @@
-"""Rewrites the stored graphs into ones whose nodes are each one expression of JAX. Importing this registers the rules."""
+"""Rewrites the stored graphs so that each node is one expression of JAX. Importing this registers the rules."""
 
 from converters.printing.lowering import attention, layout, numbers, tensors
 from converters.printing.lowering.methods import Lowering

@@ -1,4 +1,4 @@
-"""Rules for Python's values. Traces and Paddle programs keep their sizes in tensors, which become numbers again here."""
+"""Rules for Python's values. Traces and Paddle programs keep their sizes in tensors, which become numbers again."""
 
 from typing import Any
 

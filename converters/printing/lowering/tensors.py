@@ -65,7 +65,7 @@ def astype(b: Rewriter, x: Argument, dtype: Argument) -> Argument:
     if isinstance(x, Literal):
         return Literal.of(x.array.astype(name))
     if (number := number_in(b, x)) is not None and name in ("int32", "int64", "float32", "bool"):
-        return b.emit("NumToTensor", b.emit(name.rstrip("23464"), number))
+        return b.emit("NumToTensor", b.emit(name.removesuffix("32").removesuffix("64"), number))
     return KEEP if isinstance(dtype, str) else b.add("astype", x, _as_in_source(name))
 
 

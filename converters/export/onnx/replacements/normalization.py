@@ -10,7 +10,6 @@ from jaxtyping import Array
 
 from converters.export.onnx.node import node
 from converters.export.onnx.replacements.registry import check_equal, is_traced_float, replaces
-
 from converters.ops.arguments import along, is_symbolic
 from fusedops.kernels import normalization
 from fusedops.layers import RMSNorm, is_over_last_axis
