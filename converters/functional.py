@@ -19,7 +19,7 @@ from converters.graph.variables import Static
 from converters.ops.arguments import is_symbolic
 from converters.ops.custom_gradient import with_custom_vjp as with_custom_vjp
 from converters.ops.deferred import Deferred
-from converters.ops.dtypes import narrow
+from converters.ops.dtypes import narrow as _narrow  # `narrow` is an operator too
 from converters.ops.python import PYTHON, Fields
 from converters.ops.registry import OPERATORS, Updates
 from fusedops.kernels.boundaries import offer
@@ -100,7 +100,7 @@ def _operand(value: Any) -> Any:
     if isinstance(value, nnx.Variable):
         return value.get_value()
     if isinstance(value, np.ndarray | np.generic):
-        return narrow(np.asarray(value), "An operand")
+        return _narrow(np.asarray(value), "An operand")
     return jnp.dtype(value).name if isinstance(value, np.dtype | type) else value
 
 

@@ -59,7 +59,7 @@ def _role(node: Any) -> str:
         return f"constant {checksum(node.get_value())}" if origin and origin.is_constant else ""
     if not isinstance(node, nnx.Module) or isinstance(node, LooseAdapter):
         return ""
-    if callable(node) and not type(node).__call__.__module__.startswith(_OWN_PACKAGES):
+    if callable(node) and not (type(node).__call__.__module__ or "").startswith(_OWN_PACKAGES):
         return type(node).__qualname__ + " of the user"
     if is_linear_layer(node) or isinstance(node, TiedLinear):
         return _LINEAR

@@ -130,7 +130,7 @@ def _packed(text: str) -> str:
     lines = text.split("\n")
     statements = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.stmt))
     for node in sorted(statements, key=lambda node: -node.lineno):
-        if hasattr(node, "body") and not isinstance(node, ast.FunctionDef):
+        if isinstance(node, ast.ImportFrom) or (hasattr(node, "body") and not isinstance(node, ast.FunctionDef)):
             continue
         start, end = node.lineno - 1, node.end_lineno or 0
         if isinstance(node, ast.FunctionDef):

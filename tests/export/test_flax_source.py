@@ -13,8 +13,9 @@ from typer.testing import CliRunner
 from written import write
 
 import converters
-from converters import ConversionError
+from converters import ConversionError, functional
 from converters.cli import app
+from converters.ops.registry import OPERATORS
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -66,10 +67,10 @@ def test_lora_and_the_exports_take_it(network, tmp_path):
     source, model, x = network
     new, _ = write(model, tmp_path)
     converters.export_onnx(new, tmp_path / "model.onnx", x, check=True)
-    converters.add_lora(new, rank=2, rngs=nnx.Rngs(0))
+    converters.add_lora(new, rank=2, targets="head", rngs=nnx.Rngs(0))
     assert jax.tree.leaves(nnx.state(new, nnx.LoRAParam))
-    converters.export_weights(new, tmp_path / "back.pt")
-    torch.testing.assert_close(torch.load(tmp_path / "back.pt"), source.state_dict())
+    back = converters.export_weights(new, "torch")
+    assert_close(dict(back), {name: to_numpy(tensor) for name, tensor in source.state_dict().items()})
 
 
 def test_an_edited_file_is_not_overwritten(network, tmp_path):
@@ -94,6 +95,10 @@ jax.eval_shape(runpy.run_path({str(tmp_path / "mine/model.py")!r})["load"](), ja
 assert not sys.modules.keys() & {{"torch", "paddle", "converters.model.runtime.executor"}}
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_no_helper_hides_an_operator():
+    assert not vars(functional).keys() & map(functional.public_name, OPERATORS)
 
 
 def test_a_notebook_highlights_it(network):

@@ -35,16 +35,17 @@ def test_a_written_block_goes_back(kind, torch, rng, tmp_path):
     source.save_pretrained(tmp_path / "source")
     model, ids = converters.from_pretrained(tmp_path / "source"), rng.integers(3, 20, (2, 5))
     blocks = model.model.layers if kind == "llama" else model.transformer.h
-    exec(converters.flax_source(blocks[1]), namespace := {})
-    block = namespace[type((source.model.layers if kind == "llama" else source.transformer.h)[1]).__name__](
+    exec(converters.flax_source(blocks[0]), namespace := {})
+    block = namespace[type((source.model.layers if kind == "llama" else source.transformer.h)[0]).__name__](
         rngs=nnx.Rngs(0)
     )
-    nnx.update(block, nnx.state(blocks[1]))
+    nnx.update(block, nnx.state(blocks[0]))
     block.eval()
-    blocks[1] = block
+    blocks[0] = block
 
     expected = source.generate(torch.tensor(ids), max_new_tokens=3, do_sample=False)
-    assert_close(converters.generate(model, ids, max_new_tokens=3), expected.numpy())
+    with pytest.warns(converters.ConversionWarning, match="without a cache"):
+        assert_close(converters.generate(model, ids, max_new_tokens=3), expected.numpy())
     inputs = inputs_for(source, BY_KIND[kind].task, rng)
     report = converters.verify(source, example_kwargs=inputs, model=model, train=True)
     assert report.ok, report

@@ -50,7 +50,7 @@ FUNCTIONS = {
     **{name: f"jnp.{name}" for name in "minimum maximum zeros_like ones_like full_like outer tril triu".split()},  # noqa: SIM905
     "relu": "jax.nn.relu", "sigmoid": "jax.nn.sigmoid", "rsqrt": "jax.lax.rsqrt", "detach": "jax.lax.stop_gradient",
     "identity": "jax.nn.identity", "empty_like": "jnp.empty_like", "movedim": "jnp.moveaxis", "flip": "jnp.flip",
-    "repeat": "jnp.tile", "tile": "jnp.tile", "broadcast_to": "jnp.broadcast_to", "roll": "jnp.roll",
+    "repeat": "jnp.tile", "tile": "jnp.tile", "broadcast_to": "jnp.broadcast_to",
 }  # fmt: skip
 """JAX's functions that take the same arguments by position, and give the same values and gradients."""
 

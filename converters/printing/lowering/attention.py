@@ -87,7 +87,8 @@ def _as_options(b: Rewriter, mask: Argument) -> dict[str, Argument]:
 
 
 def _have_heads(b: Rewriter, *arrays: Argument) -> bool:
-    return all(b.type(x).rank == 4 for x in arrays)
+    """The rotary tables of a block that is written alone may leave the rank of its queries and keys unknown."""
+    return {b.type(x).rank for x in arrays} - {None} == {4}
 
 
 @rule("scaled_dot_product_attention")

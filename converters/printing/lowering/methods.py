@@ -8,11 +8,24 @@ from typing import Any, NamedTuple
 
 from converters.graph.builder import bound_inputs
 from converters.graph.dataflow import operator_of
-from converters.graph.nodes import Argument, Callee, Graph, Items, Node, Ref, Target, leaves, reads, stem, substitute
+from converters.graph.nodes import (
+    CACHED,
+    Argument,
+    Callee,
+    Graph,
+    Items,
+    Node,
+    Ref,
+    Target,
+    leaves,
+    reads,
+    stem,
+    substitute,
+)
 from converters.graph.stacks import stacks_in
 from converters.graph.variables import Member, Weight
 from converters.layers.containers import channel_axis_of
-from converters.model.interface import source_of
+from converters.model.interface import source_of, stored_graphs
 from converters.model.runtime.packing import PACKING
 from converters.model.runtime.signature import FORWARD
 from converters.ops.guards import GUARDS
@@ -159,9 +172,18 @@ class Method:
             return tensor(dtype, [None if size < 0 else size for size in spec.shape])
         if (sizes := self.graph.sizes.get(name)) is not None and not given.masks:
             return tensor(given.dtype if given.kind == "tensor" else None, sizes)
+        if not given.kind and self._is_rotary_table(name):
+            return Type("tuple", items=tuple(enumerate([tensor(None, (None,) * 3)] * 2)))
         if given.kind in ("", "none") and name in self._used_as_tensors:
             return tensor()
         return Type() if given.kind == "none" else given
+
+    def _is_rotary_table(self, name: str) -> bool:
+        """A block of a language model gets cosines and sines of `[batch, length, depth]`. No graph records that."""
+        graphs = (method for part in self.tree.parts.values() for method in stored_graphs(part.module))
+        takers = (node for node in self.graph.nodes if node.op == "identity" and node.args == (Ref(name),))
+        is_pair = any(isinstance(node.target, tuple) and len(node.target) == 2 for node in takers)
+        return name == "position_embeddings" and is_pair and any(method.startswith(CACHED) for method in graphs)
 
     @functools.cached_property
     def _used_as_tensors(self) -> set[str]:

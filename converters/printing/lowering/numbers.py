@@ -12,7 +12,7 @@ from converters.ops.dtypes import narrow
 from converters.ops.python import PYTHON
 from converters.ops.registry import OPERATORS
 from converters.printing.lowering.rewriter import Rewriter, is_elementwise, rule, rule_for_any
-from converters.printing.lowering.types import ARITHMETIC, COMPARISONS, Type
+from converters.printing.lowering.types import ARITHMETIC, COMPARISONS, Type, tensor
 
 _FOLDED = (*ARITHMETIC, *COMPARISONS, "__is__", "__not__", "__and__", "__or__", "bool", "int", "float", "min", "max")
 _FOLDED += ("__contains__", "sqrt")
@@ -38,6 +38,8 @@ def plain(b: Rewriter, argument: Argument) -> Argument:
 def tensor_behind(b: Rewriter, argument: Argument) -> Argument:
     """A number that was taken out of a tensor is not known under `jit`. This is the tensor without axes."""
     made = b.maker(argument, *_CONVERSIONS)
+    if made and made.op == "bool" and b.maker(made.args[0], *COMPARISONS) and not b.type(made.args[0]).kind:
+        b.types[made.args[0].name] = tensor("bool")  # a comparison of numbers would need no `bool`
     if made is None or not b.type(made.args[0]).is_traced:
         return argument
     scalar = b.emit("reshape", made.args[0], Items())
