@@ -64,7 +64,7 @@ def flax_source(module: nnx.Module) -> str:
       >>> print(converters.flax_source(converters.load_model(Gate(), torch.ones(2, 4))).splitlines()[-1].strip())
       return x * jax.nn.sigmoid(self.fc(x))
     """
-    return SourceText(as_text(_classes(_converted(module)), ""))
+    return SourceText(as_text(_classes(_converted(module))))
 
 
 def export_flax(model: nnx.Module, folder: str | os.PathLike[str]) -> None:
@@ -94,7 +94,7 @@ def export_flax(model: nnx.Module, folder: str | os.PathLike[str]) -> None:
         "return converters.restore_flax(top, Path(__file__).parent)", top=Global(OWN, classes[-1].name).node
     )
     load = function("load", [], [ast.Expr(ast.Constant("Returns the model with its weights, in eval mode.")), restore])
-    source = as_text([*classes, load], "").encode()
+    source = as_text([*classes, load]).encode()
 
     heads = output_weights(merged)
     output_layers = [prefix for prefix, node in walk(merged) if id(node) in heads]

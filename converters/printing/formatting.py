@@ -1,6 +1,7 @@
 """From the classes to the text of a file: its imports, and its layout by ruff."""
 
 import ast
+import builtins
 import collections
 import math
 import re
@@ -19,20 +20,14 @@ _ITEM = re.compile(r"( +)[^\s)\]}#][^#]*,")
 _LOWEST = {float(jnp.finfo(dtype).min): dtype for dtype in ("float32", "bfloat16", "float64")}
 
 
-def as_text(definitions: list[Any], docstring: str) -> str:
+def as_text(definitions: list[Any]) -> str:
     definitions = mapped(definitions, _plain_number)
     names = _global_names(definitions)
 
     def rename(node: ast.AST) -> Any:
         return ast.Name(names[_global_of(node)]) if isinstance(node, ast.Name) and ":" in node.id else None
 
-    heading = [ast.Expr(ast.Constant(docstring))] if docstring else []
-    module = ast.Module([*heading, *_shortened(mapped(definitions, rename), 0)], [])
-    text = (
-        ast.unparse(ast.Module(heading, [])),
-        *_imports(names),
-        ast.unparse(ast.Module(module.body[len(heading) :], [])),
-    )
+    text = *_imports(names), ast.unparse(ast.Module(_shortened(mapped(definitions, rename), 0), []))
     return _packed(_formatted("\n\n".join(filter(None, text)) + "\n"))
 
 
@@ -70,11 +65,11 @@ def _global_names(definitions: list[Any]) -> dict[Global, str]:
 
     names: dict[Global, str] = {}
     for definition in definitions:
-        own = Global(OWN, definition.name)
-        definition.name = names[own] = identifier(definition.name, hidden[own] | set(names.values()))
+        key = Global(OWN, definition.name)
+        definition.name = names[key] = identifier(definition.name, hidden[key] | set(names.values()))
     for each in sorted(hidden.keys() - names.keys(), key=lambda each: (each.module != "builtins", each)):
         usual = each.name or _ALIASES.get(each.module, each.module)
-        taken = hidden[each] | set(names.values()) | (set() if each.module == "builtins" else set(__builtins__))  # type: ignore[call-overload]
+        taken = hidden[each] | set(names.values()) | (set() if each.module == "builtins" else set(dir(builtins)))
         names[each] = (
             usual if usual not in taken and usual == identifier(usual) else identifier(f"{usual.strip('_')}_", taken)
         )

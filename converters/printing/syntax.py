@@ -67,7 +67,8 @@ def mapped(node: Any, change: Callable[[ast.AST], Any]) -> Any:
         return new
     if isinstance(node, ast.Constant):
         return node
-    return type(node)(**{name: mapped(value, change) for name, value in ast.iter_fields(node)}, lineno=0)
+    fields: dict[str, Any] = {name: mapped(value, change) for name, value in ast.iter_fields(node)}
+    return type(node)(**fields | {"lineno": 0})
 
 
 def nodes_in(node: Any) -> Iterator[ast.AST]:

@@ -69,7 +69,7 @@ def contents(
 ) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     """The tensors and the metadata. `checksum` is that of the source file beside them."""
     tensors: dict[str, np.ndarray] = {}
-    origins, namings, unused = {}, {}, []
+    origins, namings, unused = {}, dict[str, Any](), list[Any]()
     for (path, *_), variable in _variables(module):
         if path in tensors:
             raise ConversionError(printable(f"Two weights have the path {path!r}. Nothing was written."))

@@ -30,7 +30,7 @@ _NAMES = {
     id(thing): name for table in (MODULES, VARIABLES, RECORDS, FUNCTIONS, SEQUENCES) for name, thing in table.items()
 }
 
-_STORED_AS = {Linear: nnx.Linear, Conv: nnx.Conv}
+_STORED_AS: dict[type, type] = {Linear: nnx.Linear, Conv: nnx.Conv}
 """These differ from Flax's only in the default of an argument."""
 
 

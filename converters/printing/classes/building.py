@@ -135,7 +135,7 @@ class Classes:
         base = f"L.{first.part.container}" if first.part.container else base
         name = identifier(_class_name(first.part), {each.name for each in self.definitions} | {"load"}, "Block")
         body = [constructor, *_set_view(flags), *methods]
-        self.definitions.append(ast.ClassDef(name, [code(base)], [], body, []))  # type: ignore[call-arg]
+        self.definitions.append(ast.ClassDef(name, [code(base)], [], body, []))
 
         defaults = {each: found[each].default for each in order}
         sizes = sum(found[each].role in SIZES for each in order)

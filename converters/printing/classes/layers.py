@@ -28,7 +28,7 @@ from fusedops.recurrent import CellParams
 
 _CONSTRUCTORS = {constructor.cls: constructor for constructor in CONSTRUCTORS.values()}
 _CONSTRUCTORS |= {fusedops.Linear: CONSTRUCTORS["nnx.Linear"], fusedops.Conv: CONSTRUCTORS["nnx.Conv"]}
-_FASTER = {nnx.Linear: fusedops.Linear, nnx.Conv: fusedops.Conv}
+_FASTER: dict[type, type] = {nnx.Linear: fusedops.Linear, nnx.Conv: fusedops.Conv}
 _MODULES = {"nnx": nnx, "fusedops": fusedops, "fusedops.mmdnn": mmdnn, "L": layers}
 _KERNELS = ("dot_general", "conv_general_dilated", "implementation")
 """These choose a back end, and change no result."""

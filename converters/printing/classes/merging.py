@@ -9,6 +9,7 @@ import dataclasses
 import difflib
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from converters.graph.nodes import Graph
@@ -120,9 +121,8 @@ class Merger:
             if is_changed or not variants <= condition.holds.keys():
                 continue
             inside = {variant for variant in variants if condition.holds[variant]}
-            rows = list(
-                itertools.takewhile(lambda row, side=inside: len({each in side for each in row.statements}) == 1, run)
-            )
+            mixed = (at for at, row in enumerate(run) if len({each in inside for each in row.statements}) != 1)
+            rows = run[: next(mixed, len(run))]
             if rows and inside and inside != variants:
                 is_exact = first in (inside, variants - inside)
                 is_mentioned = any(condition.name in row.key for row in rows)
@@ -138,18 +138,16 @@ class Merger:
             fixed = {each: each.graph.fixed[name] for each in self.variants if name in each.graph.fixed}
             is_none = {each: False for each in self.variants if name in each.graph.sizes}
             is_none |= {each: value is None for each, value in fixed.items()}
-            yield _Condition(written, is_none, lambda x=written: code("x is None", x=ast.Name(x)), True)
+            yield _Condition(written, is_none, partial(code, "x is None", x=ast.Name(written)), True)
             for value in {repr(value): value for value in fixed.values() if isinstance(value, int | str)}.values():
                 template = "x" if value is True else "not x" if value is False else "x == value"
                 holds = {each: own == value or (value is False and own is None) for each, own in fixed.items()}
-                yield _Condition(
-                    written, holds, lambda t=template, x=written, v=value: code(t, x=ast.Name(x), value=v), True
-                )
+                yield _Condition(written, holds, partial(code, template, x=ast.Name(written), value=value), True)
 
     def _on_members(self) -> Iterator[_Condition]:
         for name in sorted(set().union(*self.members)):
             holds = {variant: name in self.members[variant.module] for variant in self.variants}
-            yield _Condition(name, holds, lambda name=name: code("x is not None", x=attribute(code("self"), name)))
+            yield _Condition(name, holds, partial(code, "x is not None", x=attribute(code("self"), name)))
 
     def _on_attributes(self) -> Iterator[_Condition]:
         tables = self.parameters.attributes
@@ -157,12 +155,13 @@ class Merger:
             values = tuple(table.get(name) for table in tables)
             if all(isinstance(value, int | float) for value in values):
                 holds = {variant: bool(values[variant.module]) for variant in self.variants}
-                yield _Condition(name, holds, lambda name=name, values=values: self.parameters.setting(name, values))
+                yield _Condition(name, holds, partial(self.parameters.setting, name, values))
             for text in dict.fromkeys(values) if all(isinstance(value, str) for value in values) else ():
                 holds = {variant: values[variant.module] == text for variant in self.variants}
-                yield _Condition(
-                    name, holds, lambda n=name, v=values, t=text: code("x == t", x=self.parameters.setting(n, v), t=t)
-                )
+                yield _Condition(name, holds, partial(self._has_setting, name, values, text))
+
+    def _has_setting(self, name: str, values: tuple, text: Any) -> Any:
+        return code("x == text", x=self.parameters.setting(name, values), text=text)
 
     def _invented(self, inside: set[Variant], variants: set[Variant]) -> Iterator[_Condition]:
         """The last resort is a new argument of the constructor."""
@@ -174,6 +173,7 @@ class Merger:
 
     def _statement(self, row: _Row) -> ast.stmt:
         """Its numbers are literals, or attributes that the constructor sets."""
+        numbers: dict[int, list[Any]]
         numbers = {each.module: [x for x in nodes_in(own) if is_number(x)] for each, own in row.statements.items()}
         statement, positions = next(iter(row.statements.values())), itertools.count()
         hints = {id(x.value): x.arg for x in nodes_in(statement) if isinstance(x, ast.keyword)}
@@ -191,7 +191,7 @@ class Merger:
             at, role = next(positions), getattr(node, "role", "")
             values = tuple(
                 numbers[module][at].value if module in numbers else ANY for module in range(len(self.members))
-            )  # type: ignore[attr-defined]
+            )
             hint = hints.get(id(node)) or ("size" if role else "constant")
             return self.parameters.expression(Use(values, Constant(None, role, hint)))
 

@@ -4,7 +4,7 @@ import ast
 from typing import TYPE_CHECKING, Any
 
 from converters.graph.dataflow import is_random
-from converters.graph.nodes import Argument, Graph, Items, Node, Ref, leaves, reads
+from converters.graph.nodes import Argument, Graph, Items, Node, Ref, leaves, names, reads
 from converters.graph.stacks import FOR_EACH
 from converters.printing.lowering.rewriter import has_effect
 from converters.printing.syntax import Symbol, assign, call, code, function, negated, nodes_in, statement
@@ -20,7 +20,7 @@ def _is_negative(test: ast.expr) -> bool:
 def _branch(body: "Body", node: Node) -> None:
     test = body.fitted(lambda: body.value(node.args[0]))
     body.add()
-    body.add(ast.If(test, *(body.block(block, node.target) for block in node.blocks)))
+    body.add(ast.If(test, *(body.block(block, names(node.target)) for block in node.blocks)))
 
 
 def returning_branch(body: "Body", node: Node) -> None:
@@ -86,7 +86,7 @@ def _for_each(body: "Body", node: Node) -> None:
     target = ast.Tuple([body.layer, *map(ast.Name, given)]) if given else body.layer
     body.add(ast.For(target, layers, body.block(block, carried), [], lineno=0))
     body.layer = outer
-    for result, name in zip(node.target, carried, strict=True):
+    for result, name in zip(names(node.target), carried, strict=True):
         if body.uses[result]:
             body.move([result], (Ref(name),))
 
@@ -118,7 +118,7 @@ def _loop(body: "Body", node: Node) -> None:
     else:
         check = [] if always else [ast.If(negated(ast.Name(condition)), [ast.Break()], [])]
         body.add(ast.For(body.target(index), turns, [*check, *inside] or [statement("pass")], [], lineno=0))
-    for result, name in zip(node.target, carried, strict=True):
+    for result, name in zip(names(node.target), carried, strict=True):
         if body.uses[result]:
             body.move([result], (Ref(name),))
 

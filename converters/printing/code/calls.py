@@ -25,7 +25,7 @@ def signatures_for(tree: Tree, part: Part, node: Node, signatures: Mapping[Key, 
     callee = node.args[0]
     parts = map(tree.part_of, tree.callees(part, callee))
     have_code = (inner if inner and inner.is_class and not inner.container else None for inner in parts)
-    return [inner and signatures.get((inner, graph_name(inner, callee.method))) for inner in have_code]
+    return [signatures.get((inner, graph_name(inner, callee.method))) if inner else None for inner in have_code]
 
 
 def with_shorter_calls(graph: Graph, tree: Tree, part: Part, signatures: Mapping[Key, Signature]) -> Graph:

@@ -97,7 +97,7 @@ class _Liveness:
             case ast.Assign([ast.Name() | ast.Tuple() as target], value):
                 self._clash(assigned := self._values(target), live)
                 is_parallel = isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple)
-                for name, old in zip(target.elts, value.elts, strict=True) if is_parallel else [(target, value)]:  # type: ignore[attr-defined]
+                for name, old in zip(target.elts, value.elts, strict=True) if is_parallel else [(target, value)]:  # type: ignore[attr-defined, union-attr]
                     if isinstance(name, ast.Name) and isinstance(old, ast.Name):
                         self.moves[name.id].append(old.id)
                         self.moves[old.id].append(name.id)
@@ -116,8 +116,8 @@ class _Liveness:
                 # An assignment makes a name local to the whole function, and the others are read when it is called.
                 own = {argument.arg for argument in arguments.args if self._is_value(argument.arg)}
                 self._clash(own, entry := self._block(statements, set()))
-                for value in entry - own:
-                    self._clash({value}, set(self.order) | self.parameters)
+                for outer in entry - own:
+                    self._clash({outer}, set(self.order) | self.parameters)
                 self._clash({name}, set(self.order) | self.parameters)
                 return (live - {name}) | (entry - own)
             case ast.Return() | ast.Raise():
@@ -211,7 +211,8 @@ class _Wishes:
         if value.name in chosen:
             name = chosen[value.name]
             is_alike = own is None or dtype is None or ("float" in own) == ("float" in dtype)
-            if is_alike and (keeps_meaning or _STREAM.fullmatch(name) or value.name not in self.parameters):
+            is_its_own = value.name not in self.parameters and name not in _OF_RESULTS["position_embeddings"]
+            if is_alike and (keeps_meaning or _STREAM.fullmatch(name) or is_its_own):
                 yield name
         elif (made := self.body.maker(value)) and made.op not in ("output_field", "size"):
             sources = (

@@ -141,7 +141,7 @@ def options_of(node: Node) -> dict[str, Argument]:
         default = parameters[name].default
         if not (value == default and isinstance(value, bool) == isinstance(default, bool)) and "cudnn" not in name:
             is_dtype = name.endswith("dtype") and isinstance(value, int | str)
-            given[name] = dtype_symbol(CODES.get(value, value)) if is_dtype else value  # type: ignore[arg-type]
+            given[name] = dtype_symbol(CODES.get(value, value)) if is_dtype else value
     return given
 
 

@@ -170,7 +170,7 @@ class Body:
                 and returns
                 and not nodes
                 and len(node.target) == 1
-                and graph.output == Ref(node.target[0])
+                and graph.output == Ref(str(node.target[0]))
             ):
                 blocks.returning_branch(self, node)
                 has_returned = True
@@ -247,7 +247,7 @@ class Body:
             self.add(written)
             return
         value = self.fitted(lambda: self._expression(node))
-        if node.op == "append" and self.uses[node.target]:  # it gives the list
+        if node.op == "append" and self.uses[str(node.target)]:  # it gives the list
             self.add(ast.Expr(value), assign(self.target(node.target), value.func.value))
         elif is_single and self._may_wait(node):
             self.pending[str(node.target)] = value
@@ -263,7 +263,7 @@ class Body:
             template = "variable[...] = value" if node.op == "assign" else "variable.set_value(F.as_state(value))"
             variable = self.access(node.args[0].path)
             return self.fitted(lambda: statement(template, variable=variable, value=self.value(node.args[1])))
-        if node.op == "_set_item" and not self.uses[node.target]:
+        if node.op == "_set_item" and not self.uses[str(node.target)]:
             values = dict(zip("abc", node.args, strict=True))
             return self.fitted(lambda: statement("a[b] = c", **{k: self.value(v) for k, v in values.items()}))
         return None

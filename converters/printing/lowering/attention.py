@@ -122,7 +122,7 @@ def spelled_attention(b: Rewriter, node: Node, needs_weights: bool, call: Callab
     def apply(step: Any, x: Argument, *others: Argument) -> Argument:
         if isinstance(step, Callee):
             return call(step, x, *others)
-        name, *operands = *step, *others
+        name, operands = step[0], [*step[1:], *others]
         if name in ("hide", "keep"):
             return b.emit("where", operands[0], *((operands[1], x) if name == "hide" else (x, operands[1])))
         if name == "drop":

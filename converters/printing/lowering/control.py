@@ -34,7 +34,7 @@ def _condition(b: Rewriter, value: Argument) -> Argument:
 def branch(method: "Method", node: Node) -> Argument:
     b = method.b
     blocks = node.blocks[::-1] if node.op == "by_mode" else node.blocks
-    condition = Training() if node.op == "by_mode" else _condition(b, method.resolve(node.args[0]))
+    condition: Any = Training() if node.op == "by_mode" else _condition(b, method.resolve(node.args[0]))
     while made := b.maker(condition, "__not__", "logical_not"):
         condition, blocks = made.args[0], blocks[::-1]
     condition = b.facts.get(condition, condition)
@@ -92,7 +92,8 @@ def _joined(b: Rewriter, first: Argument, second: Argument, choices: dict, pendi
         most, fewest = sorted(tables, key=len, reverse=True)
         if [key for key in most if key in fewest] == list(fewest) and not pending:
             pending.append(most)
-            return _Fields(tuple((key, _joined(b, *(t.get(key) for t in tables), choices, pending)) for key in most))  # type: ignore[call-arg]
+            one, other = tables
+            return _Fields(tuple((key, _joined(b, one.get(key), other.get(key), choices, pending)) for key in most))
     choice = b.new(joined(b.type(first), b.type(second)))
     choices[choice] = first, second
     return choice

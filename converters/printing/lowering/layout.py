@@ -30,7 +30,7 @@ def channels_first(rank: int) -> Order:
 def transposed(b: Rewriter, x: Argument) -> tuple[Argument, Order] | None:
     """What `x` is a transpose of, and how."""
     made = b.maker(x, "permute")
-    return made.args if made and type(made.args[1]) is tuple else None  # type: ignore[return-value]
+    return made.args if made and type(made.args[1]) is tuple else None
 
 
 def with_channels_last(b: Rewriter, x: Argument, axis: int, apply: Callable[[Argument], Argument]) -> Argument:

@@ -351,7 +351,7 @@ class Method:
     def _packed(self, value: Argument) -> Argument:
         """A tuple that has only been taken apart and put together again is passed on as it came."""
         made = self.b.maker(value[0], "identity") if type(value) is tuple and value else None
-        return made.args[0] if made and tuple(map(Ref, made.target)) == value else value
+        return made.args[0] if made and tuple(Ref(str(name)) for name in made.target) == value else value
 
     def _result_of(self, target: Any, method: str, args: list[Type], kwargs: dict[str, Type]) -> Type:
         inner = self.tree.part_of(target)

@@ -14,6 +14,7 @@ from converters.ops.registry import OPERATORS
 from converters.printing.lowering.rewriter import Rewriter, is_elementwise, rule, rule_for_any
 from converters.printing.lowering.types import ARITHMETIC, COMPARISONS, Type, tensor
 
+_FOLDED: tuple[str, ...]
 _FOLDED = (*ARITHMETIC, *COMPARISONS, "__is__", "__not__", "__and__", "__or__", "bool", "int", "float", "min", "max")
 _FOLDED += ("__contains__", "sqrt")
 _ON_NUMBERS = {op: op for op in (*ARITHMETIC, *COMPARISONS)}

@@ -51,7 +51,7 @@ def _with_whole_branches(graph: Graph) -> Graph:
             continue
         blocks = []
         for earlier, later in zip(last.blocks, node.blocks[:: 1 if agrees == other else -1], strict=True):
-            later = _replaced(later, dict(zip(last.target, earlier.output, strict=True)))
+            later = _replaced(later, dict(zip(map(str, last.target), earlier.output, strict=True)))
             blocks.append(Graph((), (*earlier.nodes, *later.nodes), (*earlier.output, *later.output)))
         nodes[-1] = Node("cond", (last.args[0], *blocks), {}, (*last.target, *node.target))
     return graph.replace(nodes=tuple(nodes))
@@ -174,7 +174,7 @@ def _with_dict(tree: Tree, part: Part, graph: Graph, takers: set[Part]) -> Graph
             yield Node("if", (Ref(is_given) if part in takers else True, store, Graph((), (), ())))
         elif node.op in _FETCHING:
             yield Node("getitem", (kept, args[0]), {}, node.target)
-        elif node.op == "call" and _reaches(tree, part, args[0], takers):
+        elif node.op == "call" and _reaches(tree, part, node.args[0], takers):
             yield node.replace(kwargs={**node.kwargs, _KEPT: kept})
         else:
             yield node.replace(args=args)

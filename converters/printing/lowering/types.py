@@ -286,13 +286,13 @@ def _of_tensors(node: Node, operands: list[Type], type_of: TypeOf) -> Type:
                 shape[dim] = sum(lengths) if all(isinstance(length, int) for length in lengths) else None
             return tensor(_promoted(parts), shape)
         case "chunk" | "split" | "unbind":
-            shape = None if x.shape is None else (None,) * (len(x.shape) - (op == "unbind"))
-            return Type("list", items=((..., tensor(x.dtype, shape)),))
+            of_each = None if x.shape is None else (None,) * (len(x.shape) - (op == "unbind"))
+            return Type("list", items=((..., tensor(x.dtype, of_each)),))
         case "sum" | "mean" | "amax" | "amin" | "argmax" | "cumsum":
             given = arguments(node)
             dtype = "int64" if op == "argmax" or x.dtype in ("bool", "int32") else x.dtype if x.is_float else None
-            shape = x.shape if op == "cumsum" else _reduced(x, given["dim"], given["keepdim"])
-            return tensor(dtype if given.get("dtype") is None else None, shape)
+            left = x.shape if op == "cumsum" else _reduced(x, given["dim"], given["keepdim"])
+            return tensor(dtype if given.get("dtype") is None else None, left)
         case "take_at" if x.shape and len(args[1]) == 1 and (index := type_of(args[1][0])).is_integer:
             return tensor(x.dtype, None if index.shape is None else (*index.shape, *x.shape[1:]))
         case "embedding" if x.shape and operands[1].shape is not None:
