@@ -114,8 +114,8 @@ def restore_flax(build: Callable[..., Module], folder: str | os.PathLike[str]) -
       >>> import runpy, torch
       >>> model = converters.load_model(torch.jit.script(torch.nn.Sequential(torch.nn.Linear(4, 8))))
       >>> converters.export_flax(model, "written")
-      >>> converters.restore_flax(runpy.run_path("written/model.py")["Model"], "written")[0].kernel.shape
-      (4, 8)
+      >>> converters.restore_flax(runpy.run_path("written/model.py")["Model"], "written")(np.ones((3, 4))).shape
+      (3, 8)
     """
     path = Path(folder).expanduser() / WEIGHTS
     with blaming(path):

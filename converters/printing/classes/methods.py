@@ -7,7 +7,8 @@ from typing import Any
 from flax import nnx
 
 from converters.graph.dataflow import is_constant
-from converters.graph.nodes import Argument, Graph, Items, reads, stem
+from converters.graph.nodes import Argument, Graph, Items, Literal, reads, stem
+from converters.graph.variables import Member
 from converters.model.interface import source_of
 from converters.model.runtime.signature import FORWARD
 from converters.printing.classes.merging import Variant
@@ -18,7 +19,7 @@ from converters.printing.code.statements import Body
 from converters.printing.lowering.methods import Key, Lowering
 from converters.printing.lowering.pruning import pruned
 from converters.printing.parts import Part
-from converters.printing.syntax import Unwritable, code, function, identifier, nodes_in
+from converters.printing.syntax import Unwritable, assign, attribute, code, dtype_symbol, function, identifier, nodes_in
 
 CALL = "__call__"
 
@@ -93,8 +94,10 @@ def method_of(
             for own, written in variant.parameters.items()
             if stem(own) in variant.graph.defaults
         }
-    if not is_constant(*(defaults[each] for each in read & defaults.keys())):
-        raise Unwritable("it has a tensor as the default of an argument")
+    for each in order:
+        if each in read and not is_constant(defaults.get(each)):
+            fill = assign(ast.Name(each), _tensor_default(defaults[each]))
+            statements = [ast.If(code("x is None", x=ast.Name(each)), [fill], []), *statements]
 
     count = max(
         [fewest, *(position + 1 for position, each in enumerate(order) if each in read or each not in defaults)]
@@ -117,6 +120,14 @@ def method_of(
         by_input = {own.get(written, written): value for written, value in defaults.items()}
         signatures.append(Signature(name, parameters, by_input, frozenset(own.get(each, each) for each in read)))
     return definition, signatures
+
+
+def _tensor_default(value: Argument) -> Any:
+    if isinstance(value, Literal):
+        return code("np.array(values, dtype)", values=value.values, dtype=dtype_symbol(value.dtype))
+    if isinstance(value, Member) and len(value.path) == 1:
+        return code("variable[...]", variable=attribute(code("self"), value.path[0]))
+    raise Unwritable("it has a default of an argument that is neither a constant nor a tensor of its own")
 
 
 def _is_input(name: str, variants: Sequence[Variant], statements: list[ast.stmt]) -> bool:

@@ -2,6 +2,7 @@
 
 from converters.printing.lowering import attention, layout, numbers, tensors
 from converters.printing.lowering.methods import Lowering
+from converters.printing.lowering.outlining import outline
 from converters.printing.lowering.preparing import prepare
 from converters.printing.lowering.writes import check_writes
 from converters.printing.parts import Tree
@@ -12,4 +13,5 @@ __all__ = ["attention", "layout", "lower", "numbers", "tensors"]
 def lower(tree: Tree) -> Lowering:
     check_writes(tree)
     prepare(tree)
+    outline(tree, tree.top)
     return Lowering(tree)

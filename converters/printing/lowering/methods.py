@@ -148,6 +148,10 @@ class Method:
         self.choices: dict[Ref, tuple[Argument, dict[bool, Argument]]] = {}
         """For the result of a branch: its condition, and the value on each side that is known outside the branch."""
         self.tracks_gradients = True
+        queries = [Ref(str(node.target)) for node in self.graph.walk() if node.op == "is_grad_enabled"]
+        stores = (node for node in self.graph.walk() if node.op == "_set_item" and node.args[2] in queries)
+        self._modes: dict[Argument, Argument] = {node.args[0]: True for node in stores if node.args[1] == "prev"}
+        """A script's `no_grad` is an object, which holds the mode before it."""
 
     def run(self, given: dict[str, Type]) -> Lowered:
         b = self.b
@@ -268,6 +272,11 @@ class Method:
             case "set_grad_enabled" if isinstance(given.args[0], bool):
                 self.tracks_gradients = given.args[0]
                 return None
+            case "_set_item" if isinstance(node.args[0], Ref) and node.args[0] in self._modes:
+                self._modes[node.args[0]] = given.args[2]
+                return None
+            case "field" if isinstance(node.args[0], Ref) and node.args[0] in self._modes:
+                return self._modes[node.args[0]]
             case "get_state":
                 return b.add("get_state", node.args[0], gives=b.type(node.args[0]).replace(shape=None))
             case "set_state":
