@@ -45,6 +45,11 @@ def is_known_true(condition: Any) -> bool:
     return not isinstance(condition, jax.core.Tracer) and bool(condition)
 
 
+def detached(value: Any) -> Any:
+    """Stops the gradient of each array in it. A Python number stays one."""
+    return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if isinstance(leaf, jax.Array) else leaf, value)
+
+
 def get_state(variable: nnx.Variable) -> Any:
     """An attribute that scripted code assigns to. A Python number in it stays known under `jit`."""
     return nested_map(lambda leaf: leaf.value if isinstance(leaf, Static) else leaf, variable.get_value())
@@ -150,5 +155,5 @@ def __getattr__(name: str) -> Callable[..., Any]:
 
 
 def __dir__() -> list[str]:
-    helpers = ["ModelOutput", "as_state", "get_state", "is_known_true", "mask_or_bias", "while_loop", "with_custom_vjp"]
-    return [*helpers, *_operators()]
+    helpers = "ModelOutput as_state detached get_state is_known_true mask_or_bias while_loop with_custom_vjp"
+    return [*helpers.split(), *_operators()]

@@ -144,6 +144,19 @@ def test_loops_and_branches_on_values_compile(tmp_path):
         assert_close(nnx.jit(lambda model, x: model(x))(new, x), to_numpy(source(torch.tensor(x))))
 
 
+class Frozen(Halving):
+    def forward(self, x, steps: int = 2):
+        with torch.no_grad():
+            scale = self.fc(x)[:, : steps - 1]
+        return self.fc(x) * scale
+
+
+def test_a_script_keeps_its_no_grad(rng, tmp_path):
+    source, x = torch.jit.script(Frozen()), normal(rng, 2, 3)
+    report = converters.verify(source, x, model=write(converters.load_model(source), tmp_path)[0], train=True)
+    assert report.ok, report
+
+
 def test_a_custom_gradient_is_kept(rng, tmp_path):
     class Reverse(torch.autograd.Function):
         @staticmethod

@@ -40,7 +40,7 @@ SYMBOLS = {
     "item": "a.item()", "t": "a.T", "numpy_T": "a.T", "mT": "a.mT", "transpose": "a.swapaxes(b, c)",
     "view_as": "a.reshape(b.shape)", "reshape_as": "a.reshape(b.shape)", "ravel": "a.ravel()",
     "append": "a.append(b)", "extend": "a.extend(b)", "extended": "(*a, *b)", "is_known_true": "F.is_known_true(a)",
-    "has_sizes": "a.shape[b:c] == d",
+    "has_sizes": "a.shape[b:c] == d", "detached": "F.detached(a)",
 }  # fmt: skip
 """For a node that has just these arguments. They hold for NumPy's arrays and for Python's numbers too."""
 

@@ -35,7 +35,7 @@ from converters.ops.strides import STRIDE_QUERIES
 from converters.printing.lowering import attention, guards, layout
 from converters.printing.lowering.control import CONTROL
 from converters.printing.lowering.rewriter import Rewriter, is_elementwise
-from converters.printing.lowering.types import Type, joined, result_of, result_of_layer, tensor
+from converters.printing.lowering.types import COMPARISONS, Type, joined, result_of, result_of_layer, tensor
 from converters.printing.lowering.writes import is_write, slices_to
 from converters.printing.parts import SEQUENTIAL, Each, Part, Tree, blamed_on
 from converters.printing.syntax import Unwritable
@@ -296,7 +296,8 @@ class Method:
                 result = b.emit(op, *given.args, **given.kwargs)
             case _:
                 raise Unwritable(f"it has the operator `{op}`")
-        if self.tracks_gradients or (operator and operator.view) or result in given.args[:1]:
+        has_no_gradient = op in COMPARISONS or (op in PYTHON and op not in OPERATORS)
+        if self.tracks_gradients or has_no_gradient or (operator and operator.view) or result in given.args[:1]:
             return result
         return self._detached(result, node.target)
 
@@ -304,7 +305,10 @@ class Method:
         if isinstance(target, tuple):
             items = self.b.unpack(value, len(target)) if target else ()
             return tuple(self._detached(*pair) for pair in zip(items, target, strict=True))
-        return self.b.emit("detach", value) if self.b.type(value).kind in ("tensor", "fields", "tuple", "") else value
+        type = self.b.type(value)
+        if type.kind == "tensor":
+            return self.b.emit("detach", value)
+        return self.b.add("detached", value, gives=type) if type.kind in ("fields", "tuple", "") else value
 
     def _write(self, node: Node, makers: dict[str, Node]) -> Argument:
         """`check_writes` has shown that only the names along the slices are read again."""
