@@ -54,6 +54,7 @@ def _decode(data: Any) -> Any:
 def _variables(module: nnx.Module) -> Iterator[tuple[list[str], nnx.Variable]]:
     """Each that holds an array, with all its paths."""
     found: dict[int, tuple[list[str], nnx.Variable]] = {}
+    list(walk(module))  # this lends the tied weights, so that a layer that comes before its owner has them too
     for prefix, node in walk(module):
         if isinstance(node, nnx.Variable) and hasattr(node.get_value(), "shape"):
             found.setdefault(id(node), ([], node))[0].append(prefix.removesuffix("."))

@@ -36,9 +36,9 @@ def _holders(tree: Tree, part: Part, path: Path) -> Iterator[tuple[Path, Part]]:
 
 def _paths(node: Node) -> Iterator[Path]:
     for leaf in leaves(node):
-        if isinstance(leaf, Callee):
+        if isinstance(leaf, Callee | Rate):
             yield leaf.module
-        elif isinstance(leaf, Member | Rate):
+        elif isinstance(leaf, Member):
             yield leaf.path
         elif isinstance(leaf, Weight):
             yield from leaf.paths
