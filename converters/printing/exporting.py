@@ -82,7 +82,8 @@ def export_flax(model: nnx.Module, folder: str | os.PathLike[str]) -> None:
         as this function left it. Nothing is written then.
 
     Examples:
-      >>> import runpy, torch
+      >>> import runpy
+      >>> import torch
       >>> model = converters.load_model(torch.jit.script(torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU())))
       >>> converters.export_flax(model, "mine")
       >>> runpy.run_path("mine/model.py")["load"]()(np.ones((3, 4), np.float32)).shape

@@ -112,7 +112,8 @@ def restore_flax(build: Callable[..., Module], folder: str | os.PathLike[str]) -
       ConversionError: if a weight has another shape in the file.
 
     Examples:
-      >>> import runpy, torch
+      >>> import runpy
+      >>> import torch
       >>> model = converters.load_model(torch.jit.script(torch.nn.Sequential(torch.nn.Linear(4, 8))))
       >>> converters.export_flax(model, "written")
       >>> converters.restore_flax(runpy.run_path("written/model.py")["Model"], "written")(np.ones((3, 4))).shape
