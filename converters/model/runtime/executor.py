@@ -23,7 +23,7 @@ from converters.model.runtime.dispatch import run_operator
 from converters.model.runtime.handles import Handle, wrap
 from converters.model.runtime.magnitudes import mark_int32
 from converters.model.runtime.meshes import call_on_auto_axes
-from converters.model.runtime.padding import call_and_check_padding
+from converters.model.runtime.padding import Call, call_and_check_padding
 from converters.model.runtime.remat import REMAT, run_remat, with_remat_nodes
 from converters.model.runtime.run import Run, to_arrays, to_inputs, write_weight
 from converters.model.runtime.signature import FORWARD, as_the_source_binds, bind, variant_for, without_idle_options
@@ -49,7 +49,7 @@ def check_skip_padding(model: GraphModule, args: tuple, kwargs: dict[str, Any]) 
     skipping.check_skip_padding(call, model, inputs)
 
 
-def _bound(module: GraphModule, method: str, args: tuple, kwargs: dict[str, Any]) -> tuple[skipping.Call, Any]:
+def _bound(module: GraphModule, method: str, args: tuple, kwargs: dict[str, Any]) -> tuple[Call, Any]:
     """The graph that these inputs select, as a function of the module and the inputs, and those as it takes them."""
     source = source_of(module)
     if source and source.signature.parameters and method == "forward":

@@ -22,6 +22,7 @@ from converters.common.trees import nested_map
 from converters.model.interface import GraphModule, skips_padding
 from converters.model.runtime.isolation import can_trace_apart
 from converters.model.runtime.meshes import is_unchanged, is_under_jit
+from converters.model.runtime.padding import Call
 from converters.model.runtime.skipping import padding
 from converters.model.runtime.skipping.analysis import Analysis, Findings, Plan
 from converters.model.runtime.skipping.known import KnownValues
@@ -29,10 +30,6 @@ from converters.model.runtime.skipping.needs import everything
 from converters.model.runtime.skipping.replay import Replay
 from fusedops.kernels.boundaries import is_exporting
 from fusedops.kernels.devices import on_one_device
-
-Call = Callable[[Any, Any], Any]
-"""Runs a module on its inputs."""
-
 
 _TRACED = object()
 

@@ -25,7 +25,7 @@ from converters.model.runtime.skipping.needs import (
     rows_of,
     union,
 )
-from converters.model.runtime.skipping.rules import RULES, Step, mixing
+from converters.model.runtime.skipping.rules import RULES, Step, elementwise, mixing
 from fusedops.kernels import native
 from fusedops.kernels.devices import on_cpu
 from fusedops.kernels.scores import Scoring
@@ -128,21 +128,21 @@ class Analysis:
         if name == "custom_jvp_call" and unwrapped(step.equation).primitive.name == "dot_general":  # our own product
             return None, self._body(step)[1]
         if name == "custom_jvp_call":  # its derivative may read what the function itself does not
-            needs = RULES["add"](step) if _is_elementwise(step.equation) else step.reads()
+            needs = elementwise(step) if _is_elementwise(step.equation) else step.reads()
             return None, [union({*outer, *inner}) for outer, inner in zip(needs, self._body(step)[1], strict=True)]
         if name == "gather" and step.known[1]:
             self.findings.mixes_inputs |= len(step.result_shape) == 3 and _is_mixed(step.need)  # an embedding
         return Widened if _broadcasts_half(step) else None, RULES.get(name, Step.reads)(step)
 
-    def _body(self, step: Step) -> tuple[Plan, list[Need]]:
-        body, _ = body_of(step.equation)
+    def _body(self, step: Step, branch: int = 0) -> tuple[Plan, list[Need]]:
+        body, _ = body_of(step.equation, branch)
         return self.run(body, [*[None] * len(body.constvars), *step.known], step.needs)
 
     def _branches(self, step: Step) -> tuple[Plan, list[Need]]:
-        plans, needs = [], [NOTHING] * len(step.known[1:])
+        without_index = step._replace(known=step.known[1:])
+        plans, needs = [], [NOTHING] * len(without_index.known)
         for branch in range(len(step.equation.params["branches"])):
-            body, _ = body_of(step.equation, branch)
-            plan, own = self.run(body, [*[None] * len(body.constvars), *step.known[1:]], step.needs)
+            plan, own = self._body(without_index, branch)
             plans.append((branch, plan))
             needs = [union({*first, *second}) for first, second in zip(needs, own, strict=True)]
         return tuple(plans), [step.reads()[0], *needs]
@@ -220,7 +220,7 @@ def _broadcasts_half(step: Step) -> bool:
 
 
 def _is_mixed(need: Need) -> bool:
-    return any(term.mask is Reason.MIXED and term.places.size == 1 for term in need)
+    return any(term.mask is Reason.MIXED and term.is_everything for term in need)
 
 
 def _is_elementwise(equation: JaxprEqn) -> bool:

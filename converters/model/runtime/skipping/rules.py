@@ -52,9 +52,9 @@ class Step(NamedTuple):
     def result_shape(self) -> tuple[int, ...]:
         return self.equation.outvars[0].aval.shape  # type: ignore[attr-defined]
 
-    def reads(self, *first: Need, others: Reason = Reason.UNCLEAR) -> list[Need]:
+    def reads(self, *first: Need) -> list[Need]:
         """These needs for the first operands, and all elements of the others."""
-        return [*first, *(everything(len(shape), others) for shape in self.shapes[len(first) :])]
+        return [*first, *(everything(len(shape), Reason.UNCLEAR) for shape in self.shapes[len(first) :])]
 
 
 Rule = Callable[[Step], list[Need]]
