@@ -15,7 +15,7 @@ import numpy as np
 from flax import nnx
 
 from converters.common.trees import nested_map
-from converters.graph.variables import Static
+from converters.graph.variables import from_state, to_state
 from converters.ops.arguments import is_symbolic
 from converters.ops.custom_gradient import with_custom_vjp as with_custom_vjp
 from converters.ops.deferred import Deferred
@@ -52,12 +52,12 @@ def detached(value: Any) -> Any:
 
 def get_state(variable: nnx.Variable) -> Any:
     """An attribute that scripted code assigns to. A Python number in it stays known under `jit`."""
-    return nested_map(lambda leaf: leaf.value if isinstance(leaf, Static) else leaf, variable.get_value())
+    return from_state(variable.get_value())
 
 
 def as_state(value: Any) -> Any:
     """What a Variable must hold for `get_state` to give `value`."""
-    return nested_map(lambda leaf: Static(leaf) if isinstance(leaf, int | float | str) else leaf, value)
+    return to_state(value)
 
 
 def while_loop(step: Callable[..., Any], module: nnx.Module, going: Any, carry: tuple, limit: Any = None) -> tuple:

@@ -7,9 +7,8 @@ from converters.common.trees import nested_map
 from converters.graph.dataflow import argument, operator_of
 from converters.graph.nodes import Argument, leaves
 from converters.graph.units import WHOLE, Part, State, Tensor, Unit
-from converters.graph.variables import Buffer, Origin
+from converters.graph.variables import Buffer, Origin, to_state
 from converters.layouts.slots import PAIRS, SAME, Layout
-from converters.model.runtime.run import to_state
 from converters.ops.dtypes import narrow
 
 

@@ -1,12 +1,13 @@
 """The Variables of a converted model, and the arguments by which a finished graph refers to them."""
 
 import dataclasses
+from typing import Any
 
 import jax
 from flax import nnx
 
 from converters.common.frameworks import Framework
-from converters.common.trees import Path
+from converters.common.trees import Path, nested_map
 from converters.graph.units import WHOLE, Part
 from converters.layers import Buffer as Buffer
 from converters.layouts.slots import SAME, Layout
@@ -59,3 +60,12 @@ class Weight:
     paths: tuple[Path, ...]
     layout: Layout
     axis: int
+
+
+def to_state(value: Any) -> Any:
+    """What a Variable must hold for `from_state` to give `value`. Its Python values then stay known under `jit`."""
+    return nested_map(lambda leaf: Static(leaf) if isinstance(leaf, int | float | str) else leaf, value)
+
+
+def from_state(state: Any) -> Any:
+    return nested_map(lambda leaf: leaf.value if isinstance(leaf, Static) else leaf, state)

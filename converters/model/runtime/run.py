@@ -13,7 +13,7 @@ from converters.common.frameworks import framework_of
 from converters.common.trees import nested_map
 from converters.formats.arrays import to_numpy
 from converters.graph.nodes import Node
-from converters.graph.variables import Static, origin_of
+from converters.graph.variables import from_state, origin_of, to_state
 from converters.layouts.slots import SAME, Layout
 from converters.model.interface import GraphModule
 from converters.model.runtime.control.numbers import as_traced
@@ -73,7 +73,7 @@ class Run:
             value = variable.get_value()
             if dtype is not None and isinstance(variable, nnx.Param):
                 value = value.astype(dtype)
-            plain = nested_map(lambda leaf: leaf.value if isinstance(leaf, Static) else leaf, value)
+            plain = from_state(value)
             self.opened[id(variable)] = variable, wrap(plain), plain
             if (origin := origin_of(variable)) and origin.dtype == "int32" and hasattr(plain, "dtype"):
                 self.opened[id(variable)][1].is_int32 = True
@@ -102,10 +102,6 @@ def write_weight(variables: list[nnx.Variable], layout: Layout, axis: int, whole
     parts = jnp.split(whole, len(variables), axis) if len(variables) > 1 else [whole]
     for variable, part in zip(variables, parts, strict=True):
         variable.set_value(jnp.asarray(layout.to_flax(part, variable.shape), variable.dtype))
-
-
-def to_state(value: Any) -> Any:
-    return nested_map(lambda leaf: Static(leaf) if isinstance(leaf, int | float | str) else leaf, value)
 
 
 def to_arrays(value: Any) -> Any:
