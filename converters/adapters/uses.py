@@ -11,7 +11,7 @@ from converters.common.trees import follow
 from converters.graph.dataflow import only_rearranges
 from converters.graph.nodes import Graph, Node, Ref, leaves
 from converters.graph.variables import Member, Weight
-from converters.model.interface import GraphModule, graphs_of, member_names
+from converters.model.interface import GraphModule, graphs_of, member_names, source_of
 from converters.ops.python import PYTHON
 from converters.ops.tensors import QUERIES
 
@@ -77,8 +77,9 @@ def _nodes(model: nnx.Module) -> Iterator[tuple[nnx.Module, Node]]:
 
 
 def _forward_nodes(module: nnx.Module) -> Iterator[Node]:
+    """Also those of a whole model's other methods, which users call too."""
     for name, graph in graphs_of(module).items():
-        if name.startswith("forward"):
+        if name.startswith("forward") or source_of(module):
             yield from _working_nodes(graph)
 
 

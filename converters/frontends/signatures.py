@@ -2,9 +2,18 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from converters.common.errors import InputError
+
+
+class Inputs(NamedTuple):
+    args: tuple
+    kwargs: dict[str, Any]
+
+
+Methods = Mapping[str, Inputs | None]
+"""Those to capture beside `forward`, each with its example inputs. None stands for those of the model."""
 
 
 def in_signature_order(signature: inspect.Signature, kwargs: Mapping[str, Any]) -> dict[str, Any]:

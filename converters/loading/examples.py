@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from converters.common.frameworks import framework_of
 from converters.common.trees import nested_items, nested_map
 from converters.formats.arrays import to_numpy
 from converters.frontends.observing import CAPTURE_LOCK
+from converters.frontends.signatures import Inputs
 from converters.graph.nodes import leaves
 from converters.graph.provenance import TensorSpec
 from converters.model.interface import GraphModule, graphs_of, set_source, source_of
@@ -43,6 +45,9 @@ class Example(NamedTuple):
 
     def map(self, change: Callable[[Any], Any]) -> "Example":
         return self._replace(args=nested_map(change, self.args), kwargs=nested_map(change, self.kwargs))
+
+    def taken_by(self, module: Any) -> Inputs:
+        return Inputs(*self.map(functools.partial(in_dtype_of, module))[:2])
 
 
 def example_of_recording(source: Any) -> Example:

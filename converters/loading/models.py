@@ -1,7 +1,6 @@
 """`load_model`: a file or a live module goes through a front end and the passes, and is assembled."""
 
 import dataclasses
-import functools
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -32,11 +31,13 @@ from converters.formats.torch_save import TorchArchive
 from converters.formats.unpacking import located
 from converters.frontends import paddle
 from converters.frontends.observing import CAPTURE_LOCK
+from converters.frontends.signatures import Methods
 from converters.frontends.torch import archives
 from converters.frontends.torch.lowering import lower
 from converters.graph.units import Unit
 from converters.loading.adapters import finish_conversion, split_off_adapters
-from converters.loading.examples import Example, check_example, declare_int32_inputs, example_of_recording, in_dtype_of
+from converters.loading.examples import Example, check_example, declare_int32_inputs, example_of_recording
+from converters.loading.methods import MethodsOption, check_has_methods, parse_methods
 from converters.model.backends import check_implementation, set_implementation
 from converters.model.blocks import set_remat
 from converters.model.interface import set_skips_padding, set_source, source_of
@@ -53,6 +54,7 @@ def load_model(
     *example_inputs: Any,
     example_kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
+    methods: MethodsOption = None,
     outputs: str | Sequence[str] | None = None,
     fuse: bool = True,
     static_batchnorm: bool = False,
@@ -75,6 +77,9 @@ def load_model(
       example_kwargs: more example inputs, by name.
       dynamic_shapes: for a live module, the input axes whose sizes may vary, in the form that `torch.export.export`
         takes, such as `{"x": {0: "batch"}}`. By default, every axis may vary that the module's code allows.
+      methods: for a live PyTorch module, other methods to convert beside `forward`, such as `["encode", "decode"]`.
+        Each takes the model's example inputs, or else those that `forward` passes to it. A mapping gives each name its
+        own: a tensor, a tuple of positional inputs, or a dict of inputs by name.
       outputs: the path of a layer or the name of a tensor, or a list of them, to return instead of the model's usual
         outputs. Code that they do not depend on is left out, and may use operators that are not supported.
       fuse: if False, attention, batch norm and recurrent layers run as the source's operators instead of becoming
@@ -121,6 +126,9 @@ def load_model(
     options = _Conversion(outputs, fuse, static_batchnorm, rngs)
     allow_partial, is_saved = outputs is not None, False
     example = Example(example_inputs, dict(example_kwargs or {}))
+    wanted = parse_methods(methods)
+    if "forward" in wanted:
+        example = wanted.pop("forward") or example
     if isinstance(source, str | os.PathLike):
         if dynamic_shapes is not None:
             raise ConversionError("`dynamic_shapes` applies to a live module. A file has the sizes that it records.")
@@ -138,13 +146,14 @@ def load_model(
             set_source(model, dataclasses.replace(record, file=path.name))
     else:
         module, adapters = split_off_adapters(source.module if isinstance(source, Disposable) else source)
-        taken = example.map(functools.partial(in_dtype_of, module))
-        root = _capture(module, taken.args, taken.kwargs, dynamic_shapes, allow_partial, outputs)
+        taken = {name: own and own.taken_by(module) for name, own in wanted.items()}
+        root = _capture(module, *example.taken_by(module), dynamic_shapes, taken, allow_partial, outputs)
         model = _convert(root, None, options, is_live=not isinstance(source, Disposable))
         stored = example_of_recording(module)
         declare_int32_inputs(model, stored)
         example = example if any(example.tensors()) else stored
 
+    check_has_methods(model, wanted)
     may_round = may_round_float64(dtype, param_dtype)
     param_dtype = settle_dtypes(model, dtype, param_dtype, is_saved)
     place(model, sharding, param_dtype, empties_source=isinstance(source, Disposable))
@@ -154,6 +163,8 @@ def load_model(
     attributes = {name: value for name, value in given.items() if value is not None}
     model.set_attributes(deterministic=True, use_running_average=True, **attributes, raise_if_not_found=False)
     check_example(model, example, may_round, runs_model=not isinstance(source, Disposable))
+    for own in filter(None, wanted.values()):
+        check_example(model, own, may_round, runs_model=False)
     if implementation is not None:
         set_implementation(model, implementation)
     if remat:
@@ -246,16 +257,22 @@ def _read(path: Path, allow_partial: bool) -> tuple[Unit, Example]:
 
 
 def _capture(
-    source: Any, args: tuple, kwargs: dict[str, Any], dynamic_shapes: Any, allow_partial: bool, outputs: Any
+    source: Any,
+    args: tuple,
+    kwargs: dict[str, Any],
+    dynamic_shapes: Any,
+    methods: Methods,
+    allow_partial: bool,
+    outputs: Any,
 ) -> Unit:
     if is_from_transformers(source):
         from converters.frontends import transformers
 
-        return transformers.capture(source, args, kwargs, dynamic_shapes, may_generate=outputs is None)
+        return transformers.capture(source, args, kwargs, dynamic_shapes, methods, may_generate=outputs is None)
     if framework_of(source) == "torch":
         from converters.frontends.torch import live
 
-        return live.capture(source, args, kwargs, dynamic_shapes)
+        return live.capture(source, args, kwargs, dynamic_shapes, methods)
     if framework_of(source) == "paddle":
         from converters.frontends.paddle.live import capture
         from converters.frontends.paddle.rates import note_learning_rates

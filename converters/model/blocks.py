@@ -86,8 +86,9 @@ def _repeated_children(module: GraphModule) -> set[str]:
     alike = {name for names in families.values() if len(names) > 1 for name in names}
 
     # A trace or an export gives a module one method for each call, and a script calls one method again.
-    callees = (leaf for leaf in leaves(tuple(graphs_of(module).values())) if isinstance(leaf, Callee))
-    calls = collections.Counter(callee.module for callee in callees if callee.method == "forward")
+    calls = collections.Counter[Path]()
+    for graph in graphs_of(module).values():
+        calls |= collections.Counter(x.module for x in leaves(graph) if isinstance(x, Callee) and x.method == "forward")
     is_reused = {name: "forward1" in graphs_of(child) or calls[name,] > 1 for name, child in children.items()}
     # A shared embedding is reused too, but has only one weight.
     return alike | {name for name, child in children.items() if is_reused[name] and len(_weight_shapes(child)) > 2}

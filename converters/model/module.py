@@ -23,7 +23,7 @@ class Model(GraphModule):
     a submodule to replace it. A `Sequential` or a list of layers also supports slices, `del`, `append`, `insert` and
     `extend`. An edit that could not take effect raises an error.
 
-    If the source is a scripted model, its other methods are available too.
+    The other methods of a scripted model are available too, and so are those in `load_model`'s `methods`.
 
     Examples:
       >>> import torch

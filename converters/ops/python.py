@@ -114,7 +114,7 @@ class Fields(dict):
         return self.get(name)
 
     def _make(self, pairs: Any) -> "Fields":
-        return Fields(pairs, self._declared)
+        return type(self)(pairs, self._declared)
 
     def to_tuple(self) -> tuple:
         return tuple(self.values())
@@ -131,6 +131,22 @@ class Fields(dict):
     def tree_unflatten(cls, names: tuple, values: tuple) -> "Fields":
         keys, declared = names
         return cls(zip(keys, values, strict=True), declared.names)
+
+
+@jax.tree_util.register_pytree_node_class
+class Gaussian(Fields):
+    """Stands for the normal distribution that a VAE's `encode` returns. It has that one's tensors as attributes."""
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        """Gradients reach the mean and the standard deviation."""
+        return self["mean"] + self["std"] * jax.random.normal(key, self["mean"].shape, self["mean"].dtype)
+
+    def mode(self) -> jax.Array:
+        return self["mean"]
+
+    def kl(self) -> jax.Array:
+        """The divergence from the standard normal distribution, summed over the same axes as in the source."""
+        return self["kl"]
 
 
 ARITHMETIC: dict[str, Callable[..., Any]] = {
@@ -189,6 +205,7 @@ PYTHON: dict[str, Callable[..., Any]] = {
     "get": dict.get,
     "field": _field,
     "fields": Fields,
+    "gaussian": Gaussian,
     "named_tuple": lambda name, fields, values: _named_tuple(name, tuple(fields))(*values),
     "format": _format,
     "device": lambda name, index=None: "cpu",

@@ -5,6 +5,7 @@ they read is either the same every time or was made in the turn before.
 """
 
 import collections
+import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
 
@@ -26,22 +27,21 @@ def recover_loops(root: Unit) -> None:
 
 
 def _recover(root: Unit, lists: Sequence[Unit], with_cache: bool) -> None:
-    graphs = {
-        unit: {name: graph for name, graph in unit.methods.items() if name.startswith(CACHED) == with_cache}
-        for unit in root.units()
-    }
-    uses = _uses_of_lists(root, graphs)
-    # Code that also picks a layer by its number would be wrong for a changed list.
-    stacks = {stack for stack in lists if uses[stack] == len(stack.members) == len(stack.children) > 0}
-    for unit, methods in graphs.items():
-        for method, graph in methods.items():
-            for stack in filter(stacks.__contains__, unit.units()):
-                graph = _with_loop(graph, stack, is_own=stack is unit)
-            unit.methods[method] = graph
+    """A list becomes a stack only if each graph that uses it runs it by a loop."""
+    uses = _uses_of_lists(root, with_cache)
+    for stack in lists:
+        # Code that also picks a layer by its number would be wrong for a changed list.
+        if set(uses[stack].values()) != {len(stack.members)} or len(stack.members) != len(stack.children):
+            continue
+        with contextlib.suppress(_NoLoop):
+            loops = {user: _with_loop(user.module, user.module.methods[user.method], stack) for user in uses[stack]}
+            if len({items for _, items in loops.values()}) == 1:
+                for user, (graph, items) in loops.items():
+                    user.module.methods[user.method], stack.stack = graph, items
 
 
-def _uses_of_lists(root: Unit, graphs: Mapping[Unit, Mapping[str, Graph]]) -> collections.Counter[Unit]:
-    """How often those of `graphs` that lie outside each list's layers refer to something in them."""
+def _uses_of_lists(root: Unit, with_cache: bool) -> Mapping[Unit, collections.Counter[Callee]]:
+    """For each list, how often each graph that lies outside its layers refers to something in them."""
     around = collections.defaultdict[Unit | Tensor, set[Unit]](set)
     units = root.units()
     for unit in reversed(units):
@@ -49,22 +49,25 @@ def _uses_of_lists(root: Unit, graphs: Mapping[Unit, Mapping[str, Graph]]) -> co
             if isinstance(member, Unit | Tensor):
                 lists = around[unit] | {unit} if unit.is_list else around[unit]
                 around[member] = around[member] & lists if member in around else lists
-    uses = collections.Counter[Unit]()
-    for unit in units:
-        for leaf in leaves(tuple(graphs[unit].values())):
+    uses = collections.defaultdict[Unit, collections.Counter[Callee]](collections.Counter)
+    users = (Callee(unit, name) for unit in units for name in unit.methods if name.startswith(CACHED) == with_cache)
+    for user in users:
+        for leaf in leaves(user.module.methods[user.method]):
             if isinstance(leaf, Callee | Tensor):
-                uses.update(around[leaf.module if isinstance(leaf, Callee) else leaf] - around[unit])
+                for used in around[leaf.module if isinstance(leaf, Callee) else leaf] - around[user.module]:
+                    uses[used][user] += 1
     return uses
 
 
-def _with_loop(graph: Graph, stack: Unit, is_own: bool) -> Graph:
+def _with_loop(unit: Unit, graph: Graph, stack: Unit) -> tuple[Graph, tuple[Item, ...]]:
+    """One of the graphs of `unit` with a loop in place of its calls, and the items of that loop."""
     layers = list(stack.children.values())
     calls = [index for index, node in enumerate(graph.nodes) if node.op == "call" and node.args[0].module in layers]
-    if [graph.nodes[index].args[0].module for index in calls] != layers:
-        return graph
+    if [graph.nodes[index].args[0].module for index in calls] != layers or stack not in unit.units():
+        raise _NoLoop
     lengths = {later - earlier for earlier, later in itertools.pairwise(calls)} or {1}
     if len(lengths) > 1:
-        return graph
+        raise _NoLoop
     (length,) = lengths
     # A turn may start with steps that come before its call.
     for start in range(calls[0], max(calls[0] - length, -1), -1):
@@ -72,13 +75,13 @@ def _with_loop(graph: Graph, stack: Unit, is_own: bool) -> Graph:
         turns = [graph.nodes[first : first + length] for first in range(start, stop, length)]
         read_later = set(reads((graph.nodes[stop:], graph.output)))
         try:
-            loop = _loop(turns, stack, read_later) if len(turns) > 1 else _lone_layer(graph, stack, is_own)
+            loop = _loop(turns, stack, read_later) if len(turns) > 1 else _lone_layer(graph, stack, stack is unit)
         except _NoLoop:
             continue
         axes = (graph.nodes[index].args[0].channel_axis for index in calls)
-        stack.stack = tuple(map(Item, stack.children, axes))
-        return graph.replace(nodes=(*graph.nodes[:start], loop, *graph.nodes[stop:]))
-    return graph
+        nodes = (*graph.nodes[:start], loop, *graph.nodes[stop:])
+        return graph.replace(nodes=nodes), tuple(map(Item, stack.children, axes))
+    raise _NoLoop
 
 
 def _lone_layer(graph: Graph, stack: Unit, is_own: bool) -> Node:
@@ -88,7 +91,7 @@ def _lone_layer(graph: Graph, stack: Unit, is_own: bool) -> Node:
     if not (is_own and is_chain and len(graph.inputs) == 1 and isinstance(call.target, str) and not call.kwargs):
         raise _NoLoop
     x, y = fresh(), fresh()
-    body = Graph((x,), (Node("call", (Callee(stack), Ref(x)), {}, y),), (Ref(y),))
+    body = Graph((x,), (Node("call", (Callee(stack, call.args[0].method), Ref(x)), {}, y),), (Ref(y),))
     return Node(FOR_EACH, (Callee(stack), call.args[1:], body), {}, (call.target,))
 
 

@@ -63,7 +63,9 @@ def check_support(root: Unit) -> None:
                 if missing == node.op:
                     unknown_operators.add(missing)
 
-    visit(root, root.methods.get("forward"))
+    # A script has all its methods, whether its user needs them or not.
+    for name in root.methods if root.settings.get("is_live") else ["forward"]:
+        visit(root, root.methods.get(name))
     if not users:
         return
     lines = [

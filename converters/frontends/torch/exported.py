@@ -91,20 +91,24 @@ class ExportedModel:
         self.stored[name] = tensor
         return tensor
 
+    def nested_output(self) -> Argument:
+        """Ends the run with the steps that nest its outputs as the source does."""
+        b = Builder()
+        output = nest_outputs(b, _output_spec(self._module), list(self.recording.outputs.values()), self._module)
+        self.recording.run.steps += b.nodes
+        return output
+
     def finish(self) -> Unit:
-        root, (entry, _, run, outputs, shapes, caveats) = self.root, self.recording
+        root, (entry, _, run, _, shapes, caveats) = self.root, self.recording
         for unit in root.units():
             unit.shapes = shapes
-        b, calls = Builder(), self._module["module_call_graph"]
-        output = nest_outputs(b, _output_spec(self._module), list(outputs.values()), self._module)
-        run.steps += b.nodes
-        body = outline(root, run, output)
+        body = outline(root, run, self.nested_output())
         root.methods["forward"] = entry.replace(nodes=entry.nodes + body.nodes, output=body.output)
         root.kind = run.kind
         inputs = _declared_inputs(entry.inputs, self._module["graph"]["tensor_values"])
         root.source = Source("torch", CallSignature(inputs=inputs))
         root.caveats += caveats
-        _restore_order(root, [call["fqn"] for call in calls])
+        _restore_order(root, [call["fqn"] for call in self._module["module_call_graph"]])
         return root
 
 

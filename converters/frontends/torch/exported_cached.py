@@ -10,11 +10,12 @@ import itertools
 from converters.common.errors import ConversionError
 from converters.formats.pt2 import Exported
 from converters.frontends.torch.exported import record
+from converters.frontends.torch.exported_methods import with_new_names
 from converters.frontends.torch.shared import is_standard_class
-from converters.graph.builder import KEEP, Builder, fresh, rewrite
+from converters.graph.builder import KEEP, Builder, rewrite
 from converters.graph.nodes import CACHED, Argument, Callee, Graph, Literal, Node, Ref, leaves, stem, substitute
 from converters.graph.outlining import outline_methods
-from converters.graph.units import Shape, Tensor, Unit, constant
+from converters.graph.units import Tensor, Unit, constant
 from converters.passes.support import missing_operator
 
 
@@ -31,7 +32,7 @@ def add_cached_methods(root: Unit, exported: Exported) -> tuple[tuple[str, bool]
     for callee, graph in own.items():
         # Its callers are the step's other graphs, or a wrapper that was written for `forward` and its `use_cache`.
         graph = rewrite(graph, _without_dropout, blocks=True).replace(fixed={})
-        callee.module.methods[CACHED + callee.method] = _with_new_names(graph, shapes, root.shapes)
+        callee.module.methods[CACHED + callee.method] = with_new_names(graph, shapes, root.shapes)
     changed = {callee.module for callee in own}
     return tuple(sorted({(callee.module.class_name, callee.module in changed) for callee in methods}))
 
@@ -80,16 +81,3 @@ def _members_in(part: Graph | tuple[Graph, ...]) -> set[Unit | Tensor]:
 def _without_dropout(b: Builder, node: Node) -> Argument:
     """It is never on here, and the passes would add a layer for it."""
     return node.args[0] if node.op in ("dropout", "dropout_") and node.args[2] is False else KEEP
-
-
-def _with_new_names(graph: Graph, shapes: dict[str, Shape], all_shapes: dict[str, Shape]) -> Graph:
-    """The units have one table of shapes, and the export of `forward` has used the same names."""
-
-    @functools.cache
-    def rename(name: str) -> str:
-        new = fresh(name)
-        if name in shapes:
-            all_shapes[new] = shapes[name]
-        return new
-
-    return substitute(graph, lambda leaf: Ref(rename(leaf.name)) if isinstance(leaf, Ref) else leaf, rename)

@@ -21,6 +21,9 @@ CONDITIONS = "fusedops_conditions"
 In that code, `T['name']` is the input tensor that has this name in the graph.
 """
 
+GAUSSIAN = "fusedops.Gaussian"
+"""The type that the capture of a live module gives a normal distribution among the outputs."""
+
 OWN_CODE_FOR_SIZE = (
     "The source's code treats that size apart, which `torch.export` does not record. Convert the module again for it, "
     "with an example of that size and `dynamic_shapes={}`, or convert the result of `torch.jit.script`."
@@ -74,7 +77,8 @@ def nest_outputs(b: Builder, spec: Json, outputs: Sequence[Argument], module: Js
         if isinstance(keys, range):
             return Items(children) if spec["type"] == "builtins.list" else children
         is_dict = spec["type"] in ("builtins.dict", "collections.OrderedDict")
-        return b.emit("dict" if is_dict else "fields", tuple(zip(keys, children, strict=True)))
+        record = b.emit("dict" if is_dict else "fields", tuple(zip(keys, children, strict=True)))
+        return b.gaussian(record) if spec["type"] == GAUSSIAN else record
 
     return nest(spec)
 

@@ -19,7 +19,7 @@ from converters.passes.support import missing_operator
 def add_training(model: ExportedModel, exported: Exported, assumed: Collection[str]) -> None:
     """`assumed` is as for `Merger`. Raises `TrainingFailure`, and then `model` is as it was."""
     evaluated = model.recording
-    trained = record(exported, functools.partial(_find_tensor, model, exported))
+    trained = record(exported, functools.partial(find_tensor, model, exported))
     _check_operators(trained.run, tolerated=set(map(missing_operator, nodes_in(evaluated.run.steps))))
     _drop_counting(trained.run)
     candidates = output_candidates(evaluated.outputs, trained.outputs, evaluated.shapes, trained.shapes)
@@ -35,7 +35,8 @@ def add_training(model: ExportedModel, exported: Exported, assumed: Collection[s
     model.recording = evaluated._replace(entry=entry, run=run, outputs=outputs, caveats=caveats)
 
 
-def _find_tensor(model: ExportedModel, exported: Exported, name: str, kind: str, requires_grad: bool) -> Argument:
+def find_tensor(model: ExportedModel, exported: Exported, name: str, kind: str, requires_grad: bool) -> Argument:
+    """The tensor of `model` that a later export of the same module means."""
     if kind != "tensor_constant":
         return model.stored[name]
     return training_constant(name, exported.constants[name], (model.stored.get(name), *model.stored.values()))

@@ -28,9 +28,11 @@ from transformers.utils import ModelOutput, find_labels
 from converters.common.caveats import Caveat, listed
 from converters.common.errors import ConversionError
 from converters.frontends.observing import CAPTURE_LOCK
+from converters.frontends.signatures import Methods
 from converters.frontends.torch import live
 from converters.frontends.torch.live.exporting import quietly
 from converters.frontends.torch.live.inputs import Example, example_for
+from converters.frontends.torch.live.methods import calling, inputs_for
 from converters.frontends.transformers.decoding import capture_step
 from converters.frontends.transformers.defaults import decoder_inputs_for, defaults_of
 from converters.frontends.transformers.describing import describe
@@ -56,7 +58,9 @@ _OWN_BOOKKEEPING = "attribute `_output_capturing_hooks_installed`, but"
 """From the caveat for a flag that transformers sets when it first returns hidden states. No result depends on it."""
 
 
-def capture(module: Any, args: tuple, kwargs: dict[str, Any], dynamic_shapes: Any, may_generate: bool) -> Unit:
+def capture(
+    module: Any, args: tuple, kwargs: dict[str, Any], dynamic_shapes: Any, methods: Methods, may_generate: bool
+) -> Unit:
     """Captures the model with all its example inputs, and then makes those optional that the source can do without."""
     with CAPTURE_LOCK, with_stateless_longrope(module):
         if not (args or kwargs):
@@ -71,18 +75,30 @@ def capture(module: Any, args: tuple, kwargs: dict[str, Any], dynamic_shapes: An
             stand_ins = {name: stand_in_for(module, name, example.by_name) for name in masks}
         marked = [name for name, stand_in in stand_ins.items() if stand_in is StandIn.MARKED]
         example = _with_integers(example, marked)
+        own_inputs = {name: inputs_for(module, name, own, example) for name, own in methods.items()}
         with without_idle_masks(module), reading_omitted_masks(module) if marked else contextlib.nullcontext():
-            root = _capture_most(module, example.args, example.kwargs, example.dynamic_shapes)
+            root = _capture_most(module, example.args, example.kwargs, example.dynamic_shapes, own_inputs)
 
         inputs = {name: x for name, x in example.by_name.items() if name in root.methods["forward"].inputs}
         with quietly(), encoding_once(module):
             root.methods["forward"] = _called_as_the_source(root.methods["forward"], module, inputs, stand_ins)
             step = capture_step(module, inputs, root) if may_generate else None
+            for name, own in own_inputs.items():
+                with calling(module, name):
+                    root.methods[name] = _with_optional_inputs(root.methods[name], module, *own)
         make_masks_optional(root, module, inputs)
     root.caveats = [caveat for caveat in root.caveats if _OWN_BOOKKEEPING not in caveat.text]
     assert root.source is not None
     root.source = dataclasses.replace(root.source, pretrained=describe(module)._replace(decoding_step=step))
     return root
+
+
+def _with_optional_inputs(graph: Graph, module: Any, args: tuple, kwargs: Inputs) -> Graph:
+    """For another method than `forward`. Its capture may not have read a mask of `OMITTED`."""
+    inputs = example_for(module, args, kwargs, None).by_name
+    stand_ins = {name: stand_in_for(module, name, inputs) for name in FILL_VALUES if name in inputs}
+    usable = {name: None if stand_in is StandIn.MARKED else stand_in for name, stand_in in stand_ins.items()}
+    return _called_as_the_source(graph, module, inputs, usable)
 
 
 def _with_integers(example: Example, names: list[str]) -> Example:
@@ -92,12 +108,12 @@ def _with_integers(example: Example, names: list[str]) -> Example:
     return example._replace(args=args, kwargs=inputs)
 
 
-def _capture_most(module: Any, args: tuple, kwargs: Inputs, dynamic_shapes: Any) -> Unit:
+def _capture_most(module: Any, args: tuple, kwargs: Inputs, dynamic_shapes: Any, methods: Methods) -> Unit:
     """If the code for the loss cannot be captured, the model is still of use without it."""
     labels = [name for name in find_labels(type(module)) if name in kwargs]
     try:
         with with_padded_ctc_targets(module, kwargs), without_cache(module):
-            return live.capture(module, args, kwargs, dynamic_shapes)
+            return live.capture(module, args, kwargs, dynamic_shapes, methods)
     except ConversionError as error:
         if not labels:
             raise
@@ -107,10 +123,10 @@ def _capture_most(module: Any, args: tuple, kwargs: Inputs, dynamic_shapes: Any)
     if not args and (problem_type := problem_type_of(module, kwargs)):
         with without_cache(module):
             module.config.problem_type = problem_type
-            return _capture_most(module, args, kwargs, dynamic_shapes)
+            return _capture_most(module, args, kwargs, dynamic_shapes, methods)
 
     kwargs = {name: x for name, x in kwargs.items() if name not in labels}
-    root = _capture_most(module, args, kwargs, dynamic_shapes)
+    root = _capture_most(module, args, kwargs, dynamic_shapes, methods)
     text = f"it takes no {listed([f'`{name}`' for name in labels])}, so compute the loss from its outputs. {cause}"
     root.caveats.append(Caveat(("",), text))
     return root

@@ -67,7 +67,7 @@ def _run(method: str, module: GraphModule, inputs: tuple[tuple, dict[str, Any]])
     if source is None and (caller := CALLER.get()):
         run.taps = caller.taps
     args, kwargs = wrap(to_inputs(inputs, module.dtype))
-    if source and method == "forward":
+    if source and source.signature.inputs and method == "forward":
         mark_int32(source.signature.inputs, dict(zip(graphs_of(module)[method].inputs, args, strict=False)) | kwargs)
     output = to_arrays(wide_integers.as_outputs(Frame(run, module).call(method, *args, **kwargs)))
     run.close()
