@@ -1,4 +1,4 @@
-"""Tokens per second of greedy generation, beside transformers' own in float32. It downloads the models.
+"""Tokens per second, greedy and with beams, beside transformers' own in float32. It downloads the models.
 
 python benchmarks/generation.py [model ...]
 """
@@ -18,6 +18,7 @@ REPOSITORIES = {
     "distilgpt2": "distilbert/distilgpt2",
     "SmolLM2-135M-Instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "t5-small": "google-t5/t5-small",
+    "flan-t5-small": "google/flan-t5-small",
     "whisper-tiny": "openai/whisper-tiny",
 }
 TEXTS = [
@@ -26,6 +27,8 @@ TEXTS = [
     "Three things to know about the Moon:",
 ]
 NEW_TOKENS, ROUNDS = 64, 3
+BEAMS = {"flan-t5-small": 4}
+"""The others take the likeliest token."""
 
 
 def load_source(name: str) -> transformers.PreTrainedModel:
@@ -55,14 +58,14 @@ def compare(
 ) -> dict[str, str]:
     inputs = prompts_for(name, batch)
     tensors = {key: torch.tensor(x) for key, x in inputs.items()}
-    lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+    options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "num_beams": BEAMS.get(name, 1)}
 
     def ours(model: converters.Model = model) -> np.ndarray:
-        return converters.generate(model, **inputs, **lengths)
+        return converters.generate(model, **inputs, **options)
 
     def theirs() -> np.ndarray:
         # Whisper's own `generate` wraps this one.
-        return transformers.GenerationMixin.generate(source, **tensors, **lengths, do_sample=False).numpy()
+        return transformers.GenerationMixin.generate(source, **tensors, **options, do_sample=False).numpy()
 
     start = time.perf_counter()
     tokens = ours()
@@ -71,6 +74,7 @@ def compare(
     rates = {key: 1e3 * batch * NEW_TOKENS / statistics.median(each) for key, each in times.items()}
     return {
         "Model": name,
+        "Beams": str(options["num_beams"]),
         "Batch": str(batch),
         "transformers": f"{rates['theirs']:.0f}",
         "fusedops": f"{rates['ours']:.0f}",

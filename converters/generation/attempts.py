@@ -14,6 +14,7 @@ from converters.generation.cached_model import cached_graphs, unknown_modules
 from converters.generation.choosing import Sampling
 from converters.generation.loop import Plan, Result, decode
 from converters.generation.predicting import CacheFailure
+from converters.generation.processors import Processor
 from converters.generation.prompts import Prompt, check_one_set_of_frequencies
 from converters.generation.settings import Settings
 from converters.graph.provenance import DecodingStep
@@ -21,20 +22,21 @@ from converters.model.module import Model
 
 
 def continue_prompt(
-    model: Model, step: DecodingStep, prompt: Prompt, settings: Settings, sampling: Sampling | None, max_new_tokens: int
-) -> Result:
+    model: Model, step: DecodingStep, prompt: Prompt, settings: Settings, sampling: Sampling | None,
+    processors: tuple[Processor, ...],
+) -> Result:  # fmt: skip
     can_cache = "forward" in cached_graphs(model)
     unknown = unknown_modules(model, step) if can_cache else []
     suspects = listed([f"`{path}`" if path else "an edit" for path in unknown]) if unknown else ""
     graphdef, state = nnx.split(model)
 
     def run(has_cache: bool) -> Result:
-        plan = Plan(graphdef, step, prompt.name, settings, max_new_tokens, has_cache, is_checked=bool(unknown))
-        return decode(plan, state, prompt.ids, prompt.mask, prompt.other_inputs, sampling)
+        plan = Plan(graphdef, step, prompt.name, settings, has_cache, is_checked=bool(unknown))
+        return decode(plan, state, prompt.ids, prompt.mask, prompt.other_inputs, sampling, processors)
 
     def without_cache(reason: str) -> Result:
         with jax.ensure_compile_time_eval():
-            check_one_set_of_frequencies(prompt, max_new_tokens, step)
+            check_one_set_of_frequencies(prompt, settings, step)
         result = run(has_cache=False)
         report = functools.partial(_report, reason, suspects)
         if isinstance(result.matches_forward, jax.core.Tracer):

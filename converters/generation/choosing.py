@@ -1,4 +1,4 @@
-"""From logits to the next token: the generation config's rules, and then the largest logit or a draw."""
+"""From logits to the scores that a token is chosen by: the generation config's rules, and those of sampling."""
 
 import dataclasses
 
@@ -16,23 +16,40 @@ Tokens = Int[Array, "batch length"]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Sampling:
-    """The temperature and `top_p` are traced, so that other values need no compilation."""
+    """All but `top_k` are traced, so that other values need no compilation."""
 
     key: PRNGKeyArray
     temperature: float
     top_p: float | None
     top_k: int | None = dataclasses.field(metadata={"static": True})
+    min_p: float | None = None
+
+    def key_at(self, index: Int[Array, ""]) -> PRNGKeyArray:
+        return jax.random.fold_in(self.key, index)
 
 
 def sample(logits: Logits, sampling: Sampling, index: Int[Array, ""]) -> Int[Array, " batch"]:
     # Taking the largest logit off first keeps a tiny temperature from overflowing.
-    logits = (logits - logits.max(axis=-1, keepdims=True)) / sampling.temperature
-    if sampling.top_k is not None and sampling.top_k < logits.shape[-1]:
-        smallest_kept = lax.top_k(logits, sampling.top_k)[0].min(axis=-1, keepdims=True)
-        logits = jnp.where(logits >= smallest_kept, logits, -jnp.inf)
+    logits = logits - logits.max(axis=-1, keepdims=True)
+    return jax.random.categorical(sampling.key_at(index), narrowed(logits, sampling))
+
+
+def narrowed(logits: Logits, sampling: Sampling, fewest: int = 1) -> Logits:
+    """Divides by the temperature, and forbids the tokens that are too unlikely to be drawn, but leaves `fewest`."""
+    logits = logits / sampling.temperature
+    is_safe = _is_among_best(logits, fewest)
+    if sampling.top_k is not None:
+        logits = jnp.where(is_safe | _is_among_best(logits, sampling.top_k), logits, -jnp.inf)
     if sampling.top_p is not None:
-        logits = jnp.where(_is_in_nucleus(jax.nn.softmax(logits), sampling.top_p), logits, -jnp.inf)
-    return jax.random.categorical(jax.random.fold_in(sampling.key, index), logits)
+        logits = jnp.where(is_safe | _is_in_nucleus(jax.nn.softmax(logits), sampling.top_p), logits, -jnp.inf)
+    if sampling.min_p is not None:
+        lowest = logits.max(axis=-1, keepdims=True) + jnp.log(sampling.min_p)
+        logits = jnp.where(is_safe | (logits >= lowest), logits, -jnp.inf)
+    return logits
+
+
+def _is_among_best(logits: Logits, count: int) -> Bool[Array, "batch vocabulary"]:
+    return logits >= lax.top_k(logits, min(count, logits.shape[-1]))[0].min(axis=-1, keepdims=True)
 
 
 def _is_in_nucleus(probabilities: Logits, top_p: float) -> Bool[Array, "batch vocabulary"]:
@@ -53,7 +70,7 @@ def _is_in_nucleus(probabilities: Logits, top_p: float) -> Bool[Array, "batch vo
 
 def apply_settings(
     logits: Logits, settings: Settings, ids: Tokens, is_token: Bool[Array, "batch length"], index: Int[Array, ""],
-    prompt_length: int,
+    prompt_length: int, given_ids: Tokens | None = None,
 ) -> Logits:  # fmt: skip
     """In the order of transformers' logits processors.
 
@@ -64,22 +81,26 @@ def apply_settings(
       is_token: False for the padding, and from `index` on.
       index: where in `ids` the token will go.
       prompt_length: the first such index.
+      given_ids: the model's `input_ids`, if it takes any.
     """
     vocabulary = jnp.arange(logits.shape[-1])
 
     def among(tokens: tuple[int, ...]) -> Array:
         return jnp.isin(vocabulary, jnp.array(tokens, int))
 
-    def tokens_at(places: Array) -> Array:
+    def tokens_at(ids: Tokens, places: Array) -> Array:
         """For each row, which tokens of the vocabulary `ids` has at these places."""
         rows = jnp.arange(len(ids))[:, None]
         return jnp.zeros(logits.shape, bool).at[rows, ids].max(places, mode="drop")
 
     if (penalty := settings.repetition_penalty) != 1:
         penalised = jnp.where(logits < 0, logits * penalty, logits / penalty)
-        logits = jnp.where(tokens_at(is_token), penalised, logits)
+        logits = jnp.where(tokens_at(ids, is_token), penalised, logits)
     if size := settings.no_repeat_ngram_size:
-        logits = jnp.where(tokens_at(_would_repeat(ids, index, size)), -jnp.inf, logits)
+        is_written = jnp.arange(ids.shape[1])[None] < index
+        logits = jnp.where(tokens_at(ids, is_written & _would_repeat(ids, ids, index, size)), -jnp.inf, logits)
+    if (size := settings.encoder_no_repeat_ngram_size) and given_ids is not None:
+        logits = jnp.where(tokens_at(given_ids, _would_repeat(given_ids, ids, index, size)), -jnp.inf, logits)
     for *start, last in settings.bad_words_ids:
         if start or last not in settings.eos_token_id:
             has_begun = _ends_with(ids, index, start)[:, None]
@@ -97,15 +118,14 @@ def apply_settings(
     return jnp.where(is_suppressed[None], -jnp.inf, logits)
 
 
-def _would_repeat(ids: Tokens, index: Array, size: int) -> Bool[Array, "batch length"]:
-    """The places of the tokens that follow the same `size - 1` tokens as the next one will.
+def _would_repeat(text: Tokens, ids: Tokens, index: Array, size: int) -> Bool[Array, "batch length"]:
+    """The places in `text` that follow the same `size - 1` tokens as `index` does in `ids`.
 
     As in transformers, the padding counts.
     """
-    places = jnp.arange(ids.shape[1])
-    matches = jnp.broadcast_to((size - 1 <= places) & (places < index), ids.shape)
+    matches = jnp.broadcast_to(jnp.minimum(jnp.arange(text.shape[1]), index) >= size - 1, text.shape)
     for distance in range(1, size):
-        matches &= jnp.roll(ids, distance, axis=1) == ids[:, index - distance, None]
+        matches &= jnp.roll(text, distance, axis=1) == ids[:, index - distance, None]
     return matches
 
 

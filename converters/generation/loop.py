@@ -10,10 +10,12 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from converters.generation.choosing import Logits, Sampling, Tokens, apply_settings, sample
+from converters.generation.choosing import Logits, Sampling, Tokens, apply_settings
 from converters.generation.comparing import EXCERPT_SIZE, excerpt, match_forward
 from converters.generation.hoisting import hoisted
-from converters.generation.predicting import Cache, CachedPredictor, Predictor
+from converters.generation.predicting import Cache, CachedPredictor, Predictor, for_rows
+from converters.generation.processors import Processor, apply_processors
+from converters.generation.searching import Beams, Independent, Search, Texts, Turn
 from converters.generation.settings import Settings
 from converters.graph.provenance import DecodingStep
 
@@ -25,24 +27,21 @@ class Plan(NamedTuple):
     step: DecodingStep
     tokens_name: str
     settings: Settings
-    max_new_tokens: int
     has_cache: bool
     is_checked: bool
     """Whether to compare the logits of each step with those that `forward` gives for the finished text."""
 
 
 class Progress(NamedTuple):
-    ids: Tokens
-    """The prompt and the tokens so far, and then padding."""
+    search: Search
     length: Int[Array, ""]
-    has_ended: Bool[Array, " batch"]
     saw_nan: Bool[Array, ""]
-    excerpts: Float[Array, "batch new_tokens _logits"] | None
+    excerpts: Float[Array, "rows new_tokens _logits"] | None
     """Some logits of each step, if the plan is checked."""
 
 
 class Result(NamedTuple):
-    ids: Tokens
+    texts: Texts
     length: Int[Array, ""]
     saw_nan: Bool[Array, ""]
     matches_forward: Bool[Array, ""]
@@ -51,67 +50,79 @@ class Result(NamedTuple):
 @functools.partial(jax.jit, static_argnums=0)
 def decode(
     plan: Plan, state: nnx.State, prompt: Tokens, prompt_mask: Bool[Array, "batch length"],
-    inputs: Mapping[str, Array], sampling: Sampling | None,
+    inputs: Mapping[str, Array], sampling: Sampling | None, processors: tuple[Processor, ...],
 ) -> Result:  # fmt: skip
     model = nnx.merge(plan.graphdef, state, copy=True)
     model.eval()
     settings, (batch, prompt_length) = plan.settings, prompt.shape
-    total_length = prompt_length + plan.max_new_tokens
-    pad = settings.pad_token_id or 0
+    assert settings.max_new_tokens is not None
+    total_length = prompt_length + settings.max_new_tokens
+    has_beams = settings.num_beams > 1
+    rows = batch * (settings.num_beams if has_beams else settings.num_return_sequences)
 
     # Each row is continued after its last token, so all padding moves to the left, wherever it was.
     order = jnp.argsort(prompt_mask, axis=1, stable=True)
-    room = (0, 0), (0, plan.max_new_tokens)
-    ids = jnp.pad(jnp.take_along_axis(prompt, order, axis=1), room)
+    room = (0, 0), (0, settings.max_new_tokens)
+    ids = jnp.pad(jnp.take_along_axis(prompt, order, axis=1), room, constant_values=settings.filler)
     is_token = jnp.pad(jnp.take_along_axis(prompt_mask, order, axis=1), room, constant_values=True)
-
-    def append(progress: Progress, logits: Logits) -> Progress:
-        ids, index, has_ended, saw_nan, excerpts = progress
-        if excerpts is not None:
-            excerpts = excerpts.at[:, index - prompt_length].set(excerpt(logits))
-        saw_nan |= jnp.any(jnp.isnan(logits).any(axis=1) & ~has_ended)
-        so_far = (is_token | plan.step.penalises_padding) & (jnp.arange(total_length)[None] < index)
-        logits = apply_settings(logits.astype(jnp.float32), settings, ids, so_far, index, prompt_length)
-        tokens = jnp.argmax(logits, axis=-1) if sampling is None else sample(logits, sampling, index)
-        tokens = jnp.where(has_ended, pad, tokens).astype(ids.dtype)
-        has_ended |= jnp.isin(tokens, jnp.array(settings.eos_token_id, ids.dtype))
-        ids = lax.dynamic_update_index_in_dim(ids, tokens, index, axis=1)
-        return Progress(ids, index + 1, has_ended, saw_nan, excerpts)
-
     predictor = CachedPredictor if plan.has_cache else Predictor
     predict = predictor(plan.step, model, inputs, plan.tokens_name, is_token)
 
+    is_penalised = for_rows(rows, is_token | plan.step.penalises_padding)
+    given_ids = ids[:, :prompt_length] if plan.tokens_name == "input_ids" else inputs.get("input_ids")
+    given_ids = for_rows(rows, given_ids)
+
+    def append(progress: Progress, logits: Logits, cache: Cache) -> tuple[Progress, Cache]:
+        search, index, saw_nan, excerpts = progress
+        if excerpts is not None:
+            excerpts = excerpts.at[:, index - prompt_length].set(excerpt(logits))
+        saw_nan |= jnp.any(jnp.isnan(logits).any(axis=1) & ~search.has_ended)
+
+        logits = logits.astype(jnp.float32)
+        log_probs = jax.nn.log_softmax(logits)
+        ids, so_far = search.texts.ids, is_penalised & (jnp.arange(total_length)[None] < index)
+        scores = log_probs if has_beams else logits
+        scores = apply_settings(scores, settings, ids, so_far, index, prompt_length, given_ids)
+        scores = apply_processors(scores, processors, ids, index)
+        search, parents = search.advance(Turn(scores, log_probs, index, prompt_length, settings, sampling))
+        if parents is not None:
+            excerpts = None if excerpts is None else excerpts[parents]
+            # The beams of a prompt have the same keys and values for it, so those stay where they are.
+            cache = tuple(x.at[:, prompt_length:].set(x[parents, prompt_length:]) for x in cache)
+        return Progress(search, index + 1, saw_nan, excerpts), cache
+
     def goes_on(progress: Progress, end: int) -> Array:
-        return (progress.length < end) & ~progress.has_ended.all()
+        return (progress.length < end) & progress.search.goes_on()
 
     def add_token(carry: tuple[Progress, Cache]) -> tuple[Progress, Cache]:
         progress, cache = carry
-        logits, cache = predict(progress.ids, progress.length - 1, 1, cache)
-        return append(progress, logits), cache
+        return append(progress, *predict(progress.search.texts.ids, progress.length - 1, 1, cache))
 
-    def continue_text(progress: Progress, length: int, end: int) -> Progress:
-        """Reads the `length` tokens that there are into an empty cache, and adds tokens until there are `end`."""
-        logits, cache = predict(progress.ids, jnp.array(0), length, ())
-        first = append(progress, logits), cache
+    def continue_text(progress: Progress, ids: Tokens, length: int, end: int) -> Progress:
+        """Reads `length` tokens of `ids` into an empty cache, and adds tokens until there are `end`."""
+        first = append(progress, *for_rows(rows, predict(ids, jnp.array(0), length, ())))
         return lax.while_loop(lambda carry: goes_on(carry[0], end), hoisted(add_token, first), first)[0]
 
-    excerpts = jnp.zeros((batch, plan.max_new_tokens, EXCERPT_SIZE)) if plan.is_checked else None
-    start = Progress(ids, jnp.array(prompt_length), jnp.zeros(batch, bool), jnp.array(False), excerpts)
+    texts = for_rows(rows, Texts(ids, jnp.zeros(ids.shape, jnp.float32) if settings.return_log_probs else None))
+    search = (Beams if has_beams else Independent).start(texts, prompt_length, settings)
+    excerpts = jnp.zeros((rows, settings.max_new_tokens, EXCERPT_SIZE)) if plan.is_checked else None
+    start = Progress(search, jnp.array(prompt_length), jnp.array(False), excerpts)
     switch = _rereading_length(plan.step) if plan.has_cache else None
     if switch is not None and prompt_length < switch < total_length:
-        short = continue_text(start, prompt_length, switch)
-        last = lax.cond(goes_on(short, total_length), lambda: continue_text(short, switch, total_length), lambda: short)
+        short = continue_text(start, ids, prompt_length, switch)
+        reread = functools.partial(continue_text, short, short.search.texts.ids, switch, total_length)
+        last = lax.cond(goes_on(short, total_length), reread, lambda: short)
     else:
-        last = continue_text(start, prompt_length, total_length)
+        last = continue_text(start, ids, prompt_length, total_length)
 
     matches_forward = jnp.array(True)
     if last.excerpts is not None:
         places = jnp.arange(prompt_length - 1, total_length - 1)
-        expected = predict.logits_after(last.ids, places)
+        expected = predict.logits_after(last.search.texts.ids, places)
         matches_forward = match_forward(last.excerpts, expected, places + 1 < last.length, model)
-    is_written = jnp.arange(total_length)[None] < last.length
-    ids = jnp.where(is_written, last.ids, pad)
-    return Result(lax.dynamic_update_slice_in_dim(ids, prompt, 0, axis=1), last.length, last.saw_nan, matches_forward)
+    texts, length = last.search.best(last.length, settings)
+    as_given = texts.ids.at[:, :prompt_length].set(for_rows(len(texts.ids), prompt))
+    return Result(texts._replace(ids=as_given), length, last.saw_nan, matches_forward)
 
 
 def _rereading_length(step: DecodingStep) -> int | None:

@@ -1,8 +1,9 @@
 """The two ways to the logits of the next token: with a cache, or by running the whole model again."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
@@ -19,6 +20,14 @@ Cache = tuple[Array, ...]
 """The keys and the values of each layer in turn, as `[batch, length, heads, head_dim]`. It starts empty."""
 
 
+Tree = TypeVar("Tree")
+
+
+def for_rows(rows: int, tree: Tree) -> Tree:
+    """Repeats what each prompt has for all the rows that continue it."""
+    return jax.tree.map(lambda x: x if len(x) == rows else jnp.repeat(x, rows // len(x), axis=0), tree)
+
+
 class CacheFailure(Exception):
     """The model, as it is now, cannot run with a cache. The message says why."""
 
@@ -31,7 +40,8 @@ class Predictor:
       model: in eval mode.
       inputs: all but the tokens that are continued.
       tokens_name: the input that takes those.
-      is_token: False for the padding, which is on the left. It spans the tokens to come too.
+      is_token: False for the padding, which is on the left. It spans the tokens to come too. It has a row for each
+        prompt, where the `ids` of a call may have several.
     """
 
     def __init__(
@@ -51,6 +61,9 @@ class Predictor:
 
     def logits_after(self, ids: Tokens, places: Int[Array, " count"]) -> Float[Array, "batch count vocabulary"]:
         """The logits for the token after each of these, from one call of `forward`."""
+        if len(ids) > len(self.is_token):  # the other inputs need not have a row for each prompt, so none is repeated
+            by_prompt = ids.reshape(len(self.is_token), -1, ids.shape[1])
+            return lax.collapse(jax.vmap(self.logits_after, (1, None), 1)(by_prompt, places), 0, 2)
         taken = graphs_of(self.model)["forward"].inputs
         inputs, is_decoder_only = dict(self.inputs), self.tokens_name == "input_ids"
         if is_decoder_only and not self._step.takes_positions and "attention_mask" in taken:
@@ -95,7 +108,7 @@ class CachedPredictor(Predictor):
             "position_ids": lax.dynamic_slice_in_dim(self._positions, start, count, axis=1),
             **self._from_encoder,
         }
-        context = {name: known[name] for name in self._step.context}
+        context = for_rows(len(ids), {name: known[name] for name in self._step.context})
         tokens = lax.dynamic_slice_in_dim(ids, start, count, axis=1)
         new_cache = decoding.Cache(cache, start, ids.shape[1])
         try:

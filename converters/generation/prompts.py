@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from converters.common.errors import ConversionError, InputError, closest_names
-from converters.generation.settings import SETTING_NAMES, Settings
+from converters.generation.settings import Settings
 from converters.graph.provenance import DecodingStep
 from converters.model.interface import graphs_of
 from converters.model.module import Model
@@ -18,6 +18,8 @@ from converters.model.runtime.run import to_inputs
 
 _NOT_FOR_GENERATING = ("labels", "token_type_ids", "position_ids", "decoder_attention_mask")
 """`forward` may take these, but they would have to grow with the text."""
+
+_KEYWORDS = (*Settings._fields, "do_sample", "temperature", "top_k", "top_p", "min_p", "logits_processor", "rngs")
 
 
 class Prompt(NamedTuple):
@@ -38,7 +40,7 @@ def find_prompt(model: Model, given: Mapping[str, Any], settings: Settings, step
         if meant not in inputs:
             inputs[meant] = inputs.pop("input_ids")
     if unknown := sorted(inputs.keys() - {*taken, "attention_mask"}):
-        settings_like_it = closest_names(unknown[0], SETTING_NAMES)
+        settings_like_it = closest_names(unknown[0], _KEYWORDS)
         raise InputError(
             f"`generate` takes no `{unknown[0]}`. It takes the inputs {taken}, and settings such as {settings_like_it}."
         )
@@ -60,29 +62,38 @@ def find_prompt(model: Model, given: Mapping[str, Any], settings: Settings, step
     return Prompt("input_ids", ids, mask, inputs)
 
 
-def check_room(model: Model, prompt: Prompt, max_new_tokens: int) -> None:
-    """The last token is never read, so it needs no position."""
+def count_new_tokens(model: Model, prompt: Prompt, settings: Settings) -> int:
+    """The most that will be generated. The last is never read, so it needs no position."""
+    length = prompt.ids.shape[1]
+    if (count := settings.max_new_tokens) is None:
+        if settings.max_length is None:
+            raise InputError("The model's generation config sets no length. Pass `max_new_tokens`.")
+        if (count := settings.max_length - length) < 1:
+            raise InputError(
+                f"A prompt of {length} tokens leaves no room in `max_length={settings.max_length}`. "
+                "Pass `max_new_tokens`."
+            )
+
     checks = (node.args for node in graphs_of(model)["forward"].nodes if node.op == "check_length")
     positions = {name: most for name, _, most in checks}.get(prompt.name)
-    length = prompt.ids.shape[1]
-    if positions is None or length + max_new_tokens - 1 <= positions:
-        return
+    if positions is None or length + count - 1 <= positions:
+        return count
     advice = f"Pass `max_new_tokens={positions - length + 1}` or fewer." if length <= positions else "Truncate it."
     raise InputError(
-        f"The model has {positions} positions, too few for a prompt of {length} tokens and {max_new_tokens} new ones. "
-        + advice
+        f"The model has {positions} positions, too few for a prompt of {length} tokens and {count} new ones. {advice}"
     )
 
 
-def check_one_set_of_frequencies(prompt: Prompt, max_new_tokens: int, step: DecodingStep) -> None:
+def check_one_set_of_frequencies(prompt: Prompt, settings: Settings, step: DecodingStep) -> None:
     """Without a cache, each token is chosen in a call of the full length, and so with that length's frequencies."""
-    length = prompt.ids.shape[1]
-    if step.short_length is None or length + max_new_tokens - 1 <= step.short_length:
+    if step.short_length is None or settings.max_new_tokens is None:
         return
-    if isinstance(prompt.mask, jax.core.Tracer) or prompt.mask.sum(axis=1).max() <= step.short_length:
+    most = max(step.short_length - prompt.ids.shape[1] + 1, 1)
+    is_long = not isinstance(prompt.mask, jax.core.Tracer) and prompt.mask.sum(axis=1).max() > step.short_length
+    if settings.max_new_tokens > most and not is_long:
         raise ConversionError(
             f"The model switches its LongRoPE frequencies after {step.short_length} tokens, and without a cache "
-            "`generate` cannot cross that length. Pass a smaller `max_new_tokens`."
+            f"`generate` cannot cross that length. Pass `max_new_tokens={most}` or fewer."
         )
 
 

@@ -7,6 +7,7 @@ import json
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +15,20 @@ import numpy as np
 import pytest
 from capturing import strictly
 from flax import nnx
-from jax import lax
+from generating import NEW, PROMPTS, Uncached, assert_same_tokens, converted, lively, their_tokens, with_config
 from parity import assert_close, to_numpy
 from tiny_models import HEADS, POSITIONS, TOKENS, VOCABULARY, WIDTH, text_batch, tiny_model
 
-from converters import ConversionError, ConversionWarning, add_lora, from_pretrained, generate, load_model, save_model
+from converters import (
+    ConversionError,
+    ConversionWarning,
+    add_lora,
+    from_pretrained,
+    generate,
+    generation,
+    load_model,
+    save_model,
+)
 from converters.common.trees import follow
 from converters.generation.choosing import Sampling, apply_settings, sample
 from converters.generation.hoisting import hoisted
@@ -36,40 +46,7 @@ slow = pytest.mark.slow
 # The TrOCR of early versions of transformers refuses the mask for a cache of fixed size.
 pytestmark = pytest.mark.filterwarnings("error:.*without a cache(?!.*mask should be of size)")
 
-NEW = 10
 SMALL = {"hidden_size": WIDTH, "num_hidden_layers": 1, "num_attention_heads": HEADS, "intermediate_size": 40}
-PROMPTS = {name: x[:, ::-1].copy() for name, x in text_batch(np.random.default_rng(0)).items()}
-"""Padded on the left."""
-
-
-def lively(source):
-    """With small weights, a model that is tied to its embedding only repeats its last token."""
-    with torch.no_grad():
-        for name, weight in source.named_parameters():
-            if weight.ndim > 1 and VOCABULARY not in weight.shape and weight.requires_grad and "conv" not in name:
-                weight.mul_(4)
-    return source
-
-
-@functools.cache
-def converted(kind):
-    """Change neither the source nor the model."""
-    torch.manual_seed(0)
-    source = lively(tiny_model(kind))
-    return source, load_model(source)
-
-
-def their_tokens(source, inputs, max_new_tokens=NEW, **options):
-    """Whisper has a `generate` of its own, which takes the prompt and the end token off."""
-    tensors = {name: torch.tensor(np.asarray(x)) for name, x in inputs.items()}
-    options |= {"max_new_tokens": max_new_tokens, "do_sample": False}
-    return transformers.GenerationMixin.generate(source, **tensors, **options).numpy()
-
-
-def assert_same_tokens(source, model, inputs, max_new_tokens=NEW, **options):
-    expected = their_tokens(source, inputs, max_new_tokens, **options)
-    np.testing.assert_array_equal(generate(model, **inputs, max_new_tokens=max_new_tokens, **options), expected)
-    return expected
 
 
 def tokens_from_forward(model, ids):
@@ -188,16 +165,6 @@ def test_replaced_linear_layers_are_called_with_the_cache():
     assert_follows_forward(changed, model)
 
 
-class Uncached(nnx.Module):
-    """Computes what `inner` does, where the cache cannot reach."""
-
-    def __init__(self, inner):
-        self.inner = inner
-
-    def __call__(self, *args, **kwargs):
-        return lax.cond(True, lambda: self.inner(*args, **kwargs), lambda: self.inner(*args, **kwargs))
-
-
 @slow
 def test_padding_takes_up_positions_without_the_cache_if_it_does_in_the_source():
     torch.manual_seed(0)
@@ -258,9 +225,7 @@ def test_rounding_in_a_narrow_source_does_not_cost_the_cache(torch):
 def test_the_config_decides_whether_to_sample():
     source, model = converted("gpt2")
     config = {"do_sample": True, "temperature": 1.5, "top_k": 7, "top_p": 0.9}
-    sampler, record = nnx.clone(model), source_of(model)
-    pretrained = record.pretrained._replace(generation_config=json.dumps(TOKENS | config))
-    set_source(sampler, dataclasses.replace(record, pretrained=pretrained))
+    sampler = with_config(model, config)
 
     options = {**PROMPTS, "max_new_tokens": NEW, "rngs": 3}
     drawn, greedy = generate(sampler, **options), their_tokens(source, PROMPTS)
@@ -423,6 +388,7 @@ def test_a_model_that_generates_in_another_way_is_refused(make, cause):
         {"repetition_penalty": 1.7},
         {"no_repeat_ngram_size": 1},
         {"no_repeat_ngram_size": 3},
+        {"encoder_no_repeat_ngram_size": 3},
         {"suppress_tokens": [1, 3], "begin_suppress_tokens": [0, 4]},
         {"begin_suppress_tokens": [0, 4], "forced_bos_token_id": 3, "forced_eos_token_id": 2},
         {"bad_words_ids": [[2], [4], [1, 3], [0, 1, 0]]},
@@ -438,16 +404,15 @@ def test_settings_change_the_logits_as_in_transformers(options, rng):
     source._prepare_special_tokens(config, device="cpu")
     if config.min_new_tokens:
         config.min_length = 0
-    processors = source._get_logits_processor(config, input_ids_seq_length=1, device="cpu")
-
-    ids = rng.integers(0, vocabulary, (batch, length))
+    ids, given = rng.integers(0, vocabulary, (batch, length)), rng.integers(0, vocabulary, (batch, 7))
+    processors = source._get_logits_processor(config, 1, torch.tensor(given), device="cpu")
     logits = rng.standard_normal((batch, vocabulary), np.float32)
     settings = read_settings({"eos_token_id": 2}, options)
 
     @jax.jit
     def ours(ids, index):
         so_far = jnp.broadcast_to(jnp.arange(length) < index, ids.shape)
-        return apply_settings(jnp.asarray(logits), settings, ids, so_far, index, prompt_length=1)
+        return apply_settings(jnp.asarray(logits), settings, ids, so_far, index, 1, jnp.asarray(given))
 
     # Early versions of transformers overlook a bad word that begins with the text's first token.
     for index in range(3 if "bad_words_ids" in options else 1, length):
@@ -455,15 +420,19 @@ def test_settings_change_the_logits_as_in_transformers(options, rng):
         np.testing.assert_allclose(ours(ids, index), expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize(("temperature", "top_k", "top_p"), [(0.7, None, None), (1.5, 6, 0.8), (1.0, None, 1e-6)])
-def test_draws_have_transformers_distribution(temperature, top_k, top_p, rng):
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p", "min_p"),
+    [(0.7, None, None, None), (1.5, 6, 0.8, None), (1.0, None, 1e-6, None), (0.6, None, 0.99, 0.15)],
+)
+def test_draws_have_transformers_distribution(temperature, top_k, top_p, min_p, rng):
     logits, draws = rng.standard_normal((1, 12), np.float32), 20_000
     scores = torch.tensor(logits) / temperature
     scores = transformers.TopKLogitsWarper(top_k)(None, scores) if top_k else scores
     scores = transformers.TopPLogitsWarper(top_p)(None, scores) if top_p else scores
+    scores = transformers.MinPLogitsWarper(min_p)(None, scores) if min_p else scores
     expected = scores.softmax(-1)[0].numpy()
 
-    sampling = Sampling(jax.random.key(0), temperature, top_p, top_k)
+    sampling = Sampling(jax.random.key(0), temperature, top_p, top_k, min_p)
     tokens = jax.jit(sample)(logits.repeat(draws, axis=0), sampling, 3)
     shares = np.bincount(tokens, minlength=12) / draws
     np.testing.assert_array_equal(shares > 0, expected > 0)
@@ -484,12 +453,40 @@ def test_sampling_follows_its_seed():
 
 
 def test_settings_that_are_not_supported_are_refused():
-    with pytest.raises(ConversionError, match=r"`num_beams=4, max_time=3`.*Pass `num_beams=1, max_time=None`"):
-        read_settings({"num_beams": 4, "max_time": 3}, {})
-    with pytest.raises(ConversionError, match=r"`min_p=0\.1`"):
-        read_settings({"min_p": 0.1}, {}, samples=True)
-    assert read_settings({"min_p": 0.1}, {}) == read_settings({}, {})
-    assert read_settings({"num_beams": 4, "eos_token_id": [7, 8]}, {"num_beams": 1}).pad_token_id == 7
+    with pytest.raises(ConversionError, match=r"`guidance_scale=4, max_time=3`.*`guidance_scale=1, max_time=None`"):
+        read_settings({"guidance_scale": 4, "max_time": 3}, {})
+    with pytest.raises(ConversionError, match=r"`typical_p=0\.1`"):
+        read_settings({"typical_p": 0.1}, {}, samples=True)
+    assert read_settings({"typical_p": 0.1, "num_beam_groups": 2}, {}) == read_settings({}, {})
+    assert read_settings({"max_time": 4, "eos_token_id": [7, 8]}, {"max_time": None}).pad_token_id == 7
+
+
+@pytest.mark.parametrize(
+    ("config", "options"),
+    [
+        ({"num_beams": 2, "num_beam_groups": 2, "sequence_bias": [[[3], 1.0]]}, {}),
+        ({"num_beams": 4, "num_return_sequences": 3}, {"num_beams": 1}),
+        ({}, {"max_new_tokens": POSITIONS}),
+    ],
+)
+def test_the_advice_of_an_error_is_taken(config, options, monkeypatch):
+    class Accepted(Exception):
+        pass
+
+    monkeypatch.setattr(generation, "continue_prompt", mock.Mock(side_effect=Accepted))
+    model = with_config(converted("gpt2")[1], config)
+    call = functools.partial(generate, model, **PROMPTS, **{"max_new_tokens": NEW} | options)
+    with pytest.raises(ConversionError, match="Pass `") as refusal:
+        call()
+    for advice in re.findall("`(.*?)`", str(refusal.value).partition("Pass")[2]):
+        with pytest.raises(Accepted):
+            call(**{name: json.loads(x.replace("None", "null")) for name, x in re.findall(r"(\w+)=(\w+)", advice)})
+
+
+def test_a_misspelt_setting_gets_no_suggestion_that_is_refused():
+    with pytest.raises(ConversionError, match="max_new_tokens") as refusal:
+        generate(converted("gpt2")[1], **PROMPTS, max_tim=3)
+    assert "max_time" not in str(refusal.value)
 
 
 def test_hoisting_leaves_only_what_varies(rng):
@@ -521,7 +518,17 @@ def test_hoisting_leaves_only_what_varies(rng):
         ({"temperature": 1.0, "top_k": -1}, "`top_k`"),
         ({"temperature": 1.0, "top_p": 0.0}, "`top_p`"),
         ({"do_sample": True, "temperature": 0}, "contradicts"),
-        ({"num_beams": 4}, "does not support `num_beams=4`"),
+        ({"temperature": 1.0, "min_p": 2}, "`min_p`"),
+        ({"max_time": 4}, "does not support `max_time=4`"),
+        ({"max_new_tokens": None}, "sets no length"),
+        ({"max_new_tokens": None, "max_length": 9}, "leaves no room"),
+        ({"num_beams": 0}, "positive integer"),
+        ({"num_return_sequences": 2}, "as many beams"),
+        ({"early_stopping": "always"}, "'never'"),
+        ({"length_penalty": "2"}, "a number"),
+        ({"logits_processor": [transformers.TopKLogitsWarper(2)]}, "JAX functions"),
+        ({"logits_processor": lambda scores: scores}, r"`\(ids, scores\)`"),
+        ({"logits_processor": lambda ids, scores: scores[0]}, "must return scores of shape"),
         ({"eos_token": 3}, "takes no `eos_token`.*eos_token_id"),
         ({"eos_token_id": "."}, "takes integers"),
     ],
@@ -546,3 +553,15 @@ def test_released_models(name):
     model = from_pretrained(REPOSITORIES[name], param_dtype=jnp.float32)
     assert_same_tokens(source, model, prompts_for(name, batch=3), max_new_tokens=32)
     assert_same_tokens(source, model, prompts_for(name, batch=1), max_new_tokens=32, min_new_tokens=32)
+
+
+@pytest.mark.download
+def test_released_beams():
+    from generation import REPOSITORIES, load_source, prompts_for
+
+    name = "flan-t5-small"
+    source, model = load_source(name), from_pretrained(REPOSITORIES[name])
+    inputs = prompts_for(name, batch=3)
+    assert_same_tokens(source, model, inputs, max_new_tokens=32, num_beams=4, num_return_sequences=4)
+    summarising = {"early_stopping": True, "length_penalty": 2.0, "min_length": 20, "no_repeat_ngram_size": 3}
+    assert_same_tokens(source, model, inputs, max_new_tokens=48, num_beams=4, **summarising)
