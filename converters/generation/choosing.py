@@ -12,6 +12,8 @@ from converters.generation.settings import Settings
 Logits = Float[Array, "batch vocabulary"]
 Tokens = Int[Array, "batch length"]
 
+_BLOCK = 128
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -48,8 +50,19 @@ def narrowed(logits: Logits, sampling: Sampling, fewest: int = 1) -> Logits:
     return logits
 
 
+def highest(scores: Logits, count: int) -> tuple[Float[Array, "batch count"], Int[Array, "batch count"]]:
+    """`lax.top_k`, but faster for long rows: it searches only the blocks that have the highest maxima."""
+    rows, width = scores.shape
+    if width <= count * _BLOCK:
+        return lax.top_k(scores, count)
+    blocks = jnp.pad(scores, ((0, 0), (0, -width % _BLOCK)), constant_values=-jnp.inf).reshape(rows, -1, _BLOCK)
+    chosen = jnp.sort(lax.top_k(blocks.max(axis=-1), count)[1])  # in order, so that the first of equal scores wins
+    best, places = lax.top_k(blocks[jnp.arange(rows)[:, None], chosen].reshape(rows, -1), count)
+    return best, jnp.take_along_axis(chosen, places // _BLOCK, axis=1) * _BLOCK + places % _BLOCK
+
+
 def _is_among_best(logits: Logits, count: int) -> Bool[Array, "batch vocabulary"]:
-    return logits >= lax.top_k(logits, min(count, logits.shape[-1]))[0].min(axis=-1, keepdims=True)
+    return logits >= highest(logits, min(count, logits.shape[-1]))[0].min(axis=-1, keepdims=True)
 
 
 def _is_in_nucleus(probabilities: Logits, top_p: float) -> Bool[Array, "batch vocabulary"]:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from converters.generation.choosing import Logits, Sampling, Tokens, apply_settings
 from converters.generation.comparing import EXCERPT_SIZE, excerpt, match_forward
 from converters.generation.hoisting import hoisted
-from converters.generation.predicting import Cache, CachedPredictor, Predictor, for_rows
+from converters.generation.predicting import Cache, CachedPredictor, Predictor, for_beams, for_rows
 from converters.generation.processors import Processor, apply_processors
 from converters.generation.searching import Beams, Independent, Search, Texts, Turn
 from converters.generation.settings import Settings
@@ -87,8 +87,7 @@ def decode(
         search, parents = search.advance(Turn(scores, log_probs, index, prompt_length, settings, sampling))
         if parents is not None:
             excerpts = None if excerpts is None else excerpts[parents]
-            # The beams of a prompt have the same keys and values for it, so those stay where they are.
-            cache = tuple(x.at[:, prompt_length:].set(x[parents, prompt_length:]) for x in cache)
+            cache = for_beams(cache, parents, ids, index)
         return Progress(search, index + 1, saw_nan, excerpts), cache
 
     def goes_on(progress: Progress, end: int) -> Array:

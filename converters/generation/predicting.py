@@ -22,10 +22,34 @@ Cache = tuple[Array, ...]
 
 Tree = TypeVar("Tree")
 
+_PLACES_AT_ONCE = 8
+
 
 def for_rows(rows: int, tree: Tree) -> Tree:
     """Repeats what each prompt has for all the rows that continue it."""
     return jax.tree.map(lambda x: x if len(x) == rows else jnp.repeat(x, rows // len(x), axis=0), tree)
+
+
+def for_beams(cache: Cache, parents: Int[Array, " rows"], ids: Tokens, length: Int[Array, ""]) -> Cache:
+    """Gives each row the keys and values of its parent, for the first `length` of `ids`.
+
+    Beams share most of their text, so only the places from their first difference on are copied.
+    """
+    if not cache:
+        return cache
+    room = cache[0].shape[1]
+    count = min(_PLACES_AT_ONCE, room)
+
+    def copy_some(carry: tuple[Array, Cache]) -> tuple[Array, Cache]:
+        start, cache = carry
+        places = jnp.minimum(start, room - count) + jnp.arange(count)
+        rows = jnp.where(places[None] < start, jnp.arange(len(parents))[:, None], parents[:, None])
+        copied = (lax.dynamic_update_slice_in_dim(x, x[rows, places[None]], places[0], axis=1) for x in cache)
+        return start + count, tuple(copied)
+
+    differs = (ids != ids[parents]).any(axis=0)
+    first = jnp.where(differs.any(), differs.argmax(), length)
+    return lax.while_loop(lambda carry: carry[0] < length, copy_some, (first, cache))[1]
 
 
 class CacheFailure(Exception):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from converters.generation.choosing import Logits, Sampling, Tokens, narrowed, sample
+from converters.generation.choosing import Logits, Sampling, Tokens, highest, narrowed, sample
 from converters.generation.settings import Settings
 
 _HOPELESS = -1e9
@@ -133,9 +133,9 @@ class Beams(NamedTuple):
         totals = (scores + self.scores.reshape(-1, 1)).reshape(prompts, -1)
         count = min(for_each_beam * beams, totals.shape[1])
         if turn.sampling is None:
-            return lax.top_k(totals, count)
+            return highest(totals, count)
         # The highest after adding Gumbel noise are a draw without replacement.
-        _, drawn = lax.top_k(totals + jax.random.gumbel(turn.sampling.key_at(turn.index), totals.shape), count)
+        _, drawn = highest(totals + jax.random.gumbel(turn.sampling.key_at(turn.index), totals.shape), count)
         totals, order = lax.top_k(jnp.take_along_axis(totals, drawn, axis=1), count)
         return totals, jnp.take_along_axis(drawn, order, axis=1)
 

@@ -86,6 +86,8 @@ def _native(
     scoring: Scoring, precision: PrecisionLike, *, is_required: bool,
 ) -> Heads:  # fmt: skip
     masks = masks._replace(add=tuple(term.astype(jnp.float32) for term in masks.add))
+    if query.shape[1] == 1 and len(jax.tree.leaves(masks)) == len(masks.add) == 1 and not scoring.has_offsets:
+        masks = masks._replace(add=(_with_infinities(masks.add[0]),))
     if masks.segments is not None:
         segments = (jnp.broadcast_to(ids, (len(query), *ids.shape[1:])).astype(jnp.int32) for ids in masks.segments)
         masks = masks._replace(segments=Segments(*segments))
@@ -99,6 +101,12 @@ def _native(
         precision=native.resolve_precision(precision),
     )
     return native.run(kernel, query, key, value, *leaves)[0]
+
+
+def _with_infinities(bias: Array) -> Array:
+    """The kernel skips keys at minus infinity, such as the empty part of a cache. Models add the lowest float."""
+    is_hidden = bias < -1e30
+    return jnp.where(is_hidden & ~is_hidden.all(axis=-1, keepdims=True), -jnp.inf, bias)
 
 
 def _tuned(
