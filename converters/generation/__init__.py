@@ -178,8 +178,9 @@ def _pretrained(model: Any) -> Pretrained:
 
 def _merged_if_exact(model: Model) -> Model:
     """Merged adapters cost no time. In half precision they would be rounded away, so there they run as in `forward`."""
-    dtypes = [model.dtype or jnp.float32, *(adapter.site.weight.dtype for adapter in adapters_in(model).values())]
-    return with_merged_adapters(model) if all(jnp.dtype(dtype).itemsize >= 4 for dtype in dtypes) else model
+    dtypes = [adapter.site.weight.dtype for adapter in adapters_in(model).values()]
+    is_exact = all(jnp.dtype(dtype).itemsize >= 4 for dtype in (model.dtype or jnp.float32, *dtypes))
+    return with_merged_adapters(model) if dtypes and is_exact else model
 
 
 def _sampling(

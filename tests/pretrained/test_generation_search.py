@@ -11,6 +11,7 @@ from generating import NEW, PROMPTS, Uncached, assert_same_tokens, converted, th
 from tiny_models import VOCABULARY, text_batch
 
 from converters import ConversionWarning, generate
+from converters.generation.choosing import highest
 from converters.generation.loop import decode
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
@@ -122,6 +123,12 @@ def test_sampled_beams_have_transformers_distribution():
     shares = [np.bincount(x[:, -2] * VOCABULARY + x[:, -1], minlength=VOCABULARY**2) / draws for x in (ours, theirs)]
     assert shares[1].max() < 0.5
     np.testing.assert_allclose(*shares, atol=0.03)
+
+
+def test_the_highest_of_long_rows(rng):
+    scores = rng.integers(0, 300, (5, 1000)).astype(np.float32)  # with ties
+    scores[0, :-2] = scores[1] = -np.inf
+    np.testing.assert_array_equal(jax.jit(highest, static_argnums=1)(scores, 6), jax.lax.top_k(scores, 6))
 
 
 def favour_next(bonus, ids, scores):
