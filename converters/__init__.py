@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from converters.loading.weights import load_weights
     from converters.model.filters import trainable
     from converters.model.module import Model
+    from converters.model.vocabulary import resize_token_embeddings
     from converters.ops.registry import register_operator
     from converters.printing.exporting import export_flax, flax_source
     from converters.printing.weights import restore_flax
@@ -51,6 +52,7 @@ __all__ = [
     "quantize",
     "read_checkpoint",
     "register_operator",
+    "resize_token_embeddings",
     "restore_checkpoint",
     "restore_flax",
     "rounding_errors",
@@ -79,6 +81,7 @@ _NEED_JAX = {
     "merge_lora": "adapters.merging",
     "quantize": "int8.calibration",
     "register_operator": "ops.registry",
+    "resize_token_embeddings": "model.vocabulary",
     "restore_checkpoint": "saving.migrations.checkpoints",
     "restore_flax": "printing.weights",
     "rounding_errors": "int8.report",

@@ -66,7 +66,8 @@ def config_for(shapes: Mapping[str, tuple[int, ...]], pretrained: Pretrained) ->
         if len(sizes) != 1 or sizes == {expected[name][axis] for name, axis in axes}:
             continue
         (size,) = sizes
-        config |= _labels(size) if setting == "num_labels" else {setting: size}
+        part, _, key = setting.rpartition(".")
+        (config[part] if part else config).update(_labels(size) if key == "num_labels" else {key: size})
         for name, axis in axes:
             expected[name][axis] = size
 

@@ -1,6 +1,7 @@
 """Makes inputs optional in a graph that was recorded with all of them.
 
 The graph then starts by filling in each input that is None, and ends by leaving out the outputs that need labels.
+`handing_down.py` does the same for an input that only a submodule reads.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -8,7 +9,7 @@ from typing import NamedTuple
 
 from converters.graph.builder import Builder
 from converters.graph.dataflow import prune
-from converters.graph.nodes import Argument, Graph, Items, Node, Ref, substitute
+from converters.graph.nodes import Argument, Graph, Items, Node, Ref, stem, substitute
 
 
 class Default(NamedTuple):
@@ -35,17 +36,22 @@ def with_defaults(graph: Graph, defaults: Mapping[str, Sequence[Default]]) -> Gr
     b = Builder()
     filled: dict[str, Ref] = {}
     for name, choices in defaults.items():
-        is_omitted = b.emit("__is__", Ref(name), None)
-        filled[name] = b.emit("if", is_omitted, _first_that_applies(name, choices, filled), Graph((), (), Ref(name)))
+        filled[name] = given_or_default(b, name, choices, filled)
 
     body = substitute(graph, lambda leaf: filled.get(leaf.name, leaf) if isinstance(leaf, Ref) else leaf)
     return body.replace(nodes=(*b.nodes, *body.nodes), defaults={**graph.defaults, **dict.fromkeys(defaults)})
 
 
+def given_or_default(b: Builder, name: str, choices: Sequence[Default], values: Mapping[str, Ref]) -> Ref:
+    """`values` stand for the inputs that the defaults read, where those have other names."""
+    is_omitted = b.emit("__is__", Ref(name), None)
+    return b.emit("if", is_omitted, _first_that_applies(name, choices, values), Graph((), (), Ref(name)))
+
+
 def _first_that_applies(name: str, choices: Sequence[Default], filled: Mapping[str, Ref]) -> Graph:
     b = Builder()
     if not choices:
-        return b.graph((), b.emit("raise", f"it needs `{name}`."))
+        return b.graph((), b.emit("raise", f"it needs `{stem(name)}`."))
     choice, *others = choices
     block = Builder()
     value = block.inline(choice.graph, [filled.get(other, Ref(other)) for other in choice.graph.inputs], {})

@@ -160,6 +160,12 @@ class Pretrained(NamedTuple):
     """What ran at each path when the model was converted, as JSON. `export/structure.py` explains it."""
     altered: tuple[str, ...] = ()
     """The paths at which a live module already ran other code than its config builds."""
+    origins: str = "{}"
+    """Where its hidden states and attention weights come from, as JSON. `layers/recording.py` explains it."""
+    defaults: str = "{}"
+    """The settings that `config.json` leaves out, as JSON."""
+    aliases: tuple[tuple[str, str], ...] = ()
+    """The usual names of settings, such as `hidden_size`, each with the name that this config has for it."""
 
 
 class SourceAdapter(NamedTuple):

@@ -10,8 +10,9 @@ from flax import nnx
 
 from converters.common.ties import lend
 from converters.model import editing
+from converters.model.config import config_of
 from converters.model.display.tree import tree
-from converters.model.interface import GraphModule, attributes_of, kind_of, stack_of, stored_graphs
+from converters.model.interface import GraphModule, attributes_of, kind_of, source_of, stack_of, stored_graphs
 from converters.model.runtime.executor import run_method
 
 
@@ -23,7 +24,8 @@ class Model(GraphModule):
     a submodule to replace it. A `Sequential` or a list of layers also supports slices, `del`, `append`, `insert` and
     `extend`. An edit that could not take effect raises an error.
 
-    The other methods of a scripted model are available too, and so are those in `load_model`'s `methods`.
+    The other methods of a scripted model are available too, and so are those in `load_model`'s `methods`. A whole model
+    from transformers has its settings as `config`.
 
     Examples:
       >>> import torch
@@ -62,6 +64,8 @@ class Model(GraphModule):
     def __getattr__(self, name: str) -> Any:
         if name in stored_graphs(self):
             return functools.partial(self._run, name)
+        if name == "config" and (source := source_of(self)) and source.pretrained:
+            return config_of(source.pretrained)
         if name in (values := self._source_values()):
             return values[name]
         if name in ("append", "insert", "extend"):

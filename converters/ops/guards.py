@@ -66,8 +66,8 @@ def check_rank(label: str, tensor: Any, rank: int) -> None:
         check_sizes([label], [tensor], [(None,) * rank], ())
 
 
-def check_length(label: str, tokens: Any, most: int) -> None:
-    if (shape := getattr(tokens, "shape", ())) and shape[-1] > most:
+def check_length(label: str, tokens: Any, most: int, positions: Any = None) -> None:
+    if positions is None and (shape := getattr(tokens, "shape", ())) and shape[-1] > most:
         raise InputError(
             printable(f"The model has {most} positions, but `{label}` has {shape[-1]} tokens. Truncate it.")
         )

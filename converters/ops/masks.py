@@ -1,6 +1,7 @@
-"""A mask of attention as what it is: a window around each query, the keys that are no padding, and two values."""
+"""A mask of attention as what it is: a window around each query, the padding, the documents, and two values."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Shaped
+from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
 
 from converters.ops.arguments import is_symbolic
 from converters.ops.deferred import Deferred
@@ -35,6 +36,8 @@ class Region:
     first_offset: int | None = None
     last_offset: int | None = None
     keep: Bool[Part, "*#batch #queries #keys"] | None = None
+    documents: Int[Part, "*#batch 1 keys"] | None = None
+    """For a packed row, the document of each token. A query sees only the keys of its own."""
 
     @property
     def has_window(self) -> bool:
@@ -42,18 +45,20 @@ class Region:
 
     @property
     def is_everything(self) -> bool:
-        return not self.has_window and self.keep is None
+        return not self.has_window and self.keep is None and self.documents is None
 
     def __and__(self, other: "Region") -> "Region":
         first = max((x.first_offset for x in (self, other) if x.first_offset is not None), default=None)
         last = min((x.last_offset for x in (self, other) if x.last_offset is not None), default=None)
-        if self.keep is None or other.keep is None:
-            return Region(first, last, other.keep if self.keep is None else self.keep)
-        rank = max(self.keep.ndim, other.keep.ndim)
-        return Region(first, last, _with_rank(self.keep, rank) & _with_rank(other.keep, rank))
+        keeps = [x.keep for x in (self, other) if x.keep is not None]
+        documents, *more = [x.documents for x in (self, other) if x.documents is not None] or [None]
+        keeps += [ids.mT == ids for ids in more if ids is not None]
+        return Region(first, last, _all_of(keeps), documents)
 
     def complement(self) -> "Region | None":
         """None if the other keys form no region, as those on both sides of a window do not."""
+        if self.documents is not None:
+            return None
         match self.first_offset, self.last_offset, self.keep:
             case int(first), None, None:
                 return Region(last_offset=first - 1)
@@ -86,12 +91,14 @@ class Mask:
 
     def fits(self, shape: Sequence[int]) -> bool:
         """Whether it keeps its structure when it is broadcast to `shape`."""
-        return not self.region.has_window or self.shape[-2:] == tuple(shape[-2:])
+        depends_on_places = self.region.has_window or self.region.documents is not None
+        return not depends_on_places or self.shape[-2:] == tuple(shape[-2:])
 
     def reshaped(self, shape: tuple[int, ...]) -> "Mask":
         """With the same last two axes."""
-        keep = None if self.region.keep is None else regroup(self.region.keep, self.shape, shape)
-        region = dataclasses.replace(self.region, keep=keep)
+        parts = self.region.keep, self.region.documents
+        keep, documents = (None if part is None else regroup(part, self.shape, shape) for part in parts)
+        region = dataclasses.replace(self.region, keep=keep, documents=documents)
         return Mask(shape, regroup(self.inside, self.shape, shape), region, self.outside)
 
     def region_of(self, value: float) -> Region:
@@ -109,13 +116,13 @@ class Mask:
         first, last, keep = self.region.first_offset, self.region.last_offset, self.region.keep
         library = self._library()
         conditions = [] if keep is None else [keep]
+        if (documents := self.region.documents) is not None:
+            conditions.append(documents.mT == documents)
         if self.region.has_window:
             offsets = library.arange(self.shape[-1])[None] - library.arange(self.shape[-2])[:, None]
             conditions += [] if first is None else [offsets >= first]
             conditions += [] if last is None else [offsets <= last]
-        is_inside, *others = (_with_rank(condition, len(self.shape)) for condition in conditions)
-        for other in others:
-            is_inside = is_inside & other
+        is_inside = _with_rank(_all_of(conditions), len(self.shape))
         if self.inside.dtype == bool:
             return ~is_inside if self.outside else is_inside
         return library.where(is_inside, self.inside, np.array(self.outside, self.inside.dtype))
@@ -128,15 +135,21 @@ class Mask:
 
     def _library(self) -> Any:
         """A small tensor of integers or booleans stays known under `jit`, as it does for any other operator."""
-        is_known = not (
-            is_symbolic(*self.shape) or any(isinstance(x, jax.Array) for x in (self.inside, self.region.keep))
-        )
+        parts = self.inside, self.region.keep, self.region.documents
+        is_known = not (is_symbolic(*self.shape) or any(isinstance(part, jax.Array) for part in parts))
         is_small = is_known and math.prod(self.shape[-2:]) <= _LARGEST_CONCRETE_PLANE
         return np if is_small and self.inside.dtype.kind in "biu" else jnp
 
 
 def _with_rank(array: Part, rank: int) -> Part:
     return array if array.ndim >= rank else array.reshape((1,) * (rank - array.ndim) + array.shape)
+
+
+def _all_of(conditions: Sequence[Part]) -> Any:
+    """None if there are no conditions."""
+    rank = max((condition.ndim for condition in conditions), default=0)
+    aligned = [_with_rank(condition, rank) for condition in conditions]
+    return functools.reduce(lambda x, y: x & y, aligned) if aligned else None
 
 
 def regroup(array: Part, before: tuple[int, ...], after: tuple[int, ...]) -> Any:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -115,6 +115,12 @@ class Fields(dict):
 
     def _make(self, pairs: Any) -> "Fields":
         return type(self)(pairs, self._declared)
+
+    def updated(self, values: Mapping[str, Any]) -> "Fields":
+        """With these values, in the order of the source's fields. None removes a field."""
+        merged = {**self, **values}
+        names = dict.fromkeys([*self._declared, *merged])
+        return self._make((name, merged[name]) for name in names if merged.get(name) is not None)
 
     def to_tuple(self) -> tuple:
         return tuple(self.values())

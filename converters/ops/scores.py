@@ -9,7 +9,7 @@ import numpy as np
 
 from converters.ops.masks import Mask, Part, Region, constant_of, regroup
 from fusedops.attention import StructuredMask
-from fusedops.kernels.scores import Masks, Scoring
+from fusedops.kernels.scores import Masks, Scoring, Segments
 
 
 class Added(NamedTuple):
@@ -70,7 +70,7 @@ def for_the_kernel(changes: Sequence[Change], shape: tuple[int, ...]) -> Structu
             return None
         scoring = scoring._replace(hidden_keeps="biases")
 
-    window, keep, add = Region(), [], []
+    common, keep, add = Region(), [], []
     for change in changes:
         if isinstance(change, Filled):
             region = change.region
@@ -84,11 +84,15 @@ def for_the_kernel(changes: Sequence[Change], shape: tuple[int, ...]) -> Structu
             if constant_of(bias) != 0:
                 array = jnp.asarray(regroup(bias, change.shape, shape))
                 add.append(array.astype(jnp.result_type(array, float)) * change.factor)
-        window &= Region(region.first_offset, region.last_offset)
+        documents = None if region.documents is None else jnp.asarray(regroup(region.documents, change.shape, shape))
+        common &= Region(region.first_offset, region.last_offset, documents=documents)
         if region.keep is not None:
             keep.append(jnp.asarray(regroup(region.keep, change.shape, shape)))
-    scoring = scoring._replace(first_offset=window.first_offset, last_offset=window.last_offset)
-    return StructuredMask(Masks(tuple(keep), tuple(add)), scoring)
+    if common.keep is not None:
+        keep.append(jnp.asarray(common.keep))
+    segments = None if common.documents is None else Segments(common.documents.mT, common.documents)
+    scoring = scoring._replace(first_offset=common.first_offset, last_offset=common.last_offset)
+    return StructuredMask(Masks(tuple(keep), tuple(add), segments=segments), scoring)
 
 
 def from_argument(attn_mask: Mask | Part | None, shape: tuple[int, ...], is_causal: bool = False) -> StructuredMask:

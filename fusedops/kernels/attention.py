@@ -1,7 +1,10 @@
 """Scaled dot-product attention, and the choice among its back ends."""
 
+import contextlib
+import contextvars
 import functools
 import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -23,6 +26,19 @@ _SCORES_PER_HEAD = 256 * 256
 
 Heads = Float[Array, "batch _length _heads _width"]
 Weights = Float[Array, "batch heads queries keys"]
+
+_NOTED = contextvars.ContextVar[list[Callable[[], Array]] | None]("weights", default=None)
+
+
+@contextlib.contextmanager
+def noting_weights() -> Iterator[list[Callable[[], Array]]]:
+    """Gives a list, to which each call of `attention` meanwhile adds a function that computes its weights."""
+    noted: list[Callable[[], Array]] = []
+    token = _NOTED.set(noted)
+    try:
+        yield noted
+    finally:
+        _NOTED.reset(token)
 
 
 @boundary
@@ -50,6 +66,10 @@ def attention(
         query, scale = query * scale.astype(query.dtype), 1.0
     scale = depth**-0.5 if scale is None else float(scale)
 
+    dropped = None if dropout is None else dropout.mask((batch, heads, queries, key.shape[1]))
+    if (noted := _NOTED.get()) is not None:
+        noted.append(lambda: _dense(query, key, value, masks, dropped, scale, scoring, precision)[1])
+
     if implementation in (None, "cudnn"):
         scoring = _without_idle_window(scoring, queries)
         requirements = cudnn.requirements(query, key, value, masks, scoring)
@@ -64,7 +84,6 @@ def attention(
             )
             return native.run(kernel, query, key, value, *masks.keep)[0], None
 
-    dropped = None if dropout is None else dropout.mask((batch, heads, queries, key.shape[1]))
     operands = query, key, value, masks, dropped, scale, scoring
     if native.applies(implementation, query, key, value, pays=lambda: not return_weights, widens=True):
         output = _native(*operands, precision, is_required=implementation == "native")

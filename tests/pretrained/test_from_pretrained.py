@@ -90,10 +90,8 @@ def test_keywords_that_change_nothing_pass_and_others_are_refused(converted, rng
     model, batch = converted("gpt2")[2], text_batch(rng)
     idle = {"position_ids": None, "return_dict": True, "use_cache": False, "output_hidden_states": False}
     assert list(jax.eval_shape(lambda: model(**batch, **idle))) == ["logits"]
-    with pytest.raises(ConversionError, match="Pass `output_hidden_states=True` to `from_pretrained`"):
-        model(**batch, output_hidden_states=True)
-    with pytest.raises(TypeError, match=r"got `position_ids`.*`example_kwargs`"):
-        model(**batch, position_ids=batch["input_ids"])
+    with pytest.raises(TypeError, match=r"got `token_type_ids`.*`example_kwargs`"):
+        model(**batch, token_type_ids=batch["attention_mask"])
     with pytest.raises(ConversionError, match="`input_ids` as a tensor of 2 axes"):
         model([[5, 8]])
 

@@ -63,14 +63,15 @@ def test_packed_documents_train_as_in_the_source(rng):
     assert report.gradients
 
 
-def test_no_mask_stands_in_if_the_patch_is_not_reached(rng, monkeypatch):
-    from converters.frontends.transformers import patches, stand_ins
+def test_packed_documents_are_refused_if_the_patch_is_not_reached(rng, monkeypatch):
+    from converters.frontends.transformers import patches
 
-    inputs = {name: torch.tensor(x) for name, x in (text_batch(rng) | {"position_ids": IN_ORDER}).items()}
-    source = tiny_model("llama")
-    assert stand_ins.stand_in_for(source, "attention_mask", inputs) is stand_ins.StandIn.MARKED
     monkeypatch.setattr(patches, "_builds_masks", lambda value: False)
-    assert stand_ins.stand_in_for(source, "attention_mask", inputs) is None
+    source = tiny_model("llama")
+    model, batch = load_model(source), packed_batch(rng, (4, 17))
+    assert_same(source, model, {"input_ids": batch["input_ids"]})
+    with pytest.raises(ConversionError, match="needs `attention_mask`"):
+        model(**batch)
 
 
 def test_token_types_that_the_model_derives_from_its_tokens_get_no_stand_in(rng):

@@ -31,6 +31,7 @@ from converters.graph.outlining import outline
 from converters.graph.provenance import CallSignature, Source, TensorSpec
 from converters.graph.units import Shape, Tensor, Unit, constant
 from converters.ops.dtypes import CODES
+from converters.ops.given_masks import CHOSEN, PADDING
 from converters.ops.registry import canonical_name
 
 Json = dict[str, Any]
@@ -435,6 +436,10 @@ def _emit(reader: _Reader, op: str, args: list[Argument], kwargs: dict[str, Argu
             return
         case "fusedops_capture.cached", [new, _length]:
             b.emit("fusedops.cached", new, into=target)
+        case "fusedops_capture.padding_mask", [mask, _like, *size]:
+            b.emit(PADDING, mask, *size, into=target)
+        case "fusedops_capture.chosen_mask", _:
+            b.emit(CHOSEN, *args, into=target)
         case "permute", [x, [1, 0]]:
             b.t(x, into=target)
         case "sym_ite", [condition, then, otherwise]:

@@ -9,7 +9,7 @@ import torch
 from converters.frontends.torch import archives
 from converters.frontends.torch.live.exporting import left_as_it_was, serialize
 from converters.frontends.torch.live.inputs import tensors_of
-from converters.frontends.transformers.patches import OMITTED, without_cache
+from converters.frontends.transformers.patches import without_cache
 from converters.frontends.transformers.running import Inputs, are_equal, parameters_of, run, try_to_run
 from converters.frontends.transformers.stand_ins import FILL_VALUES, StandIn, ids_for, pad_token
 from converters.graph.builder import Builder
@@ -21,15 +21,21 @@ from converters.ops.guards import GUARDS
 
 def defaults_of(
     module: Any, graph: Graph, inputs: Inputs, labels: Collection[str], required: Inputs,
-    stand_ins: Mapping[str, StandIn | None],
+    stand_ins: Mapping[str, StandIn | None], packs: bool | None,
 ) -> dict[str, list[Default]]:  # fmt: skip
-    """For the inputs of `graph` that may be left out, in the order in which to fill them in."""
+    """For the inputs of `graph` that may be left out, in the order in which to fill them in.
+
+    `packs` is as `positions.packs_documents` finds it.
+    """
     defaults = _decoder_defaults(module, required, inputs)
     for name in FILL_VALUES:
         if name not in inputs:
             defaults.pop(name, None)
         elif stand_in := stand_ins[name]:
-            defaults.setdefault(name, []).append(_standing_in(module, name, stand_in, inputs[name], required))
+            choices = [_standing_in(module, name, stand_in, inputs[name], required)]
+            if name == "attention_mask" and packs is not False:  # no value of the mask keeps documents apart
+                choices = [choices[0]._replace(if_omitted=("position_ids",)), _refusal(name)]
+            defaults.setdefault(name, []).extend(choices)
         elif isinstance(inputs[name], torch.Tensor):
             defaults.setdefault(name, []).append(_refusal(name))
 
@@ -64,7 +70,7 @@ def _standing_in(module: Any, name: str, stand_in: StandIn, example: torch.Tenso
     if stand_in is StandIn.UNPADDED:
         b = Builder()
         return Default(b.graph([ids], b.type_as(b.ne(Ref(ids), pad_token(module)), Ref(ids))))
-    return _filled(OMITTED if stand_in is StandIn.MARKED else FILL_VALUES[name], example, required, ids)
+    return _filled(FILL_VALUES[name], example, required, ids)
 
 
 def _refusal(name: str) -> Default:

@@ -1,6 +1,7 @@
 """Notes what `save_pretrained` will need to know about a model, so that it can work without transformers."""
 
 import copy
+import functools
 import inspect
 import json
 import os
@@ -25,9 +26,12 @@ def describe(module: Any) -> Pretrained:
     is_local = os.path.isdir(name)
     rebuilt = _rebuilt(module)
     shapes, config_shapes = _shapes(module), _shapes_from_config(module, rebuilt)
-    resizable = {setting: _axes_set_by(setting, module, config_shapes) for setting in ("num_labels", "vocab_size")}
+    vocabulary = "text_config.vocab_size" if "text_config" in config.sub_configs else "vocab_size"
+    resizable = {setting: _axes_set_by(setting, module, config_shapes) for setting in ("num_labels", vocabulary)}
+    settings = json.loads(config.to_json_string(), object_hook=_without_path)
+    every_setting = json.loads(config.to_json_string(use_diff=False), object_hook=_without_path)
     return Pretrained(
-        config=json.dumps(json.loads(config.to_json_string(), object_hook=_without_path)),
+        config=json.dumps(settings),
         generation_config=generation_config.to_json_string() if generation_config else "",
         tied=tuple(getattr(module, "all_tied_weights_keys", {}).items()),
         shapes=json.dumps(shapes),
@@ -39,6 +43,8 @@ def describe(module: Any) -> Pretrained:
         left_out=tuple(sorted(module._keys_to_ignore_on_save or ())),
         resizable=json.dumps(resizable),
         altered=_altered(module, rebuilt),
+        defaults=json.dumps({name: value for name, value in every_setting.items() if name not in settings}),
+        aliases=tuple(config.attribute_map.items()),
     )
 
 
@@ -60,7 +66,9 @@ def _rebuilt(module: Any, **changes: int) -> Any:
     """The model that its config builds. If that fails, the module itself stands for it."""
     config = copy.deepcopy(module.config)
     try:
-        config.update(changes)
+        for setting, value in changes.items():
+            *parts, name = setting.split(".")
+            setattr(functools.reduce(getattr, parts, config), name, value)
         return without_weights(type(module), config)
     except Exception:
         return module
@@ -95,7 +103,8 @@ def _shapes_from_config(module: Any, rebuilt: Any) -> Shapes:
 
 def _axes_set_by(setting: str, module: Any, shapes: Shapes) -> list[tuple[str, int]]:
     """The weights and their axes that grow by one when that setting of the config does."""
-    if not isinstance(size := getattr(module.config, setting, None), int):
+    size = functools.reduce(lambda config, name: getattr(config, name, None), setting.split("."), module.config)
+    if not isinstance(size, int):
         return []
     grown = _shapes_from_config(module, _rebuilt(module, **{setting: size + 1}))
     return [

@@ -1,4 +1,4 @@
-"""Lets a block take None for its mask, as its source does.
+"""Lets a block take None for its mask, as its source does, and finds the masks that may have any dtype.
 
 A capture always has a mask. For a batch without padding transformers passes None instead, and attention is then either
 causal or unmasked. One run without padding shows which.
@@ -13,9 +13,11 @@ from torch.overrides import TorchFunctionMode
 
 from converters.frontends.transformers.running import Inputs, try_to_run
 from converters.frontends.transformers.stand_ins import FILL_VALUES
-from converters.graph.builder import KEEP, Builder, rewrite
+from converters.graph.builder import KEEP, Builder, bound_inputs, rewrite
+from converters.graph.handing_down import graph_of, is_returned, readers_of
 from converters.graph.nodes import CACHED, Argument, Callee, Graph, Node, Ref, reads, stem
 from converters.graph.units import Unit
+from converters.ops.given_masks import CHOSEN
 
 _ATTENTION = "scaled_dot_product_attention"
 _MASK, _IS_CAUSAL = 3, 5
@@ -39,6 +41,32 @@ def make_masks_optional(root: Unit, module: Any, inputs: Inputs) -> None:
             if is_causal:
                 graph = rewrite(graph, _causal_without_mask)
             unit.methods[method] = graph.replace(sizes=sizes)
+
+
+def allow_any_dtype(root: Unit) -> None:
+    """Notes on each chosen mask whether only attention reads it. Other code may have asked for its dtype."""
+    for unit in root.units():
+        for method, graph in unit.methods.items():
+
+            def rule(b: Builder, node: Node, graph: Graph = graph) -> Argument:
+                is_free = node.op == CHOSEN and _only_masks_attention(graph, str(node.target))
+                return b.emit(CHOSEN, *node.args, any_dtype=True) if is_free else KEEP
+
+            if any(node.op == CHOSEN for node in graph.nodes):
+                unit.methods[method] = rewrite(graph, rule)
+
+
+def _only_masks_attention(graph: Graph, name: str) -> bool:
+    def is_harmless(node: Node) -> bool:
+        if node.op == "call":
+            called = graph_of(node.args[0])
+            taking = [own for own, x in bound_inputs(called, node.args[1:], node.kwargs).items() if x == Ref(name)]
+            return len(taking) == reads(node).count(name) and all(_only_masks_attention(called, x) for x in taking)
+        if node.op in ("slice", "alias"):
+            return _only_masks_attention(graph, str(node.target))
+        return node.op in ("size", "__is__") or (node.op == _ATTENTION and name not in reads(node.args[:_MASK]))
+
+    return not is_returned(graph, name) and all(map(is_harmless, readers_of(graph, name)))
 
 
 class _AttentionCalls(TorchFunctionMode):

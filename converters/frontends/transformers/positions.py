@@ -1,14 +1,110 @@
-"""Finds how many tokens a model has positions for. JAX would read past the end of their table without an error."""
+"""Finds how a model numbers its tokens, what it makes of other positions, and how many it has."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from converters.frontends.transformers.running import Inputs, try_to_run
+from converters.frontends.transformers.patches import noting_packing
+from converters.frontends.transformers.running import Inputs, are_equal, parameters_of, try_to_run
+from converters.frontends.transformers.stand_ins import pad_token
+from converters.graph import handing_down
+from converters.graph.builder import Builder
+from converters.graph.nodes import Argument, Callee
+from converters.graph.optional import Default, given_or_default
+from converters.ops.given_masks import PADDING
 
 _TOKENS = ("input_ids", "decoder_input_ids")
 _SHORT = 3
+
+
+Numbering = Callable[[Any, Any, Any], Any]
+"""Gives the positions for ids and their mask. Its first argument has ATen's operators, as a `Builder` does."""
+
+
+def _in_order(ops: Any, ids: Any, mask: Any) -> Any:
+    return ops.arange(ops.size(ids, 1))
+
+
+def _by_mask(ops: Any, ids: Any, mask: Any) -> Any:
+    return ops.sub(ops.mul(ops.cumsum(mask, 1), mask), 1)
+
+
+def _after(padding: int) -> Numbering:
+    """The padding token has its own number as its position, and the others count on from there."""
+
+    def numbering(ops: Any, ids: Any, mask: Any) -> Any:
+        is_token = ops.ne(ids, padding)
+        return ops.add(ops.mul(ops.cumsum(is_token, 1), is_token), padding)
+
+    return numbering
+
+
+def positions_by(numbering: Numbering, inputs: Inputs) -> torch.Tensor:
+    ids = inputs["input_ids"]
+    positions = numbering(torch.ops.aten, ids, inputs.get("attention_mask", torch.ones_like(ids)))
+    return positions.to(ids).expand_as(ids).clone()
+
+
+def numbering_of(module: Any, inputs: Inputs) -> Numbering | None:
+    """The one that the model follows when a call has no `position_ids`. None if it is another, or if it takes none."""
+    ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
+    if "position_ids" not in parameters_of(module) or not isinstance(ids, torch.Tensor) or ids.ndim != 2:
+        return None
+    if any(getattr(x, "shape", None) != ids.shape for name, x in inputs.items() if name == "position_ids"):
+        return None
+    # Padding on the left tells the numberings apart.
+    padded = {name: x for name, x in inputs.items() if name != "position_ids"}
+    is_padding = torch.arange(ids.shape[1], device=ids.device) < ids.shape[1] // 3
+    numberings: list[Numbering] = [_in_order]
+    if (padding := pad_token(module)) is not None:
+        padded["input_ids"] = ids.masked_fill(is_padding, padding)
+        numberings.append(_after(padding))
+    if getattr(mask, "shape", None) == ids.shape:
+        padded["attention_mask"] = torch.ones_like(mask).masked_fill(is_padding, 0)
+        numberings.append(_by_mask)
+    if (expected := try_to_run(module, padded)) is None:
+        return None
+    for numbering in numberings:
+        outputs = try_to_run(module, padded | {"position_ids": positions_by(numbering, padded)})
+        if outputs is not None and are_equal(expected, outputs):
+            return numbering
+    return None
+
+
+def make_positions_optional(method: Callee, numbering: Numbering) -> None:
+    def fill(b: Builder, inputs: handing_down.Inputs) -> Argument:
+        needed = ("input_ids", "attention_mask") if numbering is _by_mask else ("input_ids",)
+        if not inputs.keys() >= set(needed):
+            return None
+        block, ids = Builder(), inputs["input_ids"]
+        mask = None
+        if numbering is _by_mask:
+            mask = block.emit(PADDING, inputs["attention_mask"], block.size(ids, 0), block.size(ids, 1))
+        own = block.graph([inputs[name].name for name in needed], numbering(block, ids, mask))
+        # One row of positions may serve the whole batch.
+        return b.expand_as(given_or_default(b, inputs["position_ids"].name, [Default(own)], {}), ids)
+
+    handing_down.make_optional(method, "position_ids", fill, like="input_ids")
+
+
+def packs_documents(module: Any, inputs: Inputs) -> bool | None:
+    """Whether, in a call without a mask, tokens attend only to the document that their positions put them in.
+
+    None if the positions then change the attention in some other way.
+    """
+    if not isinstance(positions := inputs.get("position_ids"), torch.Tensor):
+        return False
+    pairs = torch.arange(positions.shape[-1], device=positions.device) % 2
+    packed = inputs | {"position_ids": pairs.expand_as(positions).to(positions.dtype)}
+    with noting_packing(module) as outcomes:
+        outputs = try_to_run(module, {name: x for name, x in packed.items() if name != "attention_mask"})
+    if outcomes - {False}:
+        return outcomes.pop() if len(outcomes) == 1 else None
+    if outputs is None or not isinstance(mask := inputs.get("attention_mask"), torch.Tensor):
+        return False
+    return False if are_equal(outputs, try_to_run(module, packed | {"attention_mask": torch.ones_like(mask)})) else None
 
 
 class _Lookups(TorchFunctionMode):
@@ -34,7 +130,10 @@ class _Lookups(TorchFunctionMode):
 
 
 def length_limits(module: Any, inputs: Inputs) -> dict[str, int]:
-    """The most tokens for each of the `inputs` that has a limit. They must not include masks or labels."""
+    """The most tokens for each of the `inputs` that has a limit. They must not include masks or labels.
+
+    JAX would read past the end of a table of positions without an error.
+    """
     limits = {name: _limit(module, inputs, name) for name in _TOKENS if isinstance(inputs.get(name), torch.Tensor)}
     return {name: limit for name, limit in limits.items() if limit is not None}
 

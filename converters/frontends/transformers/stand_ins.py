@@ -1,13 +1,12 @@
 """Finds a value of a mask or of the token types that is as good as leaving that input out, whatever the tokens are."""
 
-import contextlib
 import enum
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from converters.frontends.transformers.patches import OMITTED, reading_omitted_masks
 from converters.frontends.transformers.running import Inputs, are_equal, setting_of, try_to_run
 
 FILL_VALUES = {"attention_mask": 1, "decoder_attention_mask": 1, "pixel_mask": 1, "token_type_ids": 0}
@@ -18,7 +17,6 @@ _SPECIAL_TOKENS = ("bos", "cls", "sep", "mask", "eos")
 
 class StandIn(enum.Enum):
     FILLED = "its usual value everywhere"
-    MARKED = "`OMITTED` everywhere, for a model that is captured under `reading_omitted_masks`"
     UNPADDED = "1 for each token but the padding token"
 
 
@@ -28,17 +26,15 @@ def stand_in_for(module: Any, name: str, inputs: Inputs) -> StandIn | None:
     if not isinstance(example, torch.Tensor):
         return None
     others = {other: x for other, x in inputs.items() if other != name}
-    calls = _with_outputs(module, list(_telling_inputs(module, name, others))) or _with_outputs(module, [others])
+    telling = list(_telling_inputs(module, name, others))
+    calls = _with_outputs(module, telling) or _with_outputs(module, [others])
 
     def holds(stand_in: StandIn, inputs: Inputs, outputs: Any) -> bool:
         if stand_in is StandIn.UNPADDED:
             value = (inputs[ids_for(name)] != pad_token(module)).to(example.dtype)
-        elif stand_in is StandIn.MARKED:
-            value = torch.full_like(example, OMITTED, dtype=torch.int64)
         else:
             value = torch.full_like(example, FILL_VALUES[name])
-        with reading_omitted_masks(module) if stand_in is StandIn.MARKED else contextlib.nullcontext():
-            with_value = try_to_run(module, inputs | {name: value})
+        with_value = try_to_run(module, inputs | {name: value})
         return with_value is not None and are_equal(outputs, with_value)
 
     for stand_in in _candidates(module, name, inputs):
@@ -56,24 +52,21 @@ def pad_token(module: Any) -> int | None:
     return _token(module, "pad")
 
 
+def ordinary_token(module: Any) -> int:
+    """One to which the config gives no meaning."""
+    special = {token for name, token in module.config.to_dict().items() if "token" in name and isinstance(token, int)}
+    special |= {_token(module, kind) for kind in ("pad", *_SPECIAL_TOKENS)}
+    return next(token for token in itertools.count() if token not in special)
+
+
 def _token(module: Any, kind: str) -> int | None:
     token = setting_of(module, f"{kind}_token_id")
     return token if isinstance(token, int) and 0 <= token < (setting_of(module, "vocab_size") or token + 1) else None
 
 
-def _positions_for(name: str) -> str:
-    return "decoder_position_ids" if name.startswith("decoder") else "position_ids"
-
-
 def _candidates(module: Any, name: str, inputs: Inputs) -> list[StandIn]:
-    if not name.endswith("attention_mask"):
-        return [StandIn.FILLED]
-    candidates = [StandIn.FILLED, StandIn.MARKED]
-    if _positions_for(name) in inputs:  # in half precision, a short example may not tell the two apart
-        candidates.reverse()
-    if ids_for(name) in inputs and pad_token(module) is not None:
-        candidates.append(StandIn.UNPADDED)
-    return candidates
+    may_hide_padding = name.endswith("attention_mask") and ids_for(name) in inputs and pad_token(module) is not None
+    return list(StandIn) if may_hide_padding else [StandIn.FILLED]
 
 
 def _with_outputs(module: Any, calls: list[Inputs]) -> list[tuple[Inputs, Any]]:
@@ -84,11 +77,8 @@ def _with_outputs(module: Any, calls: list[Inputs]) -> list[tuple[Inputs, Any]]:
 
 def _telling_inputs(module: Any, name: str, inputs: Inputs) -> Iterator[Inputs]:
     """The example, with the things in it from which a model may derive the input `name` for itself."""
-    positions = inputs.get(_positions_for(name))
-    if isinstance(positions, torch.Tensor):  # documents of two tokens each, packed into a row
-        packed = torch.arange(positions.shape[-1], device=positions.device) % 2
-        yield inputs | {_positions_for(name): packed.expand_as(positions).to(positions.dtype)}
-
+    # What a model derives from packed positions is for `positions.py` to find.
+    inputs = {other: x for other, x in inputs.items() if other != "position_ids"}
     ids = inputs.get(ids_for(name))
     if not isinstance(ids, torch.Tensor):
         return

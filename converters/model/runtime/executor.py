@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +12,9 @@ import jax.numpy as jnp
 from converters.common.errors import ConversionError, InputError, printable
 from converters.common.trees import Path, follow
 from converters.graph.nodes import Argument, Callee, Graph, Items, Literal, Node, Rate, Ref, Target, Training
+from converters.graph.provenance import Pretrained
 from converters.graph.variables import Member, Weight
+from converters.layers.recording import call_and_record
 from converters.model.effective import weight_at
 from converters.model.interface import GraphModule, back_end_of, graphs_of, source_of
 from converters.model.runtime import skipping, wide_integers
@@ -26,7 +29,14 @@ from converters.model.runtime.meshes import call_on_auto_axes
 from converters.model.runtime.padding import Call, call_and_check_padding
 from converters.model.runtime.remat import REMAT, run_remat, with_remat_nodes
 from converters.model.runtime.run import Run, to_arrays, to_inputs, write_weight
-from converters.model.runtime.signature import FORWARD, as_the_source_binds, bind, variant_for, without_idle_options
+from converters.model.runtime.signature import (
+    FORWARD,
+    as_the_source_binds,
+    bind,
+    chosen_outputs,
+    variant_for,
+    without_idle_options,
+)
 from converters.model.runtime.statements import STATEMENTS
 from fusedops.kernels.backends import preferring
 
@@ -38,10 +48,21 @@ _RUNNERS = CONTROL | {REMAT: run_remat}
 
 def run_method(module: GraphModule, method: str, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Runs one of a module's graphs on a user's inputs."""
-    call, inputs = _bound(module, method, args, kwargs)
-    if source_of(module):  # a whole model
+    source, (call, inputs) = source_of(module), _bound(module, method, args, kwargs)
+    if source and source.pretrained and method == "forward":
+        flags = chosen_outputs(source.pretrained, graphs_of(module)[method].inputs, kwargs)
+        call = functools.partial(_with_chosen_outputs, call, source.pretrained, flags) if flags else call
+    if source:  # a whole model
         call = functools.partial(skipping.call_and_skip, call)
     return call_on_auto_axes(functools.partial(call_and_check_padding, call), module, inputs)
+
+
+def _with_chosen_outputs(
+    call: Call, pretrained: Pretrained, flags: dict[str, bool], module: GraphModule, inputs: Any
+) -> Any:
+    origins = {field: list(map(tuple, places)) for field, places in json.loads(pretrained.origins).items()}
+    outputs = call_and_record(lambda twin: call(twin, inputs), module, origins, flags, read=to_arrays)
+    return outputs if flags.get("return_dict", True) else outputs.to_tuple()
 
 
 def check_skip_padding(model: GraphModule, args: tuple, kwargs: dict[str, Any]) -> None:
@@ -55,7 +76,7 @@ def _bound(module: GraphModule, method: str, args: tuple, kwargs: dict[str, Any]
     if source and source.signature.parameters and method == "forward":
         args, kwargs = as_the_source_binds(source.signature.parameters, graphs_of(module)[method].inputs, args, kwargs)
     if source and source.pretrained and method == "forward":
-        kwargs = without_idle_options(source.pretrained, graphs_of(module)[method].inputs, kwargs)
+        kwargs = without_idle_options(graphs_of(module)[method].inputs, kwargs)
     if method == "forward":
         method = variant_for(graphs_of(module), args, kwargs)
     return functools.partial(_run, method), (args, kwargs)

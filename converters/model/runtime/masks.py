@@ -72,7 +72,7 @@ def follow(
 
 
 def _key(region: Region) -> tuple[int | None, ...]:
-    return region.first_offset, region.last_offset, id(region.keep)
+    return region.first_offset, region.last_offset, id(region.keep), id(region.documents)
 
 
 def _part(mask: Mask, is_inside: bool) -> Handle:

@@ -8,6 +8,7 @@ from typing import Any
 from converters.common.errors import InputError, printable
 from converters.graph.nodes import Graph
 from converters.graph.provenance import Pretrained
+from converters.layers.recording import flag_for
 
 FORWARD = re.compile(r"forward(\d*|__\d+)")
 """A recording names the second call of a module `forward1`, and a script its overloads `forward__0`."""
@@ -39,19 +40,32 @@ def as_the_source_binds(
     )
 
 
-def without_idle_options(pretrained: Pretrained, captured: Sequence[str], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Code that was written for transformers passes keywords which change nothing, such as `position_ids=None`."""
+def chosen_outputs(pretrained: Pretrained, captured: Sequence[str], kwargs: dict[str, Any]) -> dict[str, bool]:
+    """The flags by which a call asks for other outputs than the graph has."""
+    flags = {name: kwargs[name] for name in _CONFIG_FLAGS if kwargs.get(name) is not None and name not in captured}
+    if not flags:
+        return {}
+    config, fields = json.loads(pretrained.config), json.loads(pretrained.origins)
+    for name, value in flags.items():
+        if not isinstance(value, bool):
+            raise InputError(f"`{name}` must be True or False. Under `jit`, close over it instead of passing it in.")
+    flags = {name: value for name, value in flags.items() if value != config.get(name, _CONFIG_FLAGS[name])}
+    for name, value in flags.items():
+        is_possible = not value if name == "return_dict" else name in map(flag_for, fields)
+        if not is_possible:
+            eager = ', attn_implementation="eager"' * (name == "output_attentions" and value)
+            advice = f"Pass `{name}={value}{eager}` to `from_pretrained`."
+            raise InputError(f"For this model, `{name}` is fixed when it is converted. {advice}")
+    return flags
+
+
+def without_idle_options(captured: Sequence[str], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Code that was written for transformers passes keywords which change nothing, such as `head_mask=None`."""
     for name, value in kwargs.items():
-        if name in captured or value is None or name == "use_cache":
-            continue
-        if name not in _CONFIG_FLAGS:
+        if not (name in captured or value is None or name in ("use_cache", *_CONFIG_FLAGS)):
             raise TypeError(
                 printable(f"The model takes the inputs {list(captured)}, but got `{name}`. To use another input of ")
                 + "its source, give `from_pretrained` an example of each input in `example_kwargs`."
-            )
-        if value != json.loads(pretrained.config).get(name, _CONFIG_FLAGS[name]):
-            raise InputError(
-                f"`{name}` is fixed when a model is converted. Pass `{name}={value}` to `from_pretrained`."
             )
     return {name: value for name, value in kwargs.items() if name in captured}
 

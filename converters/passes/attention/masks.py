@@ -10,6 +10,7 @@ from converters.graph.builder import KEEP, Builder, rewrite
 from converters.graph.dataflow import Dataflow, argument, is_constant, number, only_rearranges, operator_of, prune
 from converters.graph.nodes import Argument, Graph, Items, Node, Ref, leaves
 from converters.ops.dtypes import CODES
+from converters.ops.given_masks import CHOSEN, PADDING
 from converters.ops.masks import Region
 from converters.passes.normal.kinds import PREDICATES, may_write, writes
 
@@ -89,6 +90,8 @@ class _Recovery:
             self.masks.add(result)
             if node.op in ("where", "masked_fill"):
                 return b.emit(node.op, *(self._without_building(b, arg) for arg in node.args), **node.kwargs)
+        elif node.op == CHOSEN:
+            self.masks.add(result)
         elif node.op == "eq" and all(self.flow.producer(arg, "index") for arg in node.args):
             # transformers compares the documents of a packed row. Where there is only one, this hides nothing.
             self.masks.add(result)
@@ -220,7 +223,7 @@ class _Recovery:
         if node.op == "to" or "dtype" in node.kwargs:
             return any(is_constant(code) and CODES.get(code, code) == "bool" for code in leaves(node))
         keeps_dtype = node.op in ("index", "bitwise_not") or (only_rearranges(node) and node.op != "type_as")
-        return node.op in PREDICATES or (keeps_dtype and self._is_boolean(node.args[0]))
+        return node.op in (*PREDICATES, PADDING) or (keeps_dtype and self._is_boolean(node.args[0]))
 
 
 class _LengthOf(NamedTuple):

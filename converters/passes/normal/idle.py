@@ -6,6 +6,7 @@ from converters.graph.builder import KEEP, Builder, rewrite
 from converters.graph.dataflow import Dataflow, argument, number, operator_of, prune
 from converters.graph.nodes import Argument, Graph, Literal, Node, Ref
 from converters.ops.dtypes import CODES
+from converters.ops.given_masks import PADDING
 from converters.ops.python import PYTHON
 from converters.passes.normal.kinds import PREDICATES, computes_size, is_static
 
@@ -134,7 +135,7 @@ def _note(node: Node, known: _Known) -> None:
             dtype = "int64" if counts else _dtype_asked(node)
     elif node.op == "size" and len(node.args) == 2:
         dtype = "int"
-    elif node.op in PREDICATES and "out" not in node.kwargs:
+    elif node.op in (*PREDICATES, PADDING) and "out" not in node.kwargs:
         dtype = "bool"
     elif node.op in _GIVE_FLOATS:
         dtype = _SOME_FLOAT

@@ -46,6 +46,28 @@ cached = _define(
     lambda new, length: new.new_empty(*new.shape[:2], length, new.shape[3]),
 )
 
+# `ops/given_masks.py` explains these two. A check of an export runs them only with a mask of two axes, or with none.
+padding_mask = _define(
+    "padding_mask(Tensor? mask, Tensor like, SymInt batch, SymInt keys) -> Tensor",
+    lambda mask, like, *size: like.new_ones(size, dtype=torch.bool) if mask is None else mask != 0,
+    lambda mask, like, *size: like.new_empty(size, dtype=torch.bool),
+)
+
+
+def _within_documents(built: Any, mask: Any, positions: Any) -> Any:
+    if mask is not None or positions is None:
+        return built.clone()
+    documents = (positions.diff(prepend=positions[:, :1] - 1) != 1).cumsum(1)[:, None, None]
+    hidden = torch.finfo(built.dtype).min if built.is_floating_point() else False
+    return built.masked_fill(documents.mT != documents, hidden)
+
+
+chosen_mask = _define(
+    "chosen_mask(Tensor built, Tensor? mask, Tensor? positions) -> Tensor",
+    _within_documents,
+    lambda built, *_: built.new_empty(built.shape),
+)
+
 function_input = _define("function_input(Tensor x) -> Tensor", torch.clone)
 
 backward_start = _define(

@@ -1,0 +1,92 @@
+"""Finds which modules give a model's hidden states and attention weights, by following them through one run."""
+
+import collections
+import contextlib
+import functools
+import re
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from converters.frontends.transformers.running import Inputs, try_to_run
+from converters.layers.recording import FLAGS, INPUT, Origin, Origins, flag_for
+
+
+class _Tracker(TorchFunctionMode):
+    """Notes what the modules take and return. It keeps no tensor alive."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen = collections.defaultdict[Origin, list[weakref.ref]](list)
+        self._has_attended = False
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        self._has_attended |= func is torch.nn.functional.scaled_dot_product_attention
+        return func(*args, **kwargs or {})
+
+    def leave(self, pattern: str, module: Any, args: tuple, kwargs: Inputs, result: Any) -> Any:
+        if self._has_attended and type(result) is tuple and any(x is None for x in result):
+            # The weights that the fused operator has not computed. Only their place matters.
+            place = max(index for index, x in enumerate(result) if x is None)
+            result = (*result[:place], torch.zeros(1, 1, 1, 1), *result[place + 1 :])
+        self._has_attended = False
+
+        results = result.values() if isinstance(result, Mapping) else result if isinstance(result, tuple) else [result]
+        for place, x in [(INPUT, next(iter([*args, *kwargs.values()]), None)), *enumerate(results)]:
+            if isinstance(x, torch.Tensor):
+                self.seen[pattern, place].append(weakref.ref(x))
+        return result
+
+
+def find_origins(module: Any, inputs: Inputs) -> Origins:
+    """For the fields that each flag adds to the model's outputs, provided that all their tensors can be followed."""
+    flags = dict.fromkeys(FLAGS, True)
+    origins = _find(module, inputs | flags)
+    # One flag may fail where the other works.
+    return origins or {name: found for flag in flags for name, found in _find(module, inputs | {flag: True}).items()}
+
+
+def _find(module: Any, inputs: Inputs) -> Origins:
+    with contextlib.ExitStack() as hooks, _Tracker() as tracker:
+        for path, inner in module.named_modules():
+            if inner._modules:  # any other may become a layer that has its channels last
+                leave = functools.partial(tracker.leave, re.sub(r"(?<![^.])\d+(?![^.])", "*", path))
+                hooks.enter_context(inner.register_forward_hook(leave, with_kwargs=True, prepend=True))
+        outputs = try_to_run(module, inputs)
+    if not isinstance(outputs, Mapping):
+        return {}
+    seen = {origin: [ref() for ref in refs] for origin, refs in tracker.seen.items()}
+    fields = {name: x for name, x in outputs.items() if flag_for(name) and isinstance(x, tuple | list)}
+    origins = {name: _explain(name, list(tensors), seen) for name, tensors in fields.items()}
+    failed = {flag_for(name) for name, found in origins.items() if found is None}
+    return {name: found or () for name, found in origins.items() if flag_for(name) not in failed}
+
+
+def _explain(field: str, tensors: list[Any], seen: Mapping[Origin, list[Any]]) -> tuple[Origin, ...] | None:
+    """The origins whose tensors make up the list, one after another. None if there are none."""
+    if not tensors:
+        return ()
+    are_weights = flag_for(field) == "output_attentions"
+    if not all(isinstance(x, torch.Tensor) and (not are_weights or (x.ndim == 4 and x.min() >= 0)) for x in tensors):
+        return None
+
+    def fits(origin: Origin) -> bool:
+        is_place_of_weights, own = origin[1] not in (INPUT, 0), seen[origin]
+        return is_place_of_weights == are_weights and list(map(id, own)) == list(map(id, tensors[: len(own)]))
+
+    def merit(origin: Origin) -> tuple:
+        """What holds after an edit: the inputs of all blocks, and then a result of the module around them."""
+        pattern, place = origin
+        # The module that computes the weights is the innermost that returns them.
+        return len(seen[origin]), place == INPUT and "*" in pattern, len(pattern) * (1 if are_weights else -1)
+
+    for origin in sorted(filter(fits, seen), key=merit, reverse=True):
+        # With one block in a stack, its input and its result would seem to be all that the stack gives.
+        stack, star, _ = origin[0].partition("*")
+        others = {other: found for other, found in seen.items() if not (star and other[0].startswith(stack + star))}
+        if (rest := _explain(field, tensors[len(seen[origin]) :], others)) is not None:
+            return origin, *rest
+    return None
