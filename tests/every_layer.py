@@ -82,6 +82,8 @@ def build(rng):
     factors = (nnx.LoRAParam(jnp.zeros(shape)) for shape in ((WIDTH, 2), (2, 3)))
     layers["low_rank"] = MODULES["LowRank"](*factors, lora_alpha=3.0, transposed=True)
     layers["tied_linear"] = MODULES["TiedLinear"](WIDTH, 4, use_bias=False, **exact)
+    layers["adapted_tied_linear"] = nnx.clone(layers["tied_linear"])
+    add_lora(layers["adapted_tied_linear"], rank=2, alpha=3, targets=".*", **rngs)
     layers["fast_layer_norm"] = MODULES["LayerNorm"](WIDTH, use_bias=False, **norm)
     layers["lean_rms_norm"] = MODULES["RMSNorm"](WIDTH, **norm)
     layers["fast_dropout"] = MODULES["Dropout"](0.4, **rngs)

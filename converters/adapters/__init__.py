@@ -9,6 +9,4 @@
 | `output_layers.py` | Which layers give the model's outputs, and so get none by default |
 | `adding.py` | `add_lora` |
 | `merging.py` | `merge_lora`, and the merged copy that every export reads |
-| `importing.py` | Makes PEFT's adapters ours |
-| `baseline.py` | What else has changed since the model was converted |
 """

@@ -1,4 +1,4 @@
-"""Adapters for weights that no layer holds, such as `in_proj_weight` in attention that is not fused.
+"""Adapters for weights that no layer holds, such as stacked experts.
 
 There is no layer to wrap, so the adapter is a layer of its own, beside the weight and with `_lora` added to its name.
 Each graph that multiplies by the weight calls that layer afterwards.
@@ -7,15 +7,17 @@ Each graph that multiplies by the weight calls that layer afterwards.
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from converters.adapters.layers import Factors, Site
-from converters.adapters.uses import product_site
+from converters.adapters.layers import Factors
 from converters.graph.nodes import Callee, Graph, Node, Ref
+from converters.graph.variables import Member
 from converters.model.interface import GraphModule, set_graphs, stored_graphs
-from fusedops.kernels.linear import project
+from converters.model.sites import Site, product_of
+from converters.ops.embedding import embedding
+from converters.ops.grouped import grouped_mm
+from converters.ops.products import affine, matmul
 
 _SUFFIX = "_lora"
 _UNADAPTED = "%unadapted"
@@ -23,14 +25,39 @@ _UNADAPTED = "%unadapted"
 
 
 class LooseAdapter(Factors):
-    def __init__(self, lora_a: nnx.LoRAParam, lora_b: nnx.LoRAParam, lora_alpha: float, transposed: bool) -> None:
-        self.lora_a, self.lora_b, self.lora_alpha = lora_a, lora_b, lora_alpha
+    """It has a method for each kind of `Product`, which takes the operands and the result. DoRA also needs `weight`."""
+
+    def __init__(self, lora_a: Any, lora_b: Any, lora_alpha: float, transposed: bool) -> None:
+        self.lora_a, self.lora_b, self.lora_alpha, self.use_adapters = lora_a, lora_b, lora_alpha, True
         self.transposed = transposed
 
-    def __call__(self, x: Float[Array, "*batch inputs"], product: Float[Array, "*batch outputs"]) -> Array:
-        dtype = jnp.result_type(x, self.lora_a.dtype)
-        narrow = project(self._dropped(x).astype(dtype), self.lora_a[...].astype(dtype), None)
-        return self._updated(product, narrow)
+    def __call__(self, x: Float[Array, "*batch inputs"], y: Array, weight: Array | None = None) -> Array:
+        return self._with_matrix(affine, x, y, weight)
+
+    def lookup(self, ids: Int[Array, "*batch"], padding_idx: int, y: Array, weight: Array | None = None) -> Array:
+        return self._with_matrix(lambda ids, table: embedding(table, ids, padding_idx), ids, y, weight)
+
+    def grouped(self, x: Float[Array, "rows inputs"], ends: Int[Array, " experts"], y: Array) -> Array:
+        return self._with_stack(lambda x, matrices: grouped_mm(x, matrices, ends), x, y)
+
+    def batched(self, x: Float[Array, "experts rows inputs"], y: Array) -> Array:
+        return self._with_stack(matmul, x, y)
+
+    def _with_matrix(self, multiply: Callable[..., Array], x: Array, y: Array, weight: Array | None) -> Array:
+        if not self.use_adapters:
+            return y
+        x = self._dropped(x)
+        narrow = multiply(x, self.lora_a[...])
+        if weight is None:
+            return self._updated(y, narrow)
+        gain = self.adapter_of(Site(None, "", self.transposed)).gain(weight)
+        return self._decomposed(y, narrow, multiply(x, weight.T if self.transposed else weight), gain)
+
+    def _with_stack(self, multiply: Callable[..., Array], x: Array, y: Array) -> Array:
+        if not self.use_adapters:
+            return y
+        narrow = multiply(self._dropped(x), self.lora_a[...])
+        return (y + multiply(narrow, self._scaled_b())).astype(y.dtype)
 
 
 def put_beside(site: Site, adapter: LooseAdapter) -> None:
@@ -47,13 +74,16 @@ def loose_adapters_of(module: Any) -> dict[str, LooseAdapter]:
 def connect_adapters(model: nnx.Module) -> None:
     """Makes the graphs in `model` call each of its loose adapters, unless they do so already."""
 
-    def connected(module: GraphModule, node: Node) -> list[Node]:
-        site = product_site(module, node)
-        if not site or site.name not in loose_adapters_of(site.owner) or str(node.target).endswith(_UNADAPTED):
+    def connected(module: GraphModule, node: Node, graph: Graph) -> list[Node]:
+        product = product_of(module, node, graph)
+        adapter = product and loose_adapters_of(product.site.owner).get(product.site.name)
+        if not (product and adapter) or str(node.target).endswith(_UNADAPTED):
             return [node]
-        product = f"{node.target}{_UNADAPTED}"
-        adapter = Callee((*node.args[1].path[:-1], site.name + _SUFFIX))
-        return [node.replace(target=product), Node("call", (adapter, node.args[0], Ref(product)), {}, node.target)]
+        result = f"{node.target}{_UNADAPTED}"
+        callee = Callee((*product.path[:-1], product.site.name + _SUFFIX), product.kind)
+        keywords = {"weight": Member(product.path)} if hasattr(adapter, "lora_magnitude") else {}
+        call = Node("call", (callee, *product.operands, Ref(result)), keywords, node.target)
+        return [node.replace(target=result), call]
 
     _edit_graphs(model, connected)
 
@@ -61,7 +91,7 @@ def connect_adapters(model: nnx.Module) -> None:
 def remove_loose_adapters(model: nnx.Module) -> None:
     """Leaves the graphs as they were before `connect_adapters`."""
 
-    def disconnected(module: GraphModule, node: Node) -> list[Node]:
+    def disconnected(module: GraphModule, node: Node, graph: Graph) -> list[Node]:
         if str(node.target).endswith(_UNADAPTED):
             return [node.replace(target=str(node.target).removesuffix(_UNADAPTED))]
         return [] if node.args[-1:] == (Ref(f"{node.target}{_UNADAPTED}"),) else [node]
@@ -72,14 +102,14 @@ def remove_loose_adapters(model: nnx.Module) -> None:
             delattr(module, name + _SUFFIX)
 
 
-def _edit_graphs(model: nnx.Module, edit: Callable[[GraphModule, Node], list[Node]]) -> None:
+def _edit_graphs(model: nnx.Module, edit: Callable[[GraphModule, Node, Graph], list[Node]]) -> None:
     """Replaces each node by those that `edit` returns, if the model has any loose adapter."""
 
     def edited(module: GraphModule, graph: Graph) -> Graph:
         nodes: list[Node] = []
         for node in graph.nodes:
             args = tuple(edited(module, arg) if isinstance(arg, Graph) else arg for arg in node.args)
-            nodes += edit(module, node.replace(args=args))
+            nodes += edit(module, node.replace(args=args), graph)
         return graph.replace(nodes=tuple(nodes))
 
     modules = [module for _, module in nnx.iter_modules(model) if isinstance(module, GraphModule)]

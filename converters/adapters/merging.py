@@ -1,54 +1,35 @@
 """Folds adapters into the weights that they adapt. Flax's own `nnx.LoRA` and `nnx.LoRALinear` count as adapters too."""
 
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 from flax import nnx
 from flax.typing import Dtype
 from jaxtyping import Array
 
-from converters.adapters.layers import Adapted, Site, merged_weight, remove_adapter
+from converters.adapters.layers import Adapted, Adapter, remove_adapter
 from converters.adapters.loose import loose_adapters_of, remove_loose_adapters
+from converters.adapters.uses import is_idle
 from converters.common.errors import ConversionError, printable
 from converters.common.trees import walk
 from converters.layers.wrappers import change_class
+from converters.model.sites import Site
+from converters.model.views import drop_alternatives
 from fusedops import Linear
 
 Module = TypeVar("Module", bound=nnx.Module)
-
-
-class Adapter(NamedTuple):
-    site: Site
-    a: nnx.Variable
-    b: nnx.Variable
-    alpha: float
-    dropout: float = 0.0
-
-    @property
-    def rank(self) -> int:
-        return self.b.shape[-2]
-
-    def merged(self) -> Array:
-        return merged_weight(self.site, self.a, self.b, self.alpha)
 
 
 def _adapters_of(node: Any) -> dict[str, Adapter]:
     """A module's own, each by the path from it to the weight."""
     if isinstance(node, Adapted):
         site = Site.of_layer(node)
-        return {site.name: Adapter(site, node.lora_a, node.lora_b, node.lora_alpha, _dropout_rate(node))}
+        return {site.name: node.adapter_of(site)}
     if isinstance(node, nnx.LoRALinear):
         return {"kernel": _unscaled(node, node.lora)}
     if _wraps_linear(node):
         return {"base_module.kernel": _unscaled(node.base_module, node)}
-    return {
-        name: Adapter(Site(node, name, each.transposed), each.lora_a, each.lora_b, each.lora_alpha, _dropout_rate(each))
-        for name, each in loose_adapters_of(node).items()
-    }
-
-
-def _dropout_rate(adapter: Any) -> float:
-    return adapter.lora_dropout.rate if hasattr(adapter, "lora_dropout") else 0.0
+    return {name: each.adapter_of(Site(node, name, each.transposed)) for name, each in loose_adapters_of(node).items()}
 
 
 def _unscaled(layer: nnx.Linear, lora: nnx.LoRA) -> Adapter:
@@ -114,12 +95,14 @@ def _merge(model: nnx.Module, dtype: Dtype | None) -> None:
     adapters = adapters_in(model)
     _check_weights_are_private(model, adapters)
     for adapter in {id(adapter.site.weight): adapter for adapter in adapters.values()}.values():
-        weight, merged = adapter.site.weight, adapter.merged()
+        weight, merged = adapter.site.weight, adapter.merged(adapter.site.weight.get_value())
         merged = merged if dtype is None else merged.astype(dtype)
         weight.set_value(_placed_like(merged, weight.get_value()))
     remove_loose_adapters(model)
     for _, node in list(walk(model)):
         _remove_adapter(node)
+        if isinstance(node, nnx.Module):
+            drop_alternatives(node)
 
 
 def _placed_like(array: Array, original: Any) -> Array:
@@ -130,9 +113,12 @@ def _placed_like(array: Array, original: Any) -> Array:
 def _check_weights_are_private(model: nnx.Module, adapters: dict[str, Adapter]) -> None:
     """Merging into a weight would change every layer that shares it."""
     factors = {id(adapter.site.weight): adapter.b for adapter in adapters.values()}
-    for prefix, node in walk(model):
+    nodes = dict(walk(model))
+    for prefix, node in nodes.items():
         path = prefix.removesuffix(".")
-        if id(node) in factors and (path not in adapters or adapters[path].b is not factors[id(node)]):
+        if id(node) not in factors or is_idle(nodes.get(path.rpartition(".")[0] + ".")):
+            continue
+        if path not in adapters or adapters[path].b is not factors[id(node)]:
             message = f"{path!r} is shared with a layer that has an adapter, so merging that would change both."
             raise ConversionError(printable(message))
 

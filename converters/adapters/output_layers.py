@@ -4,11 +4,11 @@ from typing import Any
 
 from flax import nnx
 
-from converters.adapters.uses import product_site
 from converters.common.trees import follow, walk
 from converters.graph.dataflow import only_rearranges
 from converters.graph.nodes import Argument, Graph, Node, names, reads
 from converters.model.interface import GraphModule, graphs_of, output_layers_of
+from converters.model.sites import product_of
 
 _AFTER_A_HEAD = frozenset(
     "softmax log_softmax _softmax _log_softmax sigmoid clone clamp index getitem field identity cat stack dict fields "  # noqa: SIM905
@@ -39,19 +39,19 @@ def _follow_back(module: GraphModule, graph: Graph, start: Argument, found: set[
     while pending:
         name = pending.pop()
         if name not in seen and name in makers:
-            pending += reads(_step_back(module, makers[name], name, found))
+            pending += reads(_step_back(module, graph, makers[name], name, found))
         seen.add(name)
     return seen.intersection(graph.inputs)
 
 
-def _step_back(module: GraphModule, node: Node, name: str, found: set[int]) -> Argument:
+def _step_back(module: GraphModule, graph: Graph, node: Node, name: str, found: set[int]) -> Argument:
     """The arguments from which `node` passes its result `name` on."""
     if node.op in ("if", "cond", "by_mode"):
         return tuple(_result(node, block, name) for block in node.blocks)
     if node.op == "call":
         return _step_into(module, node, name, found)
-    if site := product_site(module, node):
-        found.add(id(site.weight))
+    if (product := product_of(module, node, graph)) and product.kind == "forward":
+        found.add(id(product.site.weight))
         return ()
     if node.op == "named_tuple":
         return node.args

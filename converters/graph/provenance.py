@@ -175,12 +175,18 @@ class SourceAdapter(NamedTuple):
     b: np.ndarray
     alpha: float
     dropout: float
+    magnitude: np.ndarray | None = None
+    """DoRA's norm for each output."""
+    transposed: bool | None = None
+    """For a weight outside a layer, whether PEFT takes its last axis for the inputs. It may guess wrong."""
 
 
 class SourceAdapters(NamedTuple):
     by_weight: dict[str, SourceAdapter]
     frozen: frozenset[str] = frozenset()
     """The names of the weights that PEFT does not train."""
+    originals: tuple[tuple[str, np.ndarray], ...] = ()
+    """The base model's tensors in the modules of which PEFT trains a copy."""
 
 
 class CallSignature(NamedTuple):

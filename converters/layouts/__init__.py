@@ -56,4 +56,5 @@ def _recorded_slot(naming: Naming, variables: tuple[Any, ...]) -> Iterator[Slot]
 
 
 def _needs_value(variable: nnx.Variable) -> bool:
-    return isinstance(variable, nnx.Param | nnx.BatchStat) or is_abstract(variable)
+    is_weight = isinstance(variable, nnx.Param | nnx.BatchStat) and not isinstance(variable, nnx.LoRAParam)
+    return is_weight or is_abstract(variable)

@@ -2,24 +2,26 @@
 
 import dataclasses
 import sys
+from collections.abc import Iterator
 from typing import Any
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 from flax import nnx
 
-from converters.adapters.adding import attach, placed_factors
-from converters.adapters.loose import connect_adapters
+from converters.adapters.adding import attach, placed
+from converters.adapters.layers import Adapter
 from converters.adapters.targets import sites_of_tensors
 from converters.export.baseline import remember_baseline
-from converters.graph.provenance import SourceAdapters
+from converters.graph.provenance import SourceAdapter, SourceAdapters
 from converters.graph.variables import origin_of
-from converters.layers import Dropout
-from converters.model.entries import names_by_variable
+from converters.model.entries import entries, names_by_variable
+from converters.model.sites import Site
+from converters.model.views import keep_original
 
 
 def split_off_adapters(module: Any) -> tuple[Any, SourceAdapters]:
-    """Returns a model of transformers without PEFT's layers, and their adapters. Any other module stays as it is."""
+    """Returns the module without PEFT's layers, and their adapters."""
     if sys.modules.get("peft") is None:  # then no module can have its layers
         return module, SourceAdapters({})
     from converters.frontends.transformers import peft_layers
@@ -38,15 +40,33 @@ def finish_conversion(model: nnx.Module, adapters: SourceAdapters, rngs: nnx.Rng
         if is_frozen and (origin := origin_of(node)):
             node.set_metadata(origin=dataclasses.replace(origin, is_frozen=True))
 
-    rngs = nnx.Rngs(dropout=1) if rngs is None else rngs  # the model's own streams come from seed 0
-    for name, sites in sites_of_tensors(model, adapters.by_weight).items():
-        adapter, shared_a = adapters.by_weight[name], None
-        for site in sites:  # several, if attention has cut the weight into its projections
-            origin = origin_of(site.weight)
-            assert origin is not None
-            columns = np.split(adapter.b, origin.part.pieces, axis=1)[origin.part.piece]
-            a, b = placed_factors(site, jnp.asarray(adapter.a), jnp.asarray(columns))
-            shared_a = a if shared_a is None else shared_a
-            dropout = Dropout(adapter.dropout, deterministic=True, rngs=rngs) if adapter.dropout else None
-            attach(site, shared_a, b, adapter.alpha, dropout)
-    connect_adapters(model)
+    sites = sites_of_tensors(model, adapters.by_weight)
+    ours = [adapter for name in sites for adapter in _at_sites(adapters.by_weight[name], sites[name])]
+    _keep_originals(model, dict(adapters.originals))
+    attach(model, ours, nnx.Rngs(dropout=1) if rngs is None else rngs)  # the model's own streams come from seed 0
+
+
+def _at_sites(source: SourceAdapter, sites: list[Site]) -> Iterator[Adapter]:
+    """A weight has several sites if it is a tied table, or if attention has cut it into its projections."""
+    if source.transposed not in (None, sites[0].transposed):
+        source = source._replace(a=source.b.mT, b=source.a.mT)
+    a, by_weight = placed(sites[0], source.a, "a"), dict[int, Adapter]()
+    for site in sites:
+        origin = origin_of(site.weight)
+        assert origin is not None
+        outputs = np.split(np.arange(source.b.shape[-1]), origin.part.pieces)[origin.part.piece]
+        magnitude = None if source.magnitude is None else placed(site, source.magnitude[outputs], "magnitude")
+        adapter = Adapter(site, a, placed(site, source.b[..., outputs], "b"), source.alpha, source.dropout, magnitude)
+        yield by_weight.setdefault(id(site.weight), adapter)._replace(site=site)
+
+
+def _keep_originals(model: nnx.Module, tensors: dict[str, np.ndarray]) -> None:
+    originals = {}
+    for name, entry in entries(model, "torch").items() if tensors else ():
+        for variable, layout, part in entry.pieces if name in tensors else ():
+            piece = np.split(tensors[name], part.pieces, part.axis)[part.piece] if part.pieces > 1 else tensors[name]
+            value = layout.to_flax(piece, variable.shape).astype(variable.dtype)
+            originals[id(variable)] = jax.device_put(value, variable[...].sharding if variable[...].committed else None)
+    for _, layer in list(nnx.iter_modules(model)):
+        for name in [name for name, member in vars(layer).items() if id(member) in originals]:
+            keep_original(layer, name, originals[id(vars(layer)[name])])

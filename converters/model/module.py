@@ -14,6 +14,7 @@ from converters.model.config import config_of
 from converters.model.display.tree import tree
 from converters.model.interface import GraphModule, attributes_of, kind_of, source_of, stack_of, stored_graphs
 from converters.model.runtime.executor import run_method
+from converters.model.views import switch_weights
 
 
 class Model(GraphModule):
@@ -42,17 +43,25 @@ class Model(GraphModule):
     def _run(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         return run_method(self, method, args, kwargs)
 
-    def set_view(self, deterministic: bool | None = None, use_running_average: bool | None = None) -> None:
+    def set_view(
+        self,
+        deterministic: bool | None = None,
+        use_running_average: bool | None = None,
+        use_adapters: bool | None = None,
+    ) -> None:
         """Called by `nnx.view`.
 
         Args:
           deterministic: if True, turns dropout off, and scripted code sees `self.training` as False.
           use_running_average: if True, batch norms use their running statistics and leave them as they are.
+          use_adapters: if False, the model computes what it would without its LoRA adapters.
         """
         if deterministic is not None:
             self.deterministic = deterministic
         if use_running_average is not None:
             self.use_running_average = use_running_average
+        if use_adapters is not None:
+            switch_weights(self, use_adapters)
 
     def __getattribute__(self, name: str) -> Any:
         value = object.__getattribute__(self, name)

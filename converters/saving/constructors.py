@@ -14,11 +14,12 @@ from flax import nnx
 
 import fusedops
 from converters import layers
-from converters.adapters.layers import Adapted, Site, adapt
+from converters.adapters.layers import Adapted, adapt
 from converters.adapters.loose import LooseAdapter
 from converters.layers.wrappers import wrapped_class
 from converters.model import interface
 from converters.model.module import Model
+from converters.model.sites import Site
 from fusedops import mmdnn
 from fusedops.recurrent import CellParams
 
@@ -210,8 +211,8 @@ def _low_rank(inputs: int, lora_rank: int, outputs: int, lora_alpha: float, tran
     return LooseAdapter(nnx.LoRAParam(a), nnx.LoRAParam(b), lora_alpha, transposed)
 
 
-_RANK = {"lora_rank": lambda get: get("lora_b").shape[0]}
-_SIDES = {"inputs": lambda get: get("lora_a").shape[0], "outputs": lambda get: get("lora_b").shape[1]}
+_RANK = {"lora_rank": lambda get: get("lora_b").shape[-2]}
+_SIDES = {"inputs": lambda get: get("lora_a").shape[-2], "outputs": lambda get: get("lora_b").shape[-1]}
 
 CONSTRUCTORS["nnx.LoRA"] = Constructor(nnx.LoRA, f"in_features out_features {_DTYPES}", _RANK)
 CONSTRUCTORS["nnx.LoRALinear"] = Constructor(
@@ -224,6 +225,7 @@ _ADAPTED = {
     "AdaptedPaddedConv": CONSTRUCTORS["PaddedConv"],
     "AdaptedFlaxEmbed": CONSTRUCTORS["nnx.Embed"],
     "AdaptedEmbed": CONSTRUCTORS["Embed"],
+    "AdaptedTiedLinear": CONSTRUCTORS["TiedLinear"],
 }
 CONSTRUCTORS |= {
     name: Constructor(

@@ -5,6 +5,7 @@ import functools
 import json
 
 import jax
+import numpy as np
 import optax
 import pytest
 from flax import nnx
@@ -13,10 +14,11 @@ from tiny_models import BY_KIND, inputs_for, tiny_model
 
 from converters import (
     ConversionError,
-    ConversionWarning,
     add_lora,
+    export_weights,
     from_pretrained,
     load_model,
+    load_weights,
     save_model,
     save_pretrained,
 )
@@ -56,6 +58,7 @@ def call(model, inputs):
     [
         ("gpt2", None),
         pytest.param("llama", ["q_proj", r".*mlp\.(up|down)_proj", "embed_tokens"], marks=slow),
+        pytest.param("mixtral", None, marks=slow),
         pytest.param("t5", None, marks=slow),
         pytest.param("resnet", "convolution", marks=slow),
     ],
@@ -120,17 +123,76 @@ def test_a_new_head_and_layers_trained_beside_the_adapters_are_saved_with_them(t
 
 
 @slow
-def test_experts_are_left_out_with_a_warning(converted):
-    with pytest.warns(ConversionWarning, match="experts and their router"):
-        add_lora(converted("mixtral")[1], rank=2, rngs=nnx.Rngs(0))
+def test_the_default_targets_of_a_mixture_are_those_of_all_linear(converted, tmp_path):
+    source, model = converted("mixtral")
+    add_lora(model, rank=2, dropout=0.1, rngs=nnx.Rngs(0))
+    save_pretrained(model, tmp_path, adapter=True)
+    adapted = peft.get_peft_model(copy.deepcopy(source), peft.LoraConfig(target_modules="all-linear"))
+    assert peft.load_peft_weights(tmp_path).keys() == peft.get_peft_model_state_dict(adapted).keys()
+    peft.PeftModel.from_pretrained(source, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    ("kind", "target"),
+    [("gpt2", "wte"), pytest.param("gemma", "embed_tokens", marks=slow), pytest.param("bart", "lm_head", marks=slow)],
+)
+def test_a_tied_embedding_has_one_adapter(converted, tmp_path, rng, kind, target):
+    source, model = converted(kind)
+    inputs = inputs_for(source, TASKS[kind], rng)
+    add_lora(model, rank=3, alpha=5, targets=target, rngs=nnx.Rngs(0))
+    assert len(jax.tree.leaves(nnx.state(model, nnx.LoRAParam))) == 2
+    randomize(model, rng)
+    save_model(model, tmp_path / "saved")
+    save_pretrained(load_model(tmp_path / "saved"), tmp_path / "adapter", adapter=True)
+    save_pretrained(model, tmp_path / "merged")
+
+    logits = call(model, inputs).logits
+    merged = type(source).from_pretrained(tmp_path / "merged")
+    assert merged.get_output_embeddings().weight is merged.get_input_embeddings().weight
+    assert_close(logits, to_numpy(call_source(merged, inputs).logits))
+    adapted = peft.PeftModel.from_pretrained(source, tmp_path / "adapter").eval()
+    assert_close(logits, to_numpy(call_source(adapted, inputs).logits))
+    assert_close(call(again := load_model(adapted), inputs).logits, logits)
+    assert kind == "bart" or len(jax.tree.leaves(nnx.state(again, nnx.LoRAParam))) == 2
+
+
+def test_a_view_without_adapters_is_the_base(converted, tmp_path, rng):
+    source, model = converted("gpt2")
+    inputs = inputs_for(source, TASKS["gpt2"], rng)
+    add_lora(model, rank=2, dropout=0.5, targets=["c_attn", "wte"], rngs=nnx.Rngs(0))
+    randomize(model, rng)
+    base = nnx.view(model, use_adapters=False)
+    assert {id(x) for x in jax.tree.leaves(nnx.state(base))} == {id(x) for x in jax.tree.leaves(nnx.state(model))}
+
+    @nnx.jit
+    def logits_of(*models):
+        return [each(**inputs).logits for each in models]
+
+    tuned, plain, back = logits_of(model, base, nnx.view(base, use_adapters=True))
+    assert_close(plain, to_numpy(call_source(source, inputs).logits))
+    assert_close(back, tuned)
+    assert not np.allclose(tuned, plain, atol=1e-2)
+    assert_close(export_weights(base, "torch"), {name: to_numpy(x) for name, x in source.state_dict().items()}, 0)
+    assert load_weights(model, source.state_dict()).ok
+
+
+def test_dropout_acts_on_the_input_of_the_adapter_alone(rng):
+    layer, x = nnx.Linear(5, 5, rngs=nnx.Rngs(0)), np.ones((2000, 5), np.float32)
+    plain = layer(x)
+    add_lora(layer, rank=5, dropout=0.25, rngs=nnx.Rngs(0))
+    layer.lora_a[...], layer.lora_b[...] = np.eye(5), np.eye(5)
+    update = np.asarray(layer(x) - plain)
+    assert_close(np.where(update > 0.5, 4 / 3, 0).astype(np.float32), update)
+    assert 0.22 < np.mean(update < 0.5) < 0.28
+    layer.eval()
+    assert_close(layer(x), plain + x)
 
 
 def test_what_peft_could_not_load_is_refused(converted, tmp_path, rng):
     _, model = converted("gpt2")
     with pytest.raises(ConversionError, match="no adapters"):
         save_pretrained(model, tmp_path, adapter=True)
-    with pytest.raises(ConversionError, match=r"weight' cannot get an adapter: its weight is tied"):
-        add_lora(model, rank=2, targets=["c_attn", "wte"], rngs=nnx.Rngs(0))
     add_lora(model, rank=2, targets="c_attn", rngs=nnx.Rngs(0))
     save_pretrained(model, tmp_path, adapter=True)
     with pytest.raises(ConversionError, match="holds adapters"):

@@ -453,10 +453,9 @@ def test_the_adapters_of_a_peft_folder_become_ours(converted, rng, tmp_path, kin
     train(model, rng, trainable)
     save_pretrained(model, tmp_path / "merged")
     assert_close(logits(read(tmp_path / "merged")), logits(model))
-    if "bias" not in options:  # the adapted layers' own biases have changed, so PEFT would have nothing to adapt
-        save_pretrained(model, tmp_path / "adapter", adapter=True)
-        assert_close(logits(again := with_peft(base, tmp_path / "adapter")), logits(model))
-        assert again.peft_config["default"].lora_dropout == 0.5
+    save_pretrained(model, tmp_path / "adapter", adapter=True)
+    assert_close(logits(again := with_peft(base, tmp_path / "adapter")), logits(model))
+    assert again.peft_config["default"].lora_dropout == 0.5
 
 
 @slow
@@ -476,13 +475,15 @@ def test_a_live_peft_model_is_converted_and_left_as_it_was(converted):
 @pytest.mark.parametrize(
     ("config", "name"),
     [
-        (lambda: peft.LoraConfig(use_dora=True), "use_dora"),
+        (lambda: peft.LoraConfig(trainable_token_indices=[3]), "trainable_token_indices"),
         (lambda: peft.IA3Config(), "IA3"),
         (lambda: peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "PROMPT_TUNING"),
     ],
 )
 def test_other_kinds_of_adapter_are_refused_by_name(converted, tmp_path, config, name):
-    peft.get_peft_model(read(converted()[0]), config()).save_pretrained(tmp_path)
+    (source := peft.get_peft_model(read(converted()[0]), config())).save_pretrained(tmp_path)
+    with pytest.raises(ConversionError, match=name):
+        load_model(source)
     with pytest.raises(ConversionError, match=name):
         from_pretrained(tmp_path)
 

@@ -1,4 +1,4 @@
-"""Takes the layers of Hugging Face's PEFT out of a model of transformers."""
+"""Takes the layers of Hugging Face's PEFT out of a module."""
 
 import collections
 import copy
@@ -7,36 +7,52 @@ from typing import Any
 import numpy as np
 import peft
 import torch
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
-from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from converters.common.errors import ConversionError, printable
 from converters.graph.provenance import SourceAdapter, SourceAdapters
 
 _CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 
 
 def can_split(module: Any) -> bool:
-    return isinstance(_unwrapped(module), PreTrainedModel) and hasattr(module, "peft_config") and not obstacle(module)
+    """It raises for a `PeftModel` of another kind. A module that merely has such layers converts as any other."""
+    if isinstance(module, peft.PeftModel):
+        refuse_other_kinds(module, "This PeftModel")
+        return True
+    return isinstance(module, torch.nn.Module) and "peft_config" in vars(module) and not _obstacle(module)
 
 
-def obstacle(module: Any) -> str:
+def refuse_other_kinds(module: Any, subject: str) -> None:
+    if obstacle := _obstacle(module):
+        raise ConversionError(
+            printable(
+                f"{subject} has {obstacle}, and fusedops has only LoRA, rsLoRA and DoRA. Pass the result of PEFT's "
+                "`merge_and_unload()` to `load_model`. To convert PEFT's own layers as they are, call the `PeftModel` "
+                "from a `torch.nn.Module` of your own, and pass that with example inputs."
+            )
+        )
+
+
+def _obstacle(module: Any) -> str:
     """Names what the model's adapters have that ours cannot express. It is empty if there is nothing."""
     for config in module.peft_config.values():
         if config.peft_type != peft.PeftType.LORA:
             return f"adapters of the type {peft.PeftType(config.peft_type).value}"
-        for option in ("use_dora", "lora_bias", "layer_replication", "target_parameters", "trainable_token_indices"):
+        for option in ("lora_bias", "layer_replication", "trainable_token_indices"):
             if getattr(config, option, None):
                 return f"LoRA with `{option}`"
     for name, layer in _unwrapped(module).named_modules():
         if isinstance(layer, LoraLayer):
-            if variants := list(getattr(layer, "lora_variant", {}).values()):
-                return f"LoRA of the kind {type(variants[0]).__name__}"
+            kinds = [type(variant).__name__ for variant in getattr(layer, "lora_variant", {}).values()]
+            if others := [kind for kind in kinds if not kind.startswith("Dora")]:
+                return f"LoRA of the kind {others[0]}"
             if len(_active(layer)) > 1:
                 return "several active adapters"
-            if not _can_be_adapted(layer.get_base_layer()):
+            if not (isinstance(layer, ParamWrapper) or _can_be_adapted(layer.get_base_layer())):
                 return f"LoRA on {name!r}, a {type(layer.get_base_layer()).__name__}"
         elif isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper) and type(layer) is not ModulesToSaveWrapper:
             return f"a {type(layer).__name__} at {name!r}"
@@ -51,26 +67,24 @@ def split(module: Any) -> tuple[Any, SourceAdapters]:
     frozen = {id(shared[id(x)]) for x in module.parameters() if not x.requires_grad}
     plain = copy.deepcopy(module, shared | {id(buffer): buffer for buffer in module.buffers()})
     del plain.peft_config
-    plain._hf_peft_config_loaded = False
+    if hasattr(plain, "_hf_peft_config_loaded"):
+        plain._hf_peft_config_loaded = False
 
+    originals = []
     for name, layer in list(plain.named_modules()):
         if isinstance(layer, ModulesToSaveWrapper):
             kept = layer.original_module
             if active := [key for key in _active(layer) if key in layer.modules_to_save]:
+                originals += [(f"{name}.{key}", _copy_of(x)) for key, x in kept.state_dict().items()]
                 kept = layer.modules_to_save[active[0]]
                 frozen -= set(map(id, kept.parameters()))
             plain.set_submodule(name, kept)
 
-    adapters = {}
-    for name, layer in list(plain.named_modules()):
-        if isinstance(layer, LoraLayer):
-            plain.set_submodule(name, layer.get_base_layer())
-            if not layer.merged and (active := [key for key in _active(layer) if key in layer.r]):
-                adapters[f"{name}.weight"] = _adapter(layer, active[0])
-
+    layers = _take_out_layers(plain)
     weights = dict(plain.named_parameters(remove_duplicate=False))
-    _untie(plain, weights, adapters)
-    return plain, SourceAdapters(adapters, frozenset(name for name, x in weights.items() if id(x) in frozen))
+    adapters = _join_or_untie(plain, weights, layers)
+    frozen_names = frozenset(name for name, x in weights.items() if id(x) in frozen)
+    return plain, SourceAdapters(adapters, frozen_names, tuple(originals))
 
 
 def _unwrapped(module: Any) -> Any:
@@ -84,24 +98,71 @@ def _active(layer: Any) -> list[str]:
 def _can_be_adapted(layer: Any) -> bool:
     if type(layer) in _CONVOLUTIONS:
         return layer.groups == 1 and layer.padding_mode == "zeros"
-    return isinstance(layer, torch.nn.Linear | Conv1D) or type(layer) is torch.nn.Embedding
+    if isinstance(layer, torch.nn.Embedding):  # PEFT knows of no other change to the rows than this scale
+        return type(layer) is torch.nn.Embedding or hasattr(layer, "embed_scale")
+    return isinstance(layer, torch.nn.Linear | Conv1D | torch.nn.MultiheadAttention)
+
+
+def _take_out_layers(module: Any) -> dict[str, tuple[Any, str]]:
+    """Returns those of PEFT's layers that have an effect, each with its adapter's name, by the name of the weight."""
+    found = {}
+    for path, layer in list(module.named_modules()):
+        if not isinstance(layer, LoraLayer):
+            continue
+        # PEFT's layers may lie in one another, and the outer ones have gone by now.
+        path, base = path.replace(".base_layer", ""), layer.get_base_layer()
+        module.set_submodule(path, base)
+        weight = "in_proj_weight" if isinstance(base, torch.nn.MultiheadAttention) else "weight"
+        if not layer.merged and (active := [key for key in _active(layer) if key in layer.r]):
+            found[f"{path}.{getattr(layer, 'parameter_name', weight)}"] = layer, active[0]
+    return found
+
+
+def _copy_of(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.is_floating_point() else tensor).detach().cpu().numpy().copy()
+
+
+def _factors(layer: Any, key: str) -> tuple[torch.Tensor, torch.Tensor]:
+    if key in layer.lora_embedding_A:
+        return layer.lora_embedding_A[key], layer.lora_embedding_B[key]
+    return layer.lora_A[key].weight, layer.lora_B[key].weight
 
 
 def _adapter(layer: Any, key: str) -> SourceAdapter:
-    if key in layer.lora_embedding_A:
-        factors, dropout = (layer.lora_embedding_A[key], layer.lora_embedding_B[key]), 0.0
-    else:
-        factors = (layer.lora_A[key].weight, layer.lora_B[key].weight)
+    a, b = map(_copy_of, _factors(layer, key))
+    alpha = float(layer.scaling[key] * layer.r[key])  # rsLoRA differs only in its scale, so it becomes another `alpha`
+    if not isinstance(layer, ParamWrapper):
+        magnitude = _copy_of(layer.lora_magnitude_vector[key].weight).ravel() if layer.use_dora.get(key) else None
         dropout = getattr(layer.lora_dropout[key], "p", 0.0)
-    a, b = (factor.detach().float().cpu().numpy().copy() for factor in factors)
-    # rsLoRA differs only in its scale, so it becomes another `alpha`.
-    alpha = float(layer.scaling[key] * len(a))
-    return SourceAdapter(np.moveaxis(a, (0, 1), (-1, -2)), b.reshape(len(b), -1).T, alpha, dropout)
+        a, b = np.moveaxis(a, (0, 1), (-1, -2)), b.reshape(len(b), -1).T
+        return SourceAdapter(a, b, alpha, dropout, magnitude)
+    if layer.get_param().ndim == 2:
+        return SourceAdapter(a.T, b.T, alpha, 0.0, transposed=True)
+    # The experts' factors lie side by side: `a` is `[experts * rank, inputs]`, and `b` is `[outputs, rank * experts]`.
+    a, b = a.reshape(layer.num_experts, -1, a.shape[1]).mT, b.reshape(len(b), -1, layer.num_experts).T
+    return SourceAdapter(a, b, alpha, 0.0, transposed=getattr(layer, "_did_swap_in_out_features", False))
 
 
-def _untie(module: Any, weights: dict[str, Any], adapters: dict[str, SourceAdapter]) -> None:
-    """Gives each adapted layer a weight of its own. PEFT's adapter does not reach the layers that are tied to it."""
-    holders = collections.Counter(map(id, weights.values()))
-    for name in adapters:
-        if holders[id(weights[name])] > 1:
-            module.get_submodule(name.removesuffix(".weight")).weight = copy.deepcopy(weights[name])
+def _join_or_untie(
+    module: Any, weights: dict[str, Any], layers: dict[str, tuple[Any, str]]
+) -> dict[str, SourceAdapter]:
+    """PEFT's adapter reaches the layers that are tied to its own only with `ensure_weight_tying`.
+
+    Then they have one adapter here too. Otherwise each adapted layer gets a weight of its own.
+    """
+    holders = collections.defaultdict[int, list[str]](list)
+    for name, weight in weights.items():
+        holders[id(weight)].append(name)
+    adapters = {}
+    for name, (layer, key) in layers.items():
+        tied = holders[id(weights[name])]
+        memory = [{x.data_ptr() for x in _factors(*layers[other])} if other in layers else None for other in tied]
+        if len(tied) > 1 and all(each == memory[0] for each in memory) and not layer.use_dora.get(key):
+            if key in layer.lora_embedding_A:
+                adapters[name] = _adapter(layer, key)
+            continue
+        adapters[name] = _adapter(layer, key)
+        if len(tied) > 1:
+            owner, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(owner), attribute, copy.deepcopy(weights[name]))
+    return adapters

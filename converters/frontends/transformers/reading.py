@@ -92,21 +92,21 @@ def _read_json(name: str, file_name: str, options: Mapping[str, Any]) -> Any:
 def _read_adapted(name: str, settings: Any, auto_class: str | type | None, options: Mapping[str, Any]) -> Any:
     if importlib.util.find_spec("peft") is None:
         raise ConversionError(printable(f"{name!r} holds adapters, and reading those needs peft: pip install peft"))
+    import peft
+
     from converters.frontends.transformers import peft_layers
 
     if os.path.isfile(os.path.join(name, options.get("subfolder") or "", transformers.CONFIG_NAME)):
         module = adapted = _read_checkpoint(name, auto_class, options)  # the base lies there too, and it loads both
     else:
+        stored = peft.load_peft_weights(name, device="cpu", **_for_hub(options))
         module = _read_base(name, settings, auto_class, options)
-        adapted = _load_adapters(module, name, options)
+        if labels := _other_number_of_labels(module, stored):
+            options = {**options, "num_labels": labels, "ignore_mismatched_sizes": True}
+            module = _read_base(name, settings, auto_class, options)
+        adapted = _load_adapters(module, name, stored, options)
     delattr(module, _NEW_WEIGHTS)
-    if obstacle := peft_layers.obstacle(adapted):
-        raise ConversionError(
-            printable(
-                f"{name!r} has {obstacle}, and fusedops has only plain LoRA and rsLoRA. Open it with PEFT, and pass "
-                "the result of `merge_and_unload()`, or the `PeftModel` itself with example inputs, to `load_model`."
-            )
-        )
+    peft_layers.refuse_other_kinds(adapted, repr(name))
     return module
 
 
@@ -126,12 +126,20 @@ def _read_base(name: str, settings: Any, auto_class: str | type | None, options:
     return _read_checkpoint(base, auto_class or named, options)
 
 
-def _load_adapters(module: Any, name: str, options: Mapping[str, Any]) -> Any:
+def _other_number_of_labels(module: Any, stored: Mapping[str, Any]) -> int | None:
+    """PEFT does not store how many labels its head has, so only the head's weights tell."""
+    for key, weight in module.named_parameters():
+        head = stored.get(f"base_model.model.{key}", weight)
+        if head.shape != weight.shape and len(weight) == module.config.num_labels:
+            return len(head)
+    return None
+
+
+def _load_adapters(module: Any, name: str, stored: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
     """Has PEFT put its layers into `module`, and returns the `PeftModel` around it."""
     import peft
 
     # If tokens were added before training, the adapters come with a larger embedding than the base has.
-    stored = peft.load_peft_weights(name, device="cpu", **_for_hub(options))
     with contextlib.suppress(NotImplementedError):  # a model without tokens
         embedding = module.get_input_embeddings()
         paths = [path for path, layer in module.named_modules(remove_duplicate=False) if layer is embedding]
