@@ -16,6 +16,8 @@ from converters import ConversionWarning, load_model
 
 FORMS = ["traced", "frozen", "scripted", "exported", "live"]
 RATE = 0.05
+FROM_THE_DEVICE = (jax.errors.JaxRuntimeError, ValueError)
+"""What a failed check in a compiled program raises: in its first run, and in later ones."""
 
 
 def strictly():

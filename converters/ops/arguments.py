@@ -90,8 +90,12 @@ def concrete(x: ArrayLike | Sequence[int], what: str) -> np.ndarray:
     if isinstance(x, jax.core.Tracer):
         x = x.to_concrete_value()  # under `grad` alone, the values are known
     if x is None:
-        raise UnknownSize(
-            f"{what} gives a result whose size depends on a tensor's values, which JAX does not know while it traces. "
-            "Call the model outside `jit` and `vmap`, or pass `outputs=` to `load_model` to stop before this step."
-        )
+        raise unknown_size(what)
     return np.asarray(x)
+
+
+def unknown_size(what: str) -> UnknownSize:
+    return UnknownSize(
+        f"{what} gives a result whose size depends on a tensor's values, which JAX does not know while it traces. "
+        "Call the model outside `jit` and `vmap`, or pass `outputs=` to `load_model` to stop before this step."
+    )

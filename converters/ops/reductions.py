@@ -60,13 +60,13 @@ def logsumexp(x: Array, dim: Ints, keepdim: bool = False) -> Array:
     return jax.nn.logsumexp(widened(x), axes_of(x, dim), keepdims=keepdim).astype(result_type(x, floating=True))
 
 
-@operator("any")
+@operator("any", "_is_any_true")
 def any_true(x: Array, dim: Ints | None = None, keepdim: bool = False) -> Array:
     axes = () if dim is not None and not as_tuple(dim) else axes_of(x, dim)  # here an empty list names no axis
     return jnp.any(x, axes, keepdims=keepdim).astype(x.dtype if x.dtype == jnp.uint8 else bool)
 
 
-@operator("all")
+@operator("all", "_is_all_true")
 def all_true(x: Array, dim: Ints | None = None, keepdim: bool = False) -> Array:
     return (~any_true(x == 0, dim, keepdim)).astype(x.dtype if x.dtype == jnp.uint8 else bool)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import concrete_or_error
@@ -53,6 +54,19 @@ operator("tolist")(lambda x: _concrete(x).tolist())
 operator("int")(lambda x: int(_concrete(x).item()))
 operator("float")(lambda x: float(_concrete(x).item()))
 operator("bool", "is_nonzero")(lambda x: bool(_concrete(x).item()))
+
+
+@operator("fusedops.known_or")
+def known_or(x: Array, assumed: np.ndarray) -> np.ndarray:
+    """The values of `x`, or `assumed` while JAX traces."""
+    known = x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x
+    return np.asarray(assumed if known is None else known)
+
+
+@operator("fusedops.is_same")
+def is_same(x: Array, other: Array) -> Array | np.ndarray:
+    """As `equal`, but it gives a tensor."""
+    return (x == other).all() if x.shape == other.shape else np.array(False)
 
 
 @operator()

@@ -15,10 +15,12 @@ from converters.frontends.torch.exported_repeats import write_out_repeats
 from converters.frontends.torch.exported_signature import admit_inputs, leaf_places, nest_outputs
 from converters.frontends.torch.markers import (
     BACKWARD_END,
+    FIXED,
     HIDDEN_WEIGHTS,
     NAMESPACE,
     RETURNS,
     TAKES,
+    check_fixed,
     cut_out_backward,
     depth_of,
 )
@@ -44,8 +46,11 @@ _RENAMED = {
     "truediv": "div", "mod": "remainder", "and_": "__and__", "or_": "__or__", "pos": "identity",
     "_assert_scalar": "_assert", f"{NAMESPACE}.pack": "_pack_padded_sequence", f"{NAMESPACE}.ctc_loss": "ctc_loss",
     f"{NAMESPACE}.function_input": "fusedops.function_input", f"{NAMESPACE}.grouped_mm": "_grouped_mm",
+    f"{NAMESPACE}.as_list": "unbind",
 }  # fmt: skip
 _HINTS = re.compile(r"_assert_(tensor_metadata|async)|sym_constrain_range.*")
+_ASSUMED_BOUND = re.compile(r"expression u\d+ >= ([2-9]|\d\d+) on")
+"""The exporter takes each free size to be 2 or more, and asserts what follows from that for a selection's length."""
 _OTHER_OVERLOADS = re.compile(r"view\.dtype|(lstm|gru|rnn_tanh|rnn_relu)\.data")
 """These take other arguments than our operators of the same name."""
 _WITH_SAVED_RESULTS = {
@@ -314,7 +319,7 @@ class _Scope:
             op = qualified.rpartition(".")[2]
         else:
             op = qualified if _OTHER_OVERLOADS.fullmatch(qualified) else qualified.rpartition(".")[0]
-        if _HINTS.fullmatch(op):
+        if _HINTS.fullmatch(op) or (op == "_assert_scalar" and _ASSUMED_BOUND.search(str(node["inputs"][1]))):
             return
         args = [self.argument(given["arg"]) for given in node["inputs"] if given.get("kind") != 2]
         keywords = (given for given in node["inputs"] if given.get("kind") == 2)
@@ -323,6 +328,10 @@ class _Scope:
         target = targets[0] if len(targets) == 1 else targets
         if op in (TAKES, RETURNS):
             self._mark(node, Node(op, tuple(args)))
+            return
+        if op == FIXED:
+            if text := check_fixed(self.reader.b, Node(op, tuple(args), kwargs, target)):
+                self.reader.caveats.append(Caveat(("",), text))
             return
         if op == BACKWARD_END:
             self._end_backward(node, Node(op, tuple(args), kwargs, target))
@@ -442,6 +451,8 @@ def _emit(reader: _Reader, op: str, args: list[Argument], kwargs: dict[str, Argu
             b.emit(CHOSEN, *args, into=target)
         case "permute", [x, [1, 0]]:
             b.t(x, into=target)
+        case "sym_ite", [condition, 1, 0]:
+            b.int(condition, into=target)
         case "sym_ite", [condition, then, otherwise]:
             b.getitem((otherwise, then), condition, into=target)
         case "pow", _ if isinstance(target, str) and reader.sizes.get(target) is not None:

@@ -11,6 +11,7 @@ from converters.graph.nodes import Argument, Graph, Node, Ref, names, reads, sub
 from converters.graph.units import Shape
 from converters.ops.python import PYTHON
 from converters.ops.registry import OPERATORS, pure_form
+from converters.passes.normal.kinds import COMPARISONS
 
 Formula = int | str | None
 
@@ -84,8 +85,11 @@ class _OwnSizes:
                     known.setdefault(multiple[2], _Source(Ref(name), axis, int(multiple[1])))
 
     def _localized(self, b: Builder, node: Node, known: Mapping[Formula, _Source]) -> Node:
-        if node.op in ("cond", "loop") or not any(name in self.sizes for name in reads(node)):
+        if node.op in ("cond", "loop", "_assert") or not any(name in self.sizes for name in reads(node)):
             return node
+        makers = filter(None, map(self.makers.get, reads(node)))
+        if node.op in COMPARISONS and any(maker.op in ("item", "int") for maker in makers):
+            return node  # it checks a value, whose formula is the one that the check will have proved
         args = tuple(arg if isinstance(arg, Graph) else self._local(b, arg, known) for arg in node.args)
         return node.replace(args=args, kwargs={name: self._local(b, x, known) for name, x in node.kwargs.items()})
 

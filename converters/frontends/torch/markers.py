@@ -2,13 +2,16 @@
 
 import functools
 import json
+import textwrap
 from collections.abc import Collection
 from typing import Any
 
-from converters.graph.builder import fresh
+import numpy as np
+
+from converters.graph.builder import Builder, fresh
 from converters.graph.calls import Interface, defined_names
 from converters.graph.dataflow import is_random
-from converters.graph.nodes import Argument, Graph, Items, Keyed, Node, Ref, leaves, names, reads, substitute
+from converters.graph.nodes import Argument, Graph, Items, Keyed, Literal, Node, Ref, leaves, names, reads, substitute
 from converters.graph.units import Tensor
 from converters.passes.support import missing_operator
 
@@ -37,6 +40,12 @@ BACKWARD_START = f"{NAMESPACE}.backward_start"
 
 BACKWARD_END = f"{NAMESPACE}.backward_end"
 """`backward_end(cotangents, outputs, inputs, gradients, is_complete)` gives the function's results."""
+
+FIXED = f"{NAMESPACE}.fixed"
+"""`fixed(x, values, shape, inputs, is_strict)` gives `x`, which had these values and follows from those inputs.
+
+Unless `is_strict`, the program holds for other values too, and needs them only as sizes under `jit`.
+"""
 
 
 _parsed = functools.lru_cache(maxsize=256)(json.loads)
@@ -74,6 +83,29 @@ def _nest(description: Any, marker: Node) -> Argument:
             label = tuple(label) if isinstance(label, list) else label
             return Keyed((op, label, tuple(keys), tuple(_nest(item, marker) for item in items)))
     return description
+
+
+def check_fixed(b: Builder, marker: Node) -> str | None:
+    """Emits the check that a `FIXED` marker stands for, and returns the text of its caveat, if it needs one."""
+    x, values, shape, inputs, is_strict = marker.args
+    example = Literal.of(np.array(values, np.int64).reshape(shape))
+    used = (
+        b.identity(example, into=marker.target)
+        if is_strict
+        else b.emit("fusedops.known_or", x, example, into=marker.target)
+    )
+    when = "" if is_strict else " under `jit`"
+    advice = (
+        f"Its code takes sizes from those values, so they are fixed{when}. Convert it again for each that you need."
+    )
+    condition = f"sizes({inputs}) == {textwrap.shorten(str(example.array.tolist()), 60)}"
+    b.check_guard(b.item(b.emit("fusedops.is_same", x, used)), condition, advice)
+    if not inputs:
+        return None
+    return (
+        f"its code takes sizes from the values of `{inputs}`, so{when} the conversion had to fix those sizes at the "
+        "example's, and others will raise an error. Resize or pad your data to match, or convert it once for each."
+    )
 
 
 def cut_out_backward(nodes: list[Node], end: Node, numbers: Collection[str]) -> tuple[Node, bool]:

@@ -17,12 +17,14 @@
 | `rules.py` | Finds what its `generate` does beyond continuing a prompt |
 | `decoding.py` | Captures a step of generation, as more methods of the same modules |
 | `losses.py` | Finds a form of the loss that can be captured |
+| `images.py` | Frees the batch and the text of a vision-language model |
 | `patches.py` | Holds all that a capture changes in transformers |
 | `running.py` | Runs the model for the others |
 """
 
 import dataclasses
 import json
+import re
 from typing import Any
 
 from transformers.utils import find_labels
@@ -39,6 +41,7 @@ from converters.frontends.transformers.decoding import capture_step
 from converters.frontends.transformers.defaults import decoder_inputs_for
 from converters.frontends.transformers.describing import describe
 from converters.frontends.transformers.examples import example_inputs
+from converters.frontends.transformers.images import with_any_number_of_images, with_positions_for_any_text
 from converters.frontends.transformers.inner_outputs import find_origins
 from converters.frontends.transformers.losses import problem_type_of, with_padded_ctc_targets
 from converters.frontends.transformers.optional_masks import allow_any_dtype, make_masks_optional
@@ -49,8 +52,8 @@ from converters.frontends.transformers.signature import call_as_the_source
 from converters.graph.nodes import Callee
 from converters.graph.units import Unit
 
-_OWN_BOOKKEEPING = "attribute `_output_capturing_hooks_installed`, but"
-"""From the caveat for a flag that transformers sets when it first returns hidden states. No result depends on it."""
+_OWN_BOOKKEEPING = re.compile(r"attribute (`(_output_capturing_hooks_installed|rope_deltas)`, )+but")
+"""From the caveat for what transformers notes for its hooks, and for its own cache. No result depends on that."""
 
 
 def capture(
@@ -87,7 +90,7 @@ def capture(
         make_masks_optional(root, module, inputs)
         allow_any_dtype(root)
         origins = json.dumps(find_origins(module, inputs) if may_generate else {})
-    root.caveats = [caveat for caveat in root.caveats if _OWN_BOOKKEEPING not in caveat.text]
+    root.caveats = [caveat for caveat in root.caveats if not _OWN_BOOKKEEPING.search(caveat.text)]
     assert root.source is not None
     pretrained = describe(module)._replace(decoding_step=step, origins=origins)
     root.source = dataclasses.replace(root.source, pretrained=pretrained)
@@ -110,7 +113,12 @@ def _capture_most(module: Any, args: tuple, kwargs: Inputs, dynamic_shapes: Any,
     """If the code for the loss cannot be captured, the model is still of use without it."""
     labels = [name for name in find_labels(type(module)) if name in kwargs]
     try:
-        with with_padded_ctc_targets(module, kwargs), without_cache(module):
+        with (
+            with_padded_ctc_targets(module, kwargs),
+            with_positions_for_any_text(module, kwargs),
+            with_any_number_of_images(module),
+            without_cache(module),
+        ):
             return live.capture(module, args, kwargs, dynamic_shapes, methods)
     except ConversionError as error:
         if not labels:

@@ -15,7 +15,7 @@ from converters.graph.nodes import Callee, Node
 from converters.layers import Dropout
 from converters.layers.watching import own_class, through_watcher
 from converters.model.interface import GraphModule, graphs_of
-from converters.model.runtime import layout, masks, repeats, wide_integers
+from converters.model.runtime import layout, masks, repeats, selections, wide_integers
 from converters.model.runtime.dispatch import without_gradients
 from converters.model.runtime.handles import Handle, wrap
 from converters.model.runtime.run import Run, to_arrays
@@ -38,6 +38,8 @@ def run_call(frame: "Frame", node: Node) -> Any:
 
 def _call(frame: "Frame", callee: Callee, args: tuple, kwargs: dict[str, Any]) -> Any:
     module = frame.follow(callee.module)
+    if selections.takes_rows_apart(module, args):
+        return selections.on_all_rows(lambda rows: _call(frame, callee, rows, kwargs), args[0])
     is_wrapped = _is_wrapped(module)
     with jax.named_scope(".".join(callee.module)):
         # Between two converted modules a tensor keeps its layout, and a mask its structure.

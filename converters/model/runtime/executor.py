@@ -20,6 +20,7 @@ from converters.model.interface import GraphModule, back_end_of, graphs_of, sour
 from converters.model.runtime import skipping, wide_integers
 from converters.model.runtime.blame import raise_at
 from converters.model.runtime.calls import CALLER, as_step, run_call
+from converters.model.runtime.checks import call_with_checks
 from converters.model.runtime.control.branches import run_branch
 from converters.model.runtime.control.loops import run_loop
 from converters.model.runtime.dispatch import run_operator
@@ -90,7 +91,8 @@ def _run(method: str, module: GraphModule, inputs: tuple[tuple, dict[str, Any]])
     args, kwargs = wrap(to_inputs(inputs, module.dtype))
     if source and source.signature.inputs and method == "forward":
         mark_int32(source.signature.inputs, dict(zip(graphs_of(module)[method].inputs, args, strict=False)) | kwargs)
-    output = to_arrays(wide_integers.as_outputs(Frame(run, module).call(method, *args, **kwargs)))
+    frame = Frame(run, module)
+    output = call_with_checks(lambda: to_arrays(wide_integers.as_outputs(frame.call(method, *args, **kwargs))))
     run.close()
     return output
 

@@ -71,6 +71,8 @@ def _writes(graph: Graph) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _is_functional(graph: Graph) -> bool:
     def is_functional(op: str) -> bool:
+        if op in ("_assert", "check_guard"):  # it may have to wait for the end of the whole call
+            return False
         if op in OPERATORS:
             return not (OPERATORS[op].statistics or op.startswith("ragged."))
         return op in PYTHON or op in ("call", "by_mode", "if", FOR_EACH)

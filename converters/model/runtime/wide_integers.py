@@ -12,11 +12,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Int
 
 from converters.common.trees import nested_map
+from converters.model.runtime.checks import zero_if
 from converters.model.runtime.handles import Handle, handles, unwrap
 from converters.model.runtime.magnitudes import (
     LARGEST_INT32,
@@ -206,13 +206,7 @@ def _checked(wide: Wide) -> Integers:
         narrowed = wide.exact.astype(np.int32)
         fits = (narrowed.astype(np.int64) == wide.exact).all()
 
-    def refuse(fits: Bool[np.ndarray, "..."]) -> Int[np.ndarray, "..."]:
-        if not np.all(fits):  # under `vmap` both branches run
-            raise IntegerOverflow(f"{wide.made_by} holds a value", "int32")
-        return np.zeros(np.shape(fits), np.int32)
+    def refuse() -> None:
+        raise IntegerOverflow(f"{wide.made_by} holds a value", "int32")
 
-    def on_the_host(fits: Bool[Array, ""]) -> Int[Array, ""]:
-        return jax.pure_callback(refuse, jnp.zeros((), np.int32), fits, vmap_method="expand_dims")
-
-    # The result depends on the check, so that XLA keeps the check just when it needs the result.
-    return narrowed + jax.lax.cond(fits, lambda fits: jnp.zeros((), np.int32), on_the_host, fits)
+    return narrowed + zero_if(fits, refuse)

@@ -15,7 +15,8 @@
 | `arguments.py` | Records what each submodule is called with, and what it returns |
 | `repeats.py` | Traces equal blocks once |
 | `tree.py` | Adds the modules and the attributes that an export leaves out |
-| `quantized.py` | Works around quantised layers |
+| `quantized.py`, `sparse.py` | Work around quantised layers and sparse buffers |
+| `values.py` | Fixes the sizes that are read from an integer input |
 | `checks.py`, `frames.py` | Tells the branches that only reject bad inputs |
 | `operators.py`, `functions.py` | Record what the exporter cannot: packed sequences, and custom backward passes |
 """
@@ -45,6 +46,7 @@ from converters.frontends.torch.live.methods import calling, examples_of, with_a
 from converters.frontends.torch.live.observer import Progress
 from converters.frontends.torch.live.quantized import fixed_ranges, has_packed_weights, traced
 from converters.frontends.torch.live.sizes import export_for_eval, fixed_sizes
+from converters.frontends.torch.live.sparse import without_sparse_tensors
 from converters.frontends.torch.live.ties import follow_ties
 from converters.frontends.torch.live.training import Training, capture_training, modes_change_weights, without_training
 from converters.frontends.torch.live.tree import complete_tree
@@ -78,7 +80,7 @@ def capture(
             elif has_packed_weights(source):
                 root = _from_script(traced(source, example_for(source, args, kwargs, None)))
             else:
-                with fixed_ranges(source) as caveats:
+                with fixed_ranges(source) as caveats, without_sparse_tensors(source):
                     examples = examples_of(source, Inputs(args, kwargs), dynamic_shapes, methods)
                     root = _from_module(source, examples, progress)
                 root.caveats += caveats

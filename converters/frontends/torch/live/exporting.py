@@ -31,6 +31,7 @@ from converters.frontends.torch.live.functions import record_function
 from converters.frontends.torch.live.inputs import Example, tensors_of
 from converters.frontends.torch.live.observer import Observer
 from converters.frontends.torch.live.repeats import NeedsWeights, Unequal, is_plain
+from converters.frontends.torch.live.values import fix_under_jit, fixing_values
 from converters.frontends.torch.markers import HIDDEN_WEIGHTS
 
 Around = Callable[[], contextlib.AbstractContextManager]
@@ -115,6 +116,9 @@ def export(module: Any, example: Example, observer: Observer | None, around: Aro
     """In the modes that the modules are in. Use it inside `left_as_it_was`. Its code runs inside `around()`."""
     if observer is None:
         return _export(module, example, None, around)
+    if example.fixes_values:  # two blocks that make the same calls may then read different values
+        observer.attach(skips_repeats=False)
+        return _export(module, example, observer, around)
     with contextlib.suppress(Unequal):
         with contextlib.suppress(NeedsWeights), left_as_it_was(module):
             observer.attach(skips_repeats=True, hides_weights=True)
@@ -135,6 +139,7 @@ def _export(module: Any, example: Example, observer: Observer | None, around: Ar
 
     def observed(*args: Any, **kwargs: Any) -> Any:
         with (
+            fixing_values(example, tensors_of((args, kwargs))),
             patches.diverting_functions(record_function),
             patches.noting_comparisons(note, tensors_of((args, kwargs))),
             observer.observing() if observer else contextlib.nullcontext(),
@@ -158,6 +163,7 @@ def _export(module: Any, example: Example, observer: Observer | None, around: Ar
     ):
         program = torch.export.export(module, example.args, example.kwargs, dynamic_shapes=example.dynamic_shapes)
         check(program)
+    fix_under_jit(program, example)
 
     return Export(
         program,

@@ -21,6 +21,8 @@ class Example(NamedTuple):
     """Of `args`."""
     dynamic_shapes: dict[str, Any] | None = None
     """The user's, by name."""
+    fixes_values: bool = False
+    """Whether the model's code may read the values of these integer inputs, as `values.py` describes."""
 
     @property
     def by_name(self) -> dict[str, Any]:

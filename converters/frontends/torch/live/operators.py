@@ -68,6 +68,24 @@ chosen_mask = _define(
     lambda built, *_: built.new_empty(built.shape),
 )
 
+
+def _check_fixed(x: Any, values: list[int], shape: list[int], inputs: str, is_strict: bool) -> Any:
+    if is_strict and (list(x.shape) != shape or x.ravel().tolist() != values):
+        raise ValueError(f"`{inputs}` has other values than in the example")
+    return x.clone()
+
+
+fixed = torch.fx.node.has_side_effect(
+    _define(
+        "fixed(Tensor x, int[] values, int[] shape, str inputs, bool is_strict) -> Tensor",
+        _check_fixed,
+        lambda x, *_: torch.empty_like(x),
+    )
+)
+
+# The converted model returns the list of this tensor's rows.
+as_list = _define("as_list(Tensor x) -> Tensor", torch.clone)
+
 function_input = _define("function_input(Tensor x) -> Tensor", torch.clone)
 
 backward_start = _define(

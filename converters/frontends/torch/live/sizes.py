@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.export import Dim
-from torch.fx.experimental.symbolic_shapes import is_concrete_int
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, is_concrete_int
 from torch.utils import _pytree as pytree
 
 from converters.common.caveats import Caveat, listed
@@ -27,6 +28,8 @@ from converters.frontends.torch.live.inputs import Example, tensors_of
 from converters.frontends.torch.live.observer import Observer, Progress, TooIntricate
 from converters.frontends.torch.live.repeats import Interpreter
 from converters.frontends.torch.live.small_sizes import traced_inputs
+from converters.frontends.torch.live.trials import trial
+from converters.frontends.torch.live.values import has_values_to_fix
 
 
 class _Attempt(NamedTuple):
@@ -58,6 +61,8 @@ def export_for_eval(module: Any, example: Example, progress: Progress) -> Export
             except TooIntricate:
                 is_too_intricate = True
             except Exception as error:
+                if isinstance(error, GuardOnDataDependentSymNode) and has_values_to_fix(example):
+                    return export_for_eval(module, example._replace(fixes_values=True), progress)
                 if observer:
                     failure, path = error, observer.running[-1]
     place = f" in `{path}`" if path else ""
@@ -73,7 +78,7 @@ def _attempts(example: Example) -> Iterator[_Attempt]:
     tensors = tensors_of(example.by_name)
     lone = next((axis for axis in (0, 1) if {x.shape[axis] for x in tensors if x.ndim > axis} == {1}), None)
     examples = [example]
-    if lone is not None:
+    if lone is not None and not example.fixes_values:
         examples.insert(0, example.map(lambda x: torch.cat([x, x], lone) if x.ndim > lone else x))
 
     def freeing(each: Example, axes: Any, with_matrices: bool = False) -> Example:
@@ -89,8 +94,8 @@ def _attempts(example: Example) -> Iterator[_Attempt]:
         return
     yield from (_Attempt(freeing(each, None), True, each is not example) for each in examples)
     if {2, 4} <= {x.ndim for x in tensors}:  # an image that must keep its size need not fix that of the text beside it
-        yield _Attempt(freeing(examples[0], [lone or 0], with_matrices=True), False, lone is not None)
-    yield _Attempt(freeing(examples[0], [lone or 0]), False, lone is not None)
+        yield _Attempt(freeing(examples[0], [lone or 0], with_matrices=True), False, len(examples) > 1)
+    yield _Attempt(freeing(examples[0], [lone or 0]), False, len(examples) > 1)
     yield _Attempt(example, False, False)
 
 
@@ -192,6 +197,19 @@ def _takes_larger(module: Any, example: Example, axes: tuple[_Axis, ...], train:
         try:
             module.train(train)
             module(*larger.args, **larger.kwargs)
+            return True
+        except (DataDependentOutputException, DynamicOutputShapeException):
+            pass
         except Exception:
             return False
-    return True
+
+    # Its code reads values, so it must really run, on the example twice over.
+    remaining = iter(shapes)
+    larger = example.map(
+        lambda x: x.repeat([new // max(old, 1) for new, old in zip(next(remaining), x.shape, strict=True)])
+    )
+    with trial(module), contextlib.suppress(Exception):
+        module.train(train)
+        module(*larger.args, **larger.kwargs)
+        return True
+    return False

@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from converters.common.errors import ConversionWarning
 from converters.common.trees import nested_map
+from converters.model.runtime import checks, selections
 from converters.model.runtime.control import indexing, lists, symbolic
 from converters.model.runtime.control.forms import leaves_of
 from converters.model.runtime.control.lists import GrowingList
@@ -18,6 +19,7 @@ from converters.model.runtime.control.numbers import (
     NeedsValue,
     Scheduled,
     TracedNumber,
+    as_condition,
     as_traced,
     at_turn,
     is_number,
@@ -26,6 +28,7 @@ from converters.model.runtime.control.numbers import (
 )
 from converters.model.runtime.handles import Handle, unwrap
 from converters.model.runtime.meshes import at_trace_time
+from converters.model.runtime.selections.padded import Selection
 from converters.model.runtime.wide_integers import is_wide
 from converters.ops.guards import GUARDS
 from converters.ops.promotion import integer
@@ -64,7 +67,7 @@ _TO_NUMBER: dict[str, Callable[[Array], Array]] = {
     "float": lambda x: x.astype(float),
 }
 
-_SPECIAL = frozenset({*_TO_NUMBER, "tolist", "unbind", "stack", "cat"})
+_SPECIAL = frozenset({*_TO_NUMBER, *selections.SELECTING, "tolist", "unbind", "stack", "cat"})
 
 _AS_IN_PYTHON = (
     "sub mul neg eq ne lt le gt ge abs floordiv floor_divide remainder __and__ __or__ __xor__ __derive_index"
@@ -101,7 +104,7 @@ def is_straight_line(op: str, args: tuple, kwargs: dict[str, Any]) -> bool:
     """Whether it is an operator on tensors and constants, which `apply` would only pass on."""
     if op in _SPECIAL or is_exporting() or not (args and type(args[0]) is Handle):
         return False
-    return not any(isinstance(operand, Scheduled | TracedNumber) for operand in leaves_of((args, kwargs)))
+    return not any(isinstance(operand, Scheduled | TracedNumber | Selection) for operand in leaves_of((args, kwargs)))
 
 
 def apply(op: str, args: tuple, kwargs: dict[str, Any], usual: Apply, place: Callable[[], str]) -> Any:
@@ -112,6 +115,8 @@ def apply(op: str, args: tuple, kwargs: dict[str, Any], usual: Apply, place: Cal
         return _ON_GROWING_LISTS[op](*args)
     if _only_moves_values(op, args):
         return usual(op, args, kwargs)
+    if (selected := selections.follow(op, args, kwargs, usual, place)) is not NotImplemented:
+        return selected
     if is_exporting() and (sizes := symbolic.follow(op, args, kwargs)) is not NotImplemented:
         return sizes
     if op in ("stack", "cat") and lists.has_rows(first) and lists.are_alike(args[0]):
@@ -205,7 +210,8 @@ def _may_need_64_bits(op: str, args: tuple) -> bool:
 
 def _with_traced_numbers(op: str, args: tuple, kwargs: dict[str, Any], usual: Apply, place: Callable[[], str]) -> Any:
     if op in ("_assert", "check_guard"):
-        warnings.warn(f"{place()}: {SKIPPED_CHECK}", ConversionWarning, stacklevel=1)
+        if not checks.defer(as_condition(args[0]), functools.partial(PYTHON[op], False, *args[1:])):
+            warnings.warn(f"{place()}: {SKIPPED_CHECK}", ConversionWarning, stacklevel=1)
         return None
     if op in _TO_NUMBER:
         return _to_number(op, args[0].read())
