@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 import typer
 
+from converters.cli.sources import Subfolder, open_model
 from converters.cli.terminal import console, literal
 from converters.common.errors import ConversionError, printable
 
@@ -32,7 +33,7 @@ class Format(enum.StrEnum):
 
 
 def export(
-    source: Annotated[Path, typer.Argument(help="A folder from `save_model` or transformers, or a model file.")],
+    source: Annotated[Path, typer.Argument(help="A folder from `save_model`, or anything that `convert` takes.")],
     path: Annotated[Path, typer.Argument(help="The .onnx file, the prefix of Paddle's files, or a folder for Flax.")],
     format: Annotated[Format | None, typer.Option(help=_FORMAT)] = None,
     shapes: Annotated[list[str] | None, typer.Option("--input", help=_SHAPE)] = None,
@@ -43,6 +44,7 @@ def export(
     max_opset: Annotated[int | None, typer.Option(help="The highest that your runtime has.")] = None,
     signed_weights: Annotated[bool, typer.Option(help="Store rounded weights as int8 instead of uint8.")] = False,
     source_outputs: Annotated[bool, typer.Option(help="For Paddle: restore what `outputs=` left out.")] = False,
+    subfolder: Subfolder = None,
 ) -> None:
     """Write a model as an ONNX file, as a Paddle inference model or as Flax source."""
     import converters
@@ -56,7 +58,7 @@ def export(
     has_onnx_options = shapes or arrays or check or signed_weights or max_opset or not dynamic or opset != 14
     if format == Format.flax and (has_onnx_options or source_outputs):
         raise ConversionError("`--format flax` takes no other options.")
-    model = converters.load_model(source)
+    model = open_model(source, {"subfolder": subfolder})
     if format == Format.flax:
         converters.export_flax(model, path)
         console.print("Wrote", literal(path / "model.py", "bold"), "and its weights.", soft_wrap=True)

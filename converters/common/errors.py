@@ -37,7 +37,7 @@ class UnknownSize(ConversionError):
     """The size of an operator's result depends on values, and JAX is tracing."""
 
 
-class NeedsTransformers(ConversionError):
+class NeedsLibrary(ConversionError):
     """`load_model` was given what only `from_pretrained` can convert."""
 
 

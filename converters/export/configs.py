@@ -1,4 +1,4 @@
-"""Makes the config of a model from transformers describe the model as it is now, or says why it cannot."""
+"""Makes the config of a model from Hugging Face describe the model as it is now, or says why it cannot."""
 
 import collections
 import functools
@@ -14,12 +14,18 @@ from flax import nnx
 
 from converters.common.caveats import listed
 from converters.common.errors import ConversionError, ConversionWarning, printable
+from converters.common.frameworks import Library
 from converters.export.rounding import fits_in
 from converters.export.structure import changes_in
 from converters.graph.provenance import Pretrained
 
 Config = dict[str, Any]
 
+_MAY_CHANGE = {
+    "transformers": "the number of labels, that of the tokens in all layers, and the number and order of the blocks",
+    "timm": "the number of classes",
+    "diffusers": "the number of channels of the input and of the output",
+}
 _WAY_OUT = "Keep this model with `save_model`, or load `export_weights` into a PyTorch model with the same changes."
 
 
@@ -27,15 +33,18 @@ def for_todays_code(model: nnx.Module, pretrained: Pretrained, may_restack: bool
     """Follows a stack of blocks whose length or order has changed. It refuses any other change to the model's code."""
     changes = changes_in(model, json.loads(pretrained.roles))
     if changes.replaced:
-        raise _misfit(changes.replaced)
+        raise _misfit(changes.replaced, pretrained.library)
     if changes.ported:
         paths = listed([f"`{path}`" for path in changes.ported])
-        message = f"Only the weights of {paths} are saved. transformers runs its own code there, without your changes."
+        loss = f"{pretrained.library} runs its own code there, without your changes"
+        message = f"Only the weights of {paths} are saved. {loss}."
         warnings.warn(printable(message), ConversionWarning, stacklevel=3)
     if not changes.orders:
         return pretrained
     if not may_restack:
         reason = "PEFT puts adapters on the original blocks. Save the merged model instead, without `adapter=True`"
+    elif pretrained.library != "transformers":
+        reason = "only a config of transformers can"
     elif not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         reason = "finding the new config needs transformers and PyTorch"
     else:
@@ -51,13 +60,13 @@ def for_todays_code(model: nnx.Module, pretrained: Pretrained, may_restack: bool
 
 
 def config_for(shapes: Mapping[str, tuple[int, ...]], pretrained: Pretrained) -> Config:
-    """Follows a new number of labels or of tokens. It refuses any other change to the shapes of the weights."""
+    """Follows a new number of labels, tokens or channels. It refuses any other change to the shapes of the weights."""
     config = json.loads(pretrained.config)
     expected = json.loads(pretrained.config_shapes or pretrained.shapes)
     if any(".base_layer." in name for name in shapes):
         raise ConversionError(
-            "This model was converted with PEFT's own layers in it, which transformers cannot load. Call PEFT's "
-            f"`merge_and_unload` before you convert it. {_WAY_OUT}"
+            f"This model was converted with PEFT's own layers in it, which {pretrained.library} cannot load. Call "
+            f"PEFT's `merge_and_unload` before you convert it. {_WAY_OUT}"
         )
 
     for setting, all_axes in json.loads(pretrained.resizable).items():
@@ -70,25 +79,34 @@ def config_for(shapes: Mapping[str, tuple[int, ...]], pretrained: Pretrained) ->
         (config[part] if part else config).update(_labels(size) if key == "num_labels" else {key: size})
         for name, axis in axes:
             expected[name][axis] = size
+        if pretrained.library == "timm":
+            _set_classes(config, size)
 
     actual = {name: list(shape) for name, shape in shapes.items()}
     misfits = [name for name in actual | expected if actual.get(name) != expected.get(name)]
     # A new batch norm has no count of batches, and transformers needs none.
     misfits = [name for name in misfits if not name.endswith(".num_batches_tracked")]
     if changed := misfits or pretrained.altered:
-        raise _misfit(changed)
+        raise _misfit(changed, pretrained.library)
     return config
 
 
-def _misfit(paths: Sequence[str]) -> ConversionError:
+def _misfit(paths: Sequence[str], library: Library) -> ConversionError:
     names = listed([f"`{path}`" for path in paths])
     return ConversionError(
         printable(
-            f"An edit has changed {names}, so the weights no longer fit the config, and transformers would build "
-            "another model. Only the number of labels, that of the tokens in all layers, and the number and the order "
-            f"of the blocks may change. {_WAY_OUT}"
+            f"An edit has changed {names}, so the weights no longer fit the config, and {library} would build "
+            f"another model. Only {_MAY_CHANGE[library]} may change. {_WAY_OUT}"
         )
     )
+
+
+def _set_classes(config: Config, count: int) -> None:
+    """timm has their number in three places, and their names in two."""
+    set_everywhere(config, "num_classes", count)
+    for part in (config, config.get("pretrained_cfg", {})):
+        part.pop("label_names", None)
+        part.pop("label_descriptions", None)
 
 
 def _labels(count: int) -> Config:

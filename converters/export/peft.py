@@ -234,12 +234,12 @@ def _config(factors: dict[str, Factors], merged: dict[str, Entry], pretrained: P
         raise ConversionError(f"PEFT cannot store DoRA for some layers and plain LoRA for others. {_WAY_OUT}")
     linear = {name: found.site for name, found in factors.items() if is_linear_layer(found.site.owner)}
     has_conv1d = any(merged[name].pieces[0].layout == SAME and not site.transposed for name, site in linear.items())
-    (architecture,) = json.loads(pretrained.config)["architectures"]
+    architectures = json.loads(pretrained.config).get("architectures")  # only transformers has them
     config = {
         "peft_type": "LORA",
         "task_type": None,
         "base_model_name_or_path": pretrained.name or None,
-        "auto_mapping": {"base_model_class": architecture, "parent_library": "transformers"},
+        "auto_mapping": architectures and {"base_model_class": architectures[0], "parent_library": "transformers"},
         "inference_mode": True,
         "r": first.rank,
         "lora_alpha": first.alpha,

@@ -1,6 +1,7 @@
-"""`save_pretrained`: a folder that Hugging Face's transformers loads."""
+"""`save_pretrained`: a folder that the model's own library loads."""
 
 import json
+import math
 import os
 from pathlib import Path
 
@@ -12,21 +13,26 @@ from converters.common.errors import ConversionError, printable
 from converters.common.processes import write_once
 from converters.export.baseline import unchanged_weights
 from converters.export.configs import Config, config_for, for_todays_code, reader_dtype, set_everywhere
+from converters.export.diffusers_lora import LORA_WEIGHTS, diffusers_lora
 from converters.export.files import write_safetensors
 from converters.export.peft import peft_adapter
 from converters.export.replacing import make_folder, replacing
+from converters.export.sentence_head import for_folder, split_off_head
 from converters.export.weights import export_weights
 from converters.formats.fingerprints import fingerprint
+from converters.formats.hub import CONFIG
 from converters.graph.checkpoint_layout import as_in_checkpoint
 from converters.graph.provenance import Pretrained
 from converters.model.interface import source_of
 from converters.model.module import Model
 
 Tensors = dict[str, np.ndarray]
+Files = dict[str, bytes]
 
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_WEIGHTS = {"transformers": "model", "timm": "model", "diffusers": "diffusion_pytorch_model"}
+"""How the names of each library's files of weights start."""
 _ADAPTER_WEIGHTS, _ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
-_ANY_WEIGHTS = r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?"
+_ANY_ENDING = r"(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?"
 
 
 def save_pretrained(
@@ -37,7 +43,7 @@ def save_pretrained(
     dtype: Dtype | None = None,
     max_shard_size: int = 5 * 10**9,
 ) -> None:
-    """Writes a model as a folder that transformers can load.
+    """Writes a model as a folder that its library can load: transformers, sentence-transformers, timm or diffusers.
 
     If you have changed the number of labels, tokens or blocks, the config follows. Only a changed stack of blocks needs
     transformers and PyTorch, to try the new config.
@@ -46,17 +52,19 @@ def save_pretrained(
     another save at the same time leaves a mixture of two models.
 
     Args:
-      model: a model from `from_pretrained`. You may have trained it, or saved and loaded it.
+      model: a model from `from_pretrained`, or from a live module of transformers, timm or diffusers. You may have
+        trained it, or saved and loaded it.
       folder: the folder to write. Weights from an earlier save are replaced, and other files, such as a tokenizer's,
         are left alone.
       adapter: whether to write only the adapters, for `peft.PeftModel.from_pretrained`. Each layer that differs from
-        the original checkpoint is included, such as a new head. By default the adapters are merged into the weights.
+        the original checkpoint is included, such as a new head. A model of diffusers gets the file for that library's
+        `load_lora_weights` instead. By default the adapters are merged into the weights.
       dtype: the dtype to round the floating-point weights to. By default nothing is rounded: each has the dtype that it
         had in the checkpoint if its values still fit in that, and otherwise the dtype that it has in `model`.
-      max_shard_size: the size in bytes above which the weights are split into several files.
+      max_shard_size: the size in bytes above which the weights are split into several files. timm reads only one.
 
     Raises:
-      ConversionError: if the model did not come from transformers, if its config cannot describe one of your
+      ConversionError: if the model did not come from those libraries, if its config cannot describe one of your
         edits, or if the folder cannot be written.
 
     Examples:
@@ -70,13 +78,20 @@ def save_pretrained(
     source = source_of(model)
     if source is None or source.pretrained is None:
         raise ConversionError(
-            "`save_pretrained` needs a whole model from `from_pretrained`, as only that has a config. For any other, "
-            "use `export_weights` or `save_model`."
+            "`save_pretrained` needs a whole model from `from_pretrained`, or one of transformers, timm or diffusers "
+            "that its config can build. For any other, use `export_weights` or `save_model`."
         )
-    pretrained, path = source.pretrained, Path(folder).expanduser()
+    path, library = Path(folder).expanduser(), source.pretrained.library
+    model, pretrained, files = split_off_head(model, source.pretrained, dtype)
+    files = for_folder(files, path)
     if adapter:
         config, tensors = peft_adapter(model, pretrained, dtype)
-        write_once(model, lambda: _write_adapter(path, tensors, config, pretrained))
+        if library == "diffusers":
+            contents = diffusers_lora(config, tensors, pretrained)
+            write_once(model, lambda: _write_file(path / LORA_WEIGHTS, contents))
+        else:
+            files[_ADAPTER_CONFIG] = _as_json(config)
+            write_once(model, lambda: _write_adapter(path, tensors, files, pretrained))
         return
 
     merged = with_merged_adapters(model)
@@ -87,12 +102,16 @@ def save_pretrained(
     if pretrained.left_out:  # transformers computes these again, which is right only if they have not been trained
         for name in unchanged_weights(merged, pretrained).intersection(pretrained.left_out):
             tensors.pop(name, None)
-    set_everywhere(config, "dtype", reader_dtype(tensors))
+    if library == "transformers":
+        set_everywhere(config, "dtype", reader_dtype(tensors))
 
-    documents = {"config.json": config}
+    files[CONFIG] = _as_json(config)
     if pretrained.generation_config:
-        documents["generation_config.json"] = json.loads(pretrained.generation_config)
-    write_once(model, lambda: _write_model(path, as_in_checkpoint(tensors, pretrained), documents, max_shard_size))
+        files["generation_config.json"] = _as_json(json.loads(pretrained.generation_config))
+    shard_size = math.inf if library == "timm" else max_shard_size
+    write_once(
+        model, lambda: _write_model(path, as_in_checkpoint(tensors, pretrained), files, _WEIGHTS[library], shard_size)
+    )
 
 
 def _untie_or_drop(tensors: Tensors, tied: dict[str, str], config: Config) -> None:
@@ -105,7 +124,7 @@ def _untie_or_drop(tensors: Tensors, tied: dict[str, str], config: Config) -> No
         set_everywhere(config, "tie_word_embeddings", False)
 
 
-def _write_adapter(folder: Path, tensors: Tensors, config: Config, pretrained: Pretrained) -> None:
+def _write_adapter(folder: Path, tensors: Tensors, files: Files, pretrained: Pretrained) -> None:
     def refuse_another_base() -> None:
         if fingerprint(folder) not in ("", pretrained.fingerprint):
             raise ConversionError(
@@ -126,38 +145,37 @@ def _write_adapter(folder: Path, tensors: Tensors, config: Config, pretrained: P
     make_folder(folder)
     with replacing(folder / _ADAPTER_WEIGHTS, check=refuse_another_base) as partial:
         write_safetensors(tensors, partial, "torch")
-        _write_json(config, partial.with_name(_ADAPTER_CONFIG))
+        _write_files(files, partial.parent)
 
 
-def _write_model(folder: Path, tensors: Tensors, documents: dict[str, Config], max_shard_size: int) -> None:
+def _write_model(folder: Path, tensors: Tensors, files: Files, stem: str, max_shard_size: float) -> None:
     def refuse_adapters() -> None:
         if (folder / _ADAPTER_CONFIG).exists():
             message = f"{folder} holds adapters, which transformers would apply on top of these weights."
             raise ConversionError(printable(f"{message} Use another folder."))
 
     shards = _in_shards(tensors, max_shard_size)
-    entry = folder / (_WEIGHTS if len(shards) == 1 else _INDEX)
+    entry = folder / (f"{stem}.safetensors" if len(shards) == 1 else f"{stem}.safetensors.index.json")
     make_folder(folder)
-    with replacing(entry, stale=_ANY_WEIGHTS, check=refuse_adapters) as partial:
-        for name, document in documents.items():
-            _write_json(document, partial.with_name(name))
+    with replacing(entry, stale=stem + _ANY_ENDING, check=refuse_adapters) as partial:
+        _write_files(files, partial.parent)
         if len(shards) == 1:
             write_safetensors(tensors, partial, "torch")
         else:
-            _write_shards(shards, partial)
+            _write_shards(shards, stem, partial)
 
 
-def _write_shards(shards: list[Tensors], index: Path) -> None:
+def _write_shards(shards: list[Tensors], stem: str, index: Path) -> None:
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        file = f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
         write_safetensors(shard, index.with_name(file), "torch")
         weight_map |= dict.fromkeys(shard, file)
     total_size = sum(tensor.nbytes for shard in shards for tensor in shard.values())
-    _write_json({"metadata": {"total_size": total_size}, "weight_map": weight_map}, index)
+    index.write_bytes(_as_json({"metadata": {"total_size": total_size}, "weight_map": weight_map}))
 
 
-def _in_shards(tensors: Tensors, max_size: int) -> list[Tensors]:
+def _in_shards(tensors: Tensors, max_size: float) -> list[Tensors]:
     shards: list[Tensors] = [{}]
     size = 0
     for name, tensor in tensors.items():
@@ -169,5 +187,17 @@ def _in_shards(tensors: Tensors, max_size: int) -> list[Tensors]:
     return shards
 
 
-def _write_json(contents: dict, path: Path) -> None:
-    path.write_text(json.dumps(contents, indent=2, sort_keys=True) + "\n")
+def _write_file(path: Path, contents: bytes) -> None:
+    make_folder(path.parent)
+    with replacing(path) as partial:
+        partial.write_bytes(contents)
+
+
+def _write_files(files: Files, folder: Path) -> None:
+    for name, contents in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(contents)
+
+
+def _as_json(contents: dict) -> bytes:
+    return (json.dumps(contents, indent=2, sort_keys=True) + "\n").encode()

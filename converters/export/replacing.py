@@ -29,7 +29,7 @@ _LOCK, _NEW, _OLD = "lock", "new", "old"  # inside a workspace
 
 @contextlib.contextmanager
 def replacing(entry: Path, *, stale: str = "", check: Callable[[], object] = lambda: None) -> Iterator[Path]:
-    """Gives a path to write instead of `entry`. That file, and any written beside it, then replace the old ones.
+    """Gives a path to write instead of `entry`. That file, and all others below its folder, then replace the old ones.
 
     Args:
       entry: the file that a reader opens first.
@@ -76,23 +76,31 @@ def _clear_leftovers(folder: Path) -> None:
             shutil.rmtree(path, ignore_errors=True)
 
 
+def _files_in(new: Path) -> list[str]:
+    return sorted(path.relative_to(new).as_posix() for path in new.rglob("*") if path.is_file())
+
+
 def _sync(new: Path) -> None:
-    for path in new.iterdir():
-        with path.open("rb+") as written:
+    for name in _files_in(new):
+        with (new / name).open("rb+") as written:
             os.fsync(written.fileno())
 
 
 def _copy_permissions(new: Path, entry: Path, usual_mode: int) -> None:
     """Gives each file those of the one that it replaces, or else the entry's. safetensors makes its files private."""
-    for path in new.iterdir():
-        earlier = [old for old in (entry.with_name(path.name), entry) if old.is_file()]
-        path.chmod(earlier[0].stat().st_mode if earlier else usual_mode)
+    for name in _files_in(new):
+        earlier = [old for old in (entry.parent / name, entry) if old.is_file()]
+        (new / name).chmod(earlier[0].stat().st_mode if earlier else usual_mode)
 
 
 def _switch(workspace: Path, entry: Path, stale: str) -> None:
     folder, new, old = entry.parent, workspace / _NEW, workspace / _OLD
-    others = sorted(path.name for path in new.iterdir() if path.name != entry.name)
+    others = [name for name in _files_in(new) if name != entry.name]
     present = sorted(path.name for path in folder.iterdir() if not path.is_dir())
+    for name in (name for name in others if "/" in name):
+        (old / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(exist_ok=True)
+        present += [name] * (folder / name).is_file()
     outdated = [name for name in present if re.fullmatch(stale, name) and name not in (*others, entry.name)]
     added = [name for name in others if name not in present]
     changed = [name for name in others if name in present and not _are_equal(new / name, folder / name)]

@@ -8,7 +8,7 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 
 from converters.common.caveats import Caveat
-from converters.common.frameworks import Framework
+from converters.common.frameworks import Framework, Library
 
 if TYPE_CHECKING:
     from converters.graph.variables import Origin
@@ -128,12 +128,15 @@ class DecodingStep(NamedTuple):
 
 
 class Pretrained(NamedTuple):
-    """What a model from Hugging Face's transformers needs to go back there."""
+    """What a model from transformers, timm or diffusers needs to go back there."""
 
     config: str
     """The text of its `config.json`."""
     generation_config: str = ""
     """Likewise, if it generates."""
+    library: Library = "transformers"
+    sentence_files: tuple[tuple[str, bytes], ...] = ()
+    """For a model of sentence-transformers, its other files by their names, apart from those with weights."""
     tied: tuple[tuple[str, str], ...] = ()
     """Each weight that transformers ties to another when it loads them, with that other."""
     shapes: str = "{}"
@@ -155,7 +158,7 @@ class Pretrained(NamedTuple):
     left_out: tuple[str, ...] = ()
     """The weights that transformers does not save, because it can compute them again."""
     resizable: str = "{}"
-    """For the number of labels and that of tokens, the weights and their axes that have that size, as JSON."""
+    """For each size that may change, such as the number of labels, the weights and their axes that have it, as JSON."""
     roles: str = "{}"
     """What ran at each path when the model was converted, as JSON. `export/structure.py` explains it."""
     altered: tuple[str, ...] = ()

@@ -16,8 +16,7 @@ MethodsOption = str | Iterable[str] | Mapping[str, Any] | None
 def parse_methods(methods: MethodsOption) -> dict[str, Example | None]:
     """Each name with its own example inputs, if it has any."""
     if not isinstance(methods, Mapping):
-        is_list = isinstance(methods, Iterable) and not isinstance(methods, str)
-        methods = dict.fromkeys(methods if is_list else filter(None, [methods]))  # type: ignore[arg-type]
+        methods = dict.fromkeys([methods] if isinstance(methods, str) else methods or ())
     for name in methods:
         if not (isinstance(name, str) and name.isidentifier()):
             raise InputError(f"`methods` must have the names of the model's own methods, but has {name!r}.")

@@ -18,7 +18,7 @@ from converters.assembly.placing import Disposable, place
 from converters.assembly.shardings import ShardingOption, check_sharding
 from converters.common.collecting import collecting_rarely
 from converters.common.errors import ConversionError, ConversionWarning
-from converters.common.frameworks import framework_of, is_from_transformers
+from converters.common.frameworks import framework_of, is_from_transformers, library_of
 from converters.export.paddle.records import remember_layers
 from converters.formats import paddle_model, read_checkpoint
 from converters.formats.archives import open_archive
@@ -73,7 +73,8 @@ def load_model(
       source: a TorchScript or `.pt2` file; a Paddle inference model, given by its program, weights, prefix, folder or
         `.tar`; a folder from `save_model`; or a live module or `ExportedProgram`. Only the last two need their
         framework.
-      *example_inputs: for a live module, the inputs to run it on while it is recorded.
+      *example_inputs: for a live module, the inputs to run it on while it is recorded. Most models of transformers,
+        timm and diffusers need none.
       example_kwargs: more example inputs, by name.
       dynamic_shapes: for a live module, the input axes whose sizes may vary, in the form that `torch.export.export`
         takes, such as `{"x": {0: "batch"}}`. By default, every axis may vary that the module's code allows.
@@ -267,8 +268,16 @@ def _capture(
 ) -> Unit:
     if is_from_transformers(source):
         from converters.frontends import transformers
+        from converters.frontends.libraries.sentence_transformers import REPOSITORY, add_head
 
-        return transformers.capture(source, args, kwargs, dynamic_shapes, methods, may_generate=outputs is None)
+        root = transformers.capture(source, args, kwargs, dynamic_shapes, methods, may_generate=outputs is None)
+        if repository := vars(source).get(REPOSITORY):
+            add_head(root, source, repository)
+        return root
+    if library := library_of(source):
+        from converters.frontends import libraries
+
+        return libraries.capture(library, source, args, kwargs, dynamic_shapes, methods)
     if framework_of(source) == "torch":
         from converters.frontends.torch import live
 

@@ -35,8 +35,9 @@ class ExportedMethod(ExportedModel):
         @functools.cache
         def final_callee(callee: Callee) -> Callee:
             unit, graph = callee.module, with_final_callees(graphs[callee])
-            for name, known in unit.methods.items():
-                if canonical(known) == canonical(graph):
+            # Its own name comes first, so that a caller which calls it twice stays equal too.
+            for name in (callee.method, *unit.methods):
+                if name in unit.methods and canonical(unit.methods[name]) == canonical(graph):
                     return Callee(unit, name)
             names = (f"forward{number or ''}" for number in itertools.count())
             name = next(name for name in names if name not in unit.methods)

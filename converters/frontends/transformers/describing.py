@@ -11,11 +11,10 @@ from typing import Any
 import torch
 
 from converters.formats.fingerprints import fingerprint
+from converters.frontends.libraries.recipes import Shapes, altered, grown_axes, shapes_of
 from converters.frontends.transformers.checkpoint_layout import record_layout
 from converters.frontends.transformers.reading import weights_not_in_checkpoint
 from converters.graph.provenance import Pretrained
-
-Shapes = dict[str, tuple[int, ...]]
 
 
 def describe(module: Any) -> Pretrained:
@@ -25,7 +24,7 @@ def describe(module: Any) -> Pretrained:
     name = str(module.name_or_path)
     is_local = os.path.isdir(name)
     rebuilt = _rebuilt(module)
-    shapes, config_shapes = _shapes(module), _shapes_from_config(module, rebuilt)
+    shapes, config_shapes = shapes_of(module), _shapes_from_config(module, rebuilt)
     vocabulary = "text_config.vocab_size" if "text_config" in config.sub_configs else "vocab_size"
     resizable = {setting: _axes_set_by(setting, module, config_shapes) for setting in ("num_labels", vocabulary)}
     settings = json.loads(config.to_json_string(), object_hook=_without_path)
@@ -42,7 +41,7 @@ def describe(module: Any) -> Pretrained:
         layout=record_layout(module),
         left_out=tuple(sorted(module._keys_to_ignore_on_save or ())),
         resizable=json.dumps(resizable),
-        altered=_altered(module, rebuilt),
+        altered=altered(module, rebuilt),
         defaults=json.dumps({name: value for name, value in every_setting.items() if name not in settings}),
         aliases=tuple(config.attribute_map.items()),
     )
@@ -51,10 +50,6 @@ def describe(module: Any) -> Pretrained:
 def _without_path(settings: dict[str, Any]) -> dict[str, Any]:
     """The config of a part, such as an encoder, remembers the folder that it was read from."""
     return {key: value for key, value in settings.items() if key != "_name_or_path"}
-
-
-def _shapes(module: Any) -> Shapes:
-    return {name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
 
 
 def without_weights(cls: type, config: Any) -> Any:
@@ -74,26 +69,8 @@ def _rebuilt(module: Any, **changes: int) -> Any:
         return module
 
 
-def is_about_dropout(module: Any, attribute: str) -> bool:
-    """A config need not reproduce these, as they have no effect in eval mode. Stochastic depth at rate 0 is absent."""
-    return "drop" in f"{type(module).__name__} {attribute}".lower()
-
-
-def _altered(module: Any, rebuilt: Any) -> tuple[str, ...]:
-    """Where the user has put a module of another class, or changed a number such as an epsilon, before converting."""
-    expected = dict(rebuilt.named_modules())
-
-    def differs(own: Any, built: Any) -> bool:
-        if type(own).__name__ != type(built).__name__:
-            return not all(is_about_dropout(x, "") or isinstance(x, torch.nn.Identity) for x in (own, built))
-        numbers = {name: x for name, x in vars(built).items() if type(x) is float and not is_about_dropout(own, name)}
-        return any(repr(vars(own).get(name)) != repr(number) for name, number in numbers.items())
-
-    return tuple(path for path, own in module.named_modules() if path in expected and differs(own, expected[path]))
-
-
 def _shapes_from_config(module: Any, rebuilt: Any) -> Shapes:
-    own, built = _shapes(module), _shapes(rebuilt)
+    own, built = shapes_of(module), shapes_of(rebuilt)
     # Further arguments of the constructor, such as `add_pooling_layer`, add or remove weights without the config.
     parameters = inspect.signature(type(module)).parameters.values()
     if any(parameter.default is not parameter.empty for parameter in parameters):
@@ -107,9 +84,4 @@ def _axes_set_by(setting: str, module: Any, shapes: Shapes) -> list[tuple[str, i
     if not isinstance(size, int):
         return []
     grown = _shapes_from_config(module, _rebuilt(module, **{setting: size + 1}))
-    return [
-        (name, axis)
-        for name, shape in shapes.items()
-        for axis, sizes in enumerate(zip(shape, grown.get(name, ()), strict=False))
-        if sizes == (size, size + 1)
-    ]
+    return grown_axes(shapes, grown, size)

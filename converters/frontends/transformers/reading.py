@@ -15,13 +15,12 @@ import torch
 import transformers
 
 from converters.common.errors import ConversionError, InputError, closest_names, printable
+from converters.formats.hub import Repository, for_hub
+from converters.frontends.libraries.recipes import NEW_WEIGHTS, not_loaded
 
-_NEW_WEIGHTS = "_weights_not_in_checkpoint"
-"""The attribute in which a module that was read here has their names, unless adapters were loaded on top."""
 _READ_WITH = "_hub_options"
-"""The attribute in which it has the options that find its checkpoint."""
+"""The attribute in which a module that was read here has the options that find its checkpoint."""
 
-_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _CLASS_OF_PEFT_TASK = {
     "CAUSAL_LM": "AutoModelForCausalLM",
     "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
@@ -35,58 +34,32 @@ _CLASS_OF_PEFT_TASK = {
 def read_module(name: str, auto_class: str | type | None, options: Mapping[str, Any]) -> Any:
     """From a folder of PEFT's, it returns the base model with PEFT's layers in it."""
     options = {"trust_remote_code": False, **options}  # left unset, transformers would ask at the terminal
-    try:
-        if (adapter_config := _read_json(name, "adapter_config.json", options)) is None:
+    repository = Repository(name, options)
+    with repository.read_by("transformers"):
+        if (adapter_config := repository.read_json("adapter_config.json")) is None:
             return _read_checkpoint(name, auto_class, options)
         return _read_adapted(name, adapter_config, auto_class, options)
-    except ConversionError:
-        raise
-    except Exception as error:
-        lines = map(printable, str(error).strip().splitlines())
-        raise ConversionError(printable(f"transformers cannot load {name!r}: ") + "\n".join(lines)) from error
 
 
 def _read_checkpoint(name: str, auto_class: str | type | None, options: Mapping[str, Any]) -> Any:
     cls = _class_from_config(name, options) if auto_class is None else _named_class(auto_class)
     module, report = cls.from_pretrained(name, **{**options, "output_loading_info": True})
-    setattr(module, _NEW_WEIGHTS, _not_loaded(report))
+    setattr(module, NEW_WEIGHTS, not_loaded(report))
     setattr(module, _READ_WITH, {key: options[key] for key in ("cache_dir", "revision", "subfolder") if key in options})
     if module.can_generate() and options.get("generation_config") is None:
         _reread_generation_config(module, name, options)
     return module
 
 
-def _not_loaded(report: Mapping[str, Any]) -> tuple[str, ...]:
-    resized = [key for key, *_ in report["mismatched_keys"]]
-    return tuple(sorted([*report["missing_keys"], *resized]))
-
-
 def _reread_generation_config(module: Any, name: str, options: Mapping[str, Any]) -> None:
     """transformers takes a file that it cannot parse for a missing one, and goes on with the defaults."""
-    settings = _read_json(name, transformers.utils.GENERATION_CONFIG_NAME, options)
-    file = _find_file(name, transformers.utils.GENERATION_CONFIG_NAME, options)
+    repository = Repository(name, options)
+    settings = repository.read_json(transformers.utils.GENERATION_CONFIG_NAME)
+    file = repository.find(transformers.utils.GENERATION_CONFIG_NAME)
     if file is not None and json.detect_encoding(file.read_bytes()) != "utf-8":
         config_class = type(module.generation_config)
         overrides = {key: value for key, value in options.items() if hasattr(module.generation_config, key)}
         module.generation_config = config_class.from_dict(settings | overrides)
-
-
-def _find_file(name: str, file_name: str, options: Mapping[str, Any]) -> Path | None:
-    try:
-        file = transformers.utils.cached_file(name, file_name, **_for_hub(options))
-    except (OSError, ValueError):  # if the repository itself is missing, transformers will say so
-        return None
-    return Path(file) if file else None
-
-
-def _read_json(name: str, file_name: str, options: Mapping[str, Any]) -> Any:
-    """Returns None if there is no such file. It may start with a byte order mark, as editors on Windows write."""
-    if (file := _find_file(name, file_name, options)) is None:
-        return None
-    try:
-        return json.loads(file.read_bytes())
-    except ValueError as error:
-        raise ConversionError(printable(f"{file} is not valid JSON: {error}. Correct it, or delete it.")) from error
 
 
 def _read_adapted(name: str, settings: Any, auto_class: str | type | None, options: Mapping[str, Any]) -> Any:
@@ -99,13 +72,13 @@ def _read_adapted(name: str, settings: Any, auto_class: str | type | None, optio
     if os.path.isfile(os.path.join(name, options.get("subfolder") or "", transformers.CONFIG_NAME)):
         module = adapted = _read_checkpoint(name, auto_class, options)  # the base lies there too, and it loads both
     else:
-        stored = peft.load_peft_weights(name, device="cpu", **_for_hub(options))
+        stored = peft.load_peft_weights(name, device="cpu", **for_hub(options))
         module = _read_base(name, settings, auto_class, options)
         if labels := _other_number_of_labels(module, stored):
             options = {**options, "num_labels": labels, "ignore_mismatched_sizes": True}
             module = _read_base(name, settings, auto_class, options)
         adapted = _load_adapters(module, name, stored, options)
-    delattr(module, _NEW_WEIGHTS)
+    delattr(module, NEW_WEIGHTS)
     peft_layers.refuse_other_kinds(adapted, repr(name))
     return module
 
@@ -148,9 +121,9 @@ def _load_adapters(module: Any, name: str, stored: Mapping[str, Any], options: M
         if sizes and sizes[0] != len(embedding.weight):
             module.resize_token_embeddings(sizes[0], mean_resizing=False)
 
-    config = peft.PeftConfig.from_pretrained(name, **_for_hub(options))
+    config = peft.PeftConfig.from_pretrained(name, **for_hub(options))
     trains = not config.is_prompt_learning  # PEFT refuses to load those for training
-    return peft.PeftModel.from_pretrained(module, name, is_trainable=trains, **_for_hub(options)).eval()
+    return peft.PeftModel.from_pretrained(module, name, is_trainable=trains, **for_hub(options)).eval()
 
 
 def weights_not_in_checkpoint(module: Any) -> tuple[str, ...]:
@@ -158,8 +131,8 @@ def weights_not_in_checkpoint(module: Any) -> tuple[str, ...]:
 
     A live module may have been trained or resized since it was loaded, so its checkpoint is read again and compared.
     """
-    if hasattr(module, _NEW_WEIGHTS):
-        return getattr(module, _NEW_WEIGHTS)
+    if hasattr(module, NEW_WEIGHTS):
+        return getattr(module, NEW_WEIGHTS)
     if not module.name_or_path:  # it was built from a config, so the user must keep it as it is now
         return ()
     weights = module.state_dict()
@@ -181,7 +154,7 @@ def weights_not_in_checkpoint(module: Any) -> tuple[str, ...]:
 
     # If adapters lie beside the checkpoint, transformers has wrapped its layers.
     stored = {re.sub(r"\.(base_layer|original_module)\.", ".", key): x for key, x in original.state_dict().items()}
-    loaded = stored.keys() - _not_loaded(report)
+    loaded = stored.keys() - not_loaded(report)
     return tuple(name for name, x in weights.items() if name not in loaded or not torch.equal(stored[name].to(x), x))
 
 
@@ -209,7 +182,7 @@ def _class_from_config(name: str, options: Mapping[str, Any]) -> Any:
     config = options.get("config")
     if not isinstance(config, transformers.PreTrainedConfig):
         trusts = options["trust_remote_code"]
-        config = transformers.AutoConfig.from_pretrained(config or name, trust_remote_code=trusts, **_for_hub(options))
+        config = transformers.AutoConfig.from_pretrained(config or name, trust_remote_code=trusts, **for_hub(options))
     for architecture in config.architectures or ():
         if options["trust_remote_code"]:
             for auto_class, place in getattr(config, "auto_map", {}).items():
@@ -220,14 +193,10 @@ def _class_from_config(name: str, options: Mapping[str, Any]) -> Any:
     return transformers.AutoModel
 
 
-def _for_hub(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: options[name] for name in _HUB_OPTIONS if name in options}
-
-
 def image_size(name: str, options: Mapping[str, Any]) -> tuple[int, int] | None:
     """What the repository's image processor gives, which may be smaller than the size in the model's config."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # many repositories do not say
-        file = transformers.utils.cached_file(name, transformers.utils.IMAGE_PROCESSOR_NAME, **_for_hub(options))
+        file = transformers.utils.cached_file(name, transformers.utils.IMAGE_PROCESSOR_NAME, **for_hub(options))
         settings = json.loads(Path(str(file)).read_text())
         size = settings["crop_size" if settings.get("do_center_crop") else "size"]
         return (size, size) if isinstance(size, int) else (size["height"], size["width"])

@@ -15,11 +15,12 @@ import torch
 import transformers
 
 from converters.common.errors import ConversionError
+from converters.frontends.libraries.recipes import is_about_dropout
 from converters.frontends.observing import CAPTURE_LOCK
 from converters.frontends.torch.live.exporting import quietly
 from converters.frontends.torch.live.inputs import tensors_of
 from converters.frontends.torch.live.tree import attributes_by_path
-from converters.frontends.transformers.describing import describe, is_about_dropout, without_weights
+from converters.frontends.transformers.describing import describe, without_weights
 from converters.frontends.transformers.examples import example_inputs
 from converters.frontends.transformers.running import try_to_run
 from converters.graph.provenance import Pretrained

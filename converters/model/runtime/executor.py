@@ -16,7 +16,7 @@ from converters.graph.provenance import Pretrained
 from converters.graph.variables import Member, Weight
 from converters.layers.recording import call_and_record
 from converters.model.effective import weight_at
-from converters.model.interface import GraphModule, back_end_of, graphs_of, source_of
+from converters.model.interface import GraphModule, back_end_of, graphs_of, source_of, stored_graphs
 from converters.model.runtime import skipping, wide_integers
 from converters.model.runtime.blame import raise_at
 from converters.model.runtime.calls import CALLER, as_step, run_call
@@ -49,7 +49,10 @@ _RUNNERS = CONTROL | {REMAT: run_remat}
 
 def run_method(module: GraphModule, method: str, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Runs one of a module's graphs on a user's inputs."""
-    source, (call, inputs) = source_of(module), _bound(module, method, args, kwargs)
+    source, graph = source_of(module), stored_graphs(module).get(method)
+    if kwargs.get("return_dict") is False and source and source.pretrained and graph and graph.fixed.get("return_dict"):
+        return run_method(module, method, args, kwargs | {"return_dict": True}).to_tuple()  # as in a VAE's `decode`
+    call, inputs = _bound(module, method, args, kwargs)
     if source and source.pretrained and method == "forward":
         flags = chosen_outputs(source.pretrained, graphs_of(module)[method].inputs, kwargs)
         call = functools.partial(_with_chosen_outputs, call, source.pretrained, flags) if flags else call

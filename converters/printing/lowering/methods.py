@@ -284,7 +284,8 @@ class Method:
             case "check_constant" if self.part is not self.tree.top:
                 return None
             case _ if op in GUARDS:
-                return guards.check(b, given, bool(self.source and self.source.pretrained))
+                pretrained = self.source and self.source.pretrained
+                return guards.check(b, given, bool(pretrained and pretrained.library == "transformers"))
             case "call":
                 result = self._call(*given.args, **given.kwargs)
             case "fusedops.attention_mask":

@@ -93,7 +93,7 @@ def inputs_for(module: Any, name: str, own: Inputs | None, example: Example | No
     causes = []
     for inputs in _candidates(module, name, example):
         try:
-            _run(module, name, inputs)
+            try_out(module, name, inputs)
             return inputs
         except Exception as error:
             causes.append(cause_of(error))
@@ -103,7 +103,8 @@ def inputs_for(module: Any, name: str, own: Inputs | None, example: Example | No
     )
 
 
-def _run(module: Any, name: str, inputs: Inputs) -> None:
+def try_out(module: Any, name: str, inputs: Inputs) -> None:
+    """Runs a method in eval mode, and leaves the module as it was."""
     args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, tuple(inputs))
     with quietly(), trial(module), torch.no_grad():
         module.eval()
@@ -125,7 +126,7 @@ def _candidates(module: Any, name: str, example: Example) -> Iterator[Inputs]:
 
     # What `forward` itself passes to it, such as an autoencoder's latents.
     with mock.patch.object(module, name, wraps=method) as spy, contextlib.suppress(Exception):
-        _run(module, "forward", Inputs(example.args, example.kwargs))
+        try_out(module, "forward", Inputs(example.args, example.kwargs))
     for args, kwargs in spy.call_args_list[:1]:
         passed = signature.bind(*args, **kwargs)
         # An option such as `return_dict=False` would become the default of the converted method.
