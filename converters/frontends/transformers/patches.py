@@ -17,6 +17,7 @@ from unittest import mock
 import torch
 import transformers
 from torch._subclasses import FakeTensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 from transformers import masking_utils, modeling_rope_utils
 
@@ -152,13 +153,16 @@ def _example_shape(x: Any) -> tuple:
 
 
 class _WithoutIdleViews(TorchFunctionMode):
-    """Some models call `view(batch, -1)` on a mask only if it has two axes, when that does nothing."""
+    """Some models flatten their ids and their mask to the two axes that they have. A view would hide which they are."""
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         match args if func is torch.Tensor.view else None:
             case [torch.Tensor(ndim=2) as x, torch.SymInt() as batch, int(rest)] if rest == -1:
                 rows, columns = _example_shape(x)
                 if not x.is_floating_point() and rows == _example_size(batch) != columns:
+                    return x
+            case [torch.Tensor(ndim=2) as x, int(rest), torch.SymInt() as length] if rest == -1:
+                if not x.is_floating_point() and statically_known_true(x.shape[1] == length):
                     return x
         return func(*args, **kwargs or {})
 
