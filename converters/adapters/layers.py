@@ -35,13 +35,14 @@ class Adapter(NamedTuple):
         return self.b.shape[-2]
 
     def updated(self, weight: Array) -> Array:
-        """In the wider of the weight's dtype and that of the factors."""
+        """In at least float32, since half precision would round most of a small update away."""
         layout = jax.typeof(weight).sharding
         sharding = layout if any(layout.spec) else None  # only explicit axes show in a type
         # The leading axes are a convolution's window, the experts, or those of a stack of layers from `nnx.vmap`.
         subscripts = "...ir,...ro->...oi" if self.site.transposed else "...ir,...ro->...io"
-        spread_b = jnp.expand_dims(self.b[...], range(self.b.ndim - 2, self.a.ndim - 2))
-        update = jnp.einsum(subscripts, self.a[...], spread_b, precision="highest", out_sharding=sharding)
+        a = self.a[...].astype(jnp.promote_types(self.a.dtype, jnp.float32))
+        spread_b = jnp.expand_dims(self.b[...], range(self.b.ndim - 2, a.ndim - 2))
+        update = jnp.einsum(subscripts, a, spread_b, precision="highest", out_sharding=sharding)
         return weight + self.alpha / self.rank * update
 
     def gain(self, weight: Array) -> Array:

@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Dtype
 from jaxtyping import Array
@@ -11,6 +12,7 @@ from converters.adapters.layers import Adapted, Adapter, remove_adapter
 from converters.adapters.loose import loose_adapters_of, remove_loose_adapters
 from converters.adapters.uses import is_idle
 from converters.common.errors import ConversionError, printable
+from converters.common.lazy import LazyArray, computed
 from converters.common.trees import walk
 from converters.layers.wrappers import change_class
 from converters.model.sites import Site
@@ -82,22 +84,24 @@ def merge_lora(model: nnx.Module, *, dtype: Dtype | None = None) -> None:
     _merge(model, dtype)
 
 
-def with_merged_adapters(model: Module) -> Module:
-    """`model` itself if it has no adapters, and otherwise a merged copy."""
+def with_merged_adapters(model: Module, *, lazily: bool = False) -> Module:
+    """`model` itself if it has no adapters, and otherwise a merged copy.
+
+    With `lazily`, each merged weight is a `LazyArray`. That copy cannot run, but takes no memory.
+    """
     if not adapters_in(model):
         return model
     holder = nnx.List([nnx.clone(model)])
-    _merge(holder, None)
+    _merge(holder, None, lazily)
     return holder[0]
 
 
-def _merge(model: nnx.Module, dtype: Dtype | None) -> None:
+def _merge(model: nnx.Module, dtype: Dtype | None, lazily: bool = False) -> None:
     adapters = adapters_in(model)
     _check_weights_are_private(model, adapters)
-    for adapter in {id(adapter.site.weight): adapter for adapter in adapters.values()}.values():
-        weight, merged = adapter.site.weight, adapter.merged(adapter.site.weight.get_value())
-        merged = merged if dtype is None else merged.astype(dtype)
-        weight.set_value(_placed_like(merged, weight.get_value()))
+    for adapter in {id(adapter.site.weight): adapter for adapter in adapters.values() if adapter.is_used}.values():
+        merged = _merged(adapter, dtype)
+        adapter.site.weight.set_value(merged if lazily else merged.read())
     remove_loose_adapters(model)
     for _, node in list(walk(model)):
         _remove_adapter(node)
@@ -105,9 +109,16 @@ def _merge(model: nnx.Module, dtype: Dtype | None) -> None:
             drop_alternatives(node)
 
 
-def _placed_like(array: Array, original: Any) -> Array:
-    sharding = getattr(original, "sharding", None)  # a tracer has none
-    return jax.device_put(array, sharding) if isinstance(sharding, jax.sharding.NamedSharding) else array
+def _merged(adapter: Adapter, dtype: Dtype | None) -> LazyArray:
+    original = adapter.site.weight.get_value()
+    dtype = jnp.dtype(dtype or jnp.result_type(original.dtype, adapter.b.dtype, jnp.float32))
+
+    def read() -> Array:
+        weight = computed(original)
+        merged, sharding = adapter.merged(weight).astype(dtype), getattr(weight, "sharding", None)  # a tracer has none
+        return jax.device_put(merged, sharding) if isinstance(sharding, jax.sharding.NamedSharding) else merged
+
+    return LazyArray(original.shape, dtype, read)
 
 
 def _check_weights_are_private(model: nnx.Module, adapters: dict[str, Adapter]) -> None:

@@ -4,8 +4,10 @@ Every process must make the same call, since each has only its own shards. A mod
 written by whichever process asks, without the others.
 """
 
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -15,16 +17,35 @@ from flax import nnx
 from jax.experimental import multihost_utils
 
 from converters.common.errors import ConversionError
+from converters.common.lazy import LazyArray, computed
 from converters.common.trees import nested_map
+
+_DONE, _FAILED = -1, -2
 
 
 def _is_split(array: Any) -> bool:
     return isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated)
 
 
+def is_sharded(module: nnx.Module) -> bool:
+    return any(isinstance(x, jax.Array) and not x.is_fully_replicated for x in jax.tree.leaves(nnx.state(module)))
+
+
 def gather(array: Any) -> np.ndarray:
     """The whole array, on this host."""
-    return multihost_utils.process_allgather(array, tiled=True) if _is_split(array) else np.asarray(array)
+    array = computed(array)
+    if _is_split(array):
+        return multihost_utils.process_allgather(array, tiled=True)
+    if isinstance(array, jax.Array) and array.is_fully_replicated:
+        array = array.addressable_data(0)
+    if isinstance(array, jax.Array) and [device.platform for device in array.devices()] != ["cpu"]:
+        # JAX keeps the host's copy for as long as the array lives, so that must not be the model's own array.
+        array = jax.device_put(array, may_alias=False)
+    return np.asarray(array)
+
+
+def gathered_later(array: Any) -> LazyArray:
+    return LazyArray(tuple(array.shape), np.dtype(array.dtype), lambda: gather(array))
 
 
 def write_from_one_device(module: nnx.Module, inputs: Any, write: Callable[[Any, Any], object]) -> None:
@@ -56,15 +77,44 @@ def _on_one_device(array: Any) -> Any:
 
 def write_once(module: nnx.Module, write: Callable[[], object]) -> None:
     """For a split model, only process 0 writes. The others wait for it, and fail if it has."""
+    write_tensors_once(module, {}, lambda _: write())
+
+
+def write_tensors_once(
+    module: nnx.Module, tensors: Mapping[str, LazyArray], write: Callable[[Mapping[str, LazyArray]], object]
+) -> None:
+    """As `write_once`. Whenever `write` reads one of the tensors that it gets, the other processes join in."""
     if jax.process_count() == 1 or not any(map(_is_split, jax.tree.leaves(nnx.state(module)))):
-        write()
-        return
-    is_written = False
+        write(tensors)
+    elif jax.process_index() == 0:
+        _lead(tensors, write)
+    else:
+        _follow(list(tensors.values()))
+
+
+def _lead(tensors: Mapping[str, LazyArray], write: Callable[[Mapping[str, LazyArray]], object]) -> None:
+    def announcing(position: int, tensor: LazyArray) -> LazyArray:
+        def read() -> np.ndarray:
+            _from_process_0(position)
+            return gather(tensor)
+
+        return dataclasses.replace(tensor, read=read)
+
+    outcome = _FAILED
     try:
-        if jax.process_index() == 0:
-            write()
-            is_written = True
+        write({name: announcing(position, tensor) for position, (name, tensor) in enumerate(tensors.items())})
+        outcome = _DONE
     finally:
-        is_written = bool(multihost_utils.broadcast_one_to_all(np.int32(is_written)))
-    if not is_written:
+        _from_process_0(outcome)
+
+
+def _follow(tensors: list[LazyArray]) -> None:
+    while (position := _from_process_0(0)) >= 0:
+        with contextlib.suppress(ConversionError):  # process 0 gets the same, and then tells the others
+            gather(tensors[position])
+    if position == _FAILED:
         raise ConversionError("Process 0 could not write the model. Its own error says why.")
+
+
+def _from_process_0(number: int) -> int:
+    return int(multihost_utils.broadcast_one_to_all(np.int32(number)))

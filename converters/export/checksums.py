@@ -7,12 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, UInt32
 
+from converters.common.lazy import LazyArray, computed
+
 _CHUNK = 2**16
 """So many items stay in the processor's cache."""
 
 
-def checksum(array: Array | np.ndarray) -> int:
+def checksum(array: Array | np.ndarray | LazyArray) -> int:
     """A sum of the bit patterns, weighted by their places."""
+    array = computed(array)
     if isinstance(array, jax.Array) and [device.platform for device in array.devices()] != ["cpu"]:
         return int(_on_devices(array))
     return _on_host(np.asarray(array))  # compiling for each shape would take longer than the sums

@@ -15,6 +15,7 @@ from flax import nnx
 from converters.common.caveats import listed
 from converters.common.errors import ConversionError, ConversionWarning, printable
 from converters.common.frameworks import Library
+from converters.common.lazy import LazyArray
 from converters.export.rounding import fits_in
 from converters.export.structure import changes_in
 from converters.graph.provenance import Pretrained
@@ -123,7 +124,7 @@ def set_everywhere(config: Config, key: str, value: Any) -> None:
             set_everywhere(part, key, value)
 
 
-def reader_dtype(tensors: Mapping[str, np.ndarray]) -> str:
+def reader_dtype(tensors: Mapping[str, LazyArray]) -> str:
     """transformers casts all weights to the config's dtype. This is the commonest one, unless that would round some."""
     floats = [tensor for tensor in tensors.values() if jnp.issubdtype(tensor.dtype, jnp.floating)]
     sizes = collections.Counter[np.dtype]()

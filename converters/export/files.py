@@ -1,5 +1,6 @@
 """Writes tensors in the formats that PyTorch and Paddle read."""
 
+import json
 import pickle
 import warnings
 from collections.abc import Mapping
@@ -7,20 +8,28 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-import safetensors.numpy
 
 from converters.common.errors import ConversionError, printable
 from converters.common.frameworks import Framework
+from converters.common.lazy import LazyArray
+from converters.common.processes import gather
 from converters.export.replacing import replacing
 from converters.export.rounding import check_fits_program
-from converters.formats import paddle_tensors
+from converters.formats import paddle_tensors, safetensors_file
 from converters.formats.paddle_save import NAME_TABLE
 from converters.graph.provenance import Source
 
 Tensors = Mapping[str, np.ndarray]
+LazyTensors = Mapping[str, LazyArray | np.ndarray]
+
+_CODES = {np.dtype(dtype): code for code, dtype in safetensors_file.DTYPES.items()}
 
 
-def write(tensors: Tensors, path: Path, framework: Framework, source: Source | None) -> None:
+def gathered(tensors: LazyTensors) -> dict[str, np.ndarray]:
+    return {name: gather(tensor) for name, tensor in tensors.items()}
+
+
+def write(tensors: LazyTensors, path: Path, framework: Framework, source: Source | None) -> None:
     suffixes = (".safetensors", ".pdparams", ".pdiparams") if framework == "paddle" else (".safetensors",)
     if path.suffix not in suffixes:
         raise ValueError(f"For {framework}, `path` must end in {' or '.join(suffixes)}, but is {path.name!r}.")
@@ -28,13 +37,32 @@ def write(tensors: Tensors, path: Path, framework: Framework, source: Source | N
         if path.suffix == ".safetensors":
             write_safetensors(tensors, partial, framework)
         elif path.suffix == ".pdparams":
-            _write_state_dict(_as_state_dict(tensors, source), partial)
+            _write_state_dict(_as_state_dict(gathered(tensors), source), partial)
         else:
-            paddle_tensors.write_records(_records(tensors, source), partial)
+            paddle_tensors.write_records(_records(gathered(tensors), source), partial)
 
 
-def write_safetensors(tensors: Tensors, path: Path, framework: Framework) -> None:
-    safetensors.numpy.save_file(dict(tensors), path, {"format": {"torch": "pt", "paddle": "pd"}[framework]})
+def write_safetensors(tensors: LazyTensors, path: Path, framework: Framework) -> None:
+    stream_safetensors(tensors, path, {"format": {"torch": "pt", "paddle": "pd"}[framework]})
+
+
+def stream_safetensors(tensors: LazyTensors, path: Path, metadata: Mapping[str, str]) -> None:
+    """Gathers and writes one tensor at a time. The library's own writer needs them all at once."""
+    names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # so that each is aligned
+    header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
+    end = 0
+    for name in names:
+        tensor = tensors[name]
+        if tensor.dtype not in _CODES:
+            raise ConversionError(printable(f"safetensors cannot store {name!r}, which is {tensor.dtype}."))
+        start, end = end, end + tensor.nbytes
+        header[name] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": (start, end)}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as stream:
+        stream.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            stream.write(gather(tensors[name]).ravel().view(np.uint8).data)
 
 
 def _as_state_dict(tensors: Tensors, source: Source | None) -> Tensors:

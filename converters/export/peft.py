@@ -55,7 +55,7 @@ def peft_adapter(model: nnx.Module, pretrained: Pretrained, dtype: Dtype | None)
     """PEFT starts from the original checkpoint. So a layer whose own weights differ from that is stored whole."""
     if not (adapters := [adapter for adapter in adapters_in(model).values() if adapter.is_used]):
         raise ConversionError("The model has no adapters. Call `add_lora` first, or save it without `adapter=True`.")
-    merged_model = with_merged_adapters(model)
+    merged_model = with_merged_adapters(model, lazily=True)
     merged = {name: entry for name, entry in entries(merged_model, "torch").items() if not entry.is_constant}
     unused = dict(unused_tensors(model, "torch"))
     shapes = {name: tensor.spec.shape for name, tensor in unused.items()}

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,15 +11,16 @@ from flax.typing import Dtype
 
 from converters.adapters.merging import with_merged_adapters
 from converters.common.errors import ConversionError, printable
-from converters.common.processes import write_once
+from converters.common.lazy import LazyArray
+from converters.common.processes import gather, write_once, write_tensors_once
 from converters.export.baseline import unchanged_weights
 from converters.export.configs import Config, config_for, for_todays_code, reader_dtype, set_everywhere
 from converters.export.diffusers_lora import LORA_WEIGHTS, diffusers_lora
-from converters.export.files import write_safetensors
+from converters.export.files import LazyTensors, write_safetensors
 from converters.export.peft import peft_adapter
 from converters.export.replacing import make_folder, replacing
 from converters.export.sentence_head import for_folder, split_off_head
-from converters.export.weights import export_weights
+from converters.export.weights import lazy_weights
 from converters.formats.fingerprints import fingerprint
 from converters.formats.hub import CONFIG
 from converters.graph.checkpoint_layout import as_in_checkpoint
@@ -26,7 +28,6 @@ from converters.graph.provenance import Pretrained
 from converters.model.interface import source_of
 from converters.model.module import Model
 
-Tensors = dict[str, np.ndarray]
 Files = dict[str, bytes]
 
 _WEIGHTS = {"transformers": "model", "timm": "model", "diffusers": "diffusion_pytorch_model"}
@@ -94,9 +95,9 @@ def save_pretrained(
             write_once(model, lambda: _write_adapter(path, tensors, files, pretrained))
         return
 
-    merged = with_merged_adapters(model)
+    merged = with_merged_adapters(model, lazily=True)
     pretrained = for_todays_code(merged, pretrained)
-    tensors = export_weights(merged, "torch", dtype=dtype)
+    tensors = lazy_weights(merged, "torch", dtype)
     config = config_for({name: tensor.shape for name, tensor in tensors.items()}, pretrained)
     _untie_or_drop(tensors, dict(pretrained.tied), config)
     if pretrained.left_out:  # transformers computes these again, which is right only if they have not been trained
@@ -109,22 +110,25 @@ def save_pretrained(
     if pretrained.generation_config:
         files["generation_config.json"] = _as_json(json.loads(pretrained.generation_config))
     shard_size = math.inf if library == "timm" else max_shard_size
-    write_once(
-        model, lambda: _write_model(path, as_in_checkpoint(tensors, pretrained), files, _WEIGHTS[library], shard_size)
-    )
+    stored = as_in_checkpoint(tensors, pretrained)
+    write_tensors_once(model, stored, lambda stored: _write_model(path, stored, files, _WEIGHTS[library], shard_size))
 
 
-def _untie_or_drop(tensors: Tensors, tied: dict[str, str], config: Config) -> None:
+def _untie_or_drop(tensors: dict[str, LazyArray], tied: dict[str, str], config: Config) -> None:
     """Drops the copies that transformers will tie again, unless a replaced layer has made one differ."""
     copies = [name for name, original in tied.items() if name in tensors and original in tensors]
-    if all(np.array_equal(tensors[name], tensors[tied[name]], equal_nan=True) for name in copies):
+    if all(_are_equal(gather(tensors[name]), gather(tensors[tied[name]])) for name in copies):
         for name in copies:
             del tensors[name]
     else:
         set_everywhere(config, "tie_word_embeddings", False)
 
 
-def _write_adapter(folder: Path, tensors: Tensors, files: Files, pretrained: Pretrained) -> None:
+def _are_equal(a: np.ndarray, b: np.ndarray) -> bool:
+    return np.array_equal(a, b) or np.array_equal(a, b, equal_nan=True)  # the second makes copies of both
+
+
+def _write_adapter(folder: Path, tensors: LazyTensors, files: Files, pretrained: Pretrained) -> None:
     def refuse_another_base() -> None:
         if fingerprint(folder) not in ("", pretrained.fingerprint):
             raise ConversionError(
@@ -148,7 +152,7 @@ def _write_adapter(folder: Path, tensors: Tensors, files: Files, pretrained: Pre
         _write_files(files, partial.parent)
 
 
-def _write_model(folder: Path, tensors: Tensors, files: Files, stem: str, max_shard_size: float) -> None:
+def _write_model(folder: Path, tensors: LazyTensors, files: Files, stem: str, max_shard_size: float) -> None:
     def refuse_adapters() -> None:
         if (folder / _ADAPTER_CONFIG).exists():
             message = f"{folder} holds adapters, which transformers would apply on top of these weights."
@@ -165,7 +169,7 @@ def _write_model(folder: Path, tensors: Tensors, files: Files, stem: str, max_sh
             _write_shards(shards, stem, partial)
 
 
-def _write_shards(shards: list[Tensors], stem: str, index: Path) -> None:
+def _write_shards(shards: Sequence[LazyTensors], stem: str, index: Path) -> None:
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
@@ -175,8 +179,8 @@ def _write_shards(shards: list[Tensors], stem: str, index: Path) -> None:
     index.write_bytes(_as_json({"metadata": {"total_size": total_size}, "weight_map": weight_map}))
 
 
-def _in_shards(tensors: Tensors, max_size: float) -> list[Tensors]:
-    shards: list[Tensors] = [{}]
+def _in_shards(tensors: LazyTensors, max_size: float) -> Sequence[LazyTensors]:
+    shards: list[dict[str, LazyArray | np.ndarray]] = [{}]
     size = 0
     for name, tensor in tensors.items():
         if shards[-1] and size + tensor.nbytes > max_size:

@@ -1,17 +1,22 @@
 """Chooses the dtype of an exported tensor. Nothing is rounded unless the user asks for a dtype."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from flax.typing import Dtype
 
 from converters.common.errors import ConversionError, printable
+from converters.common.processes import gather
 from converters.formats.mapping import in_chunks
 
 
-def fits_in(array: np.ndarray, dtype: Dtype) -> bool:
+def fits_in(array: Any, dtype: Dtype) -> bool:
     """Whether that dtype holds each of its values exactly."""
     if array.dtype == dtype:
         return True
+    array = gather(array)
     for chunk in in_chunks(array):  # a trained weight already fails in the first
         values = array[chunk]
         with np.errstate(over="ignore", invalid="ignore"):
@@ -21,19 +26,25 @@ def fits_in(array: np.ndarray, dtype: Dtype) -> bool:
     return True
 
 
-def for_export(name: str, array: np.ndarray, source_dtype: str, asked: Dtype | None) -> np.ndarray:
-    """Casts a float to the dtype that was asked for. Otherwise it gets the source's if it fits, or keeps its own."""
+def export_dtype(parts: Sequence[Any], source_dtype: str, asked: Dtype | None) -> np.dtype:
+    """A float gets the dtype that was asked for. Otherwise it gets the source's if it fits, or keeps its own."""
     if asked is not None and jnp.issubdtype(source_dtype, jnp.floating):
-        dtype = jnp.dtype(asked)
-    elif jnp.issubdtype(source_dtype, jnp.inexact) and not fits_in(array, source_dtype):
-        dtype = array.dtype
-    else:
-        dtype = jnp.dtype(source_dtype)
+        return jnp.dtype(asked)
+    if jnp.issubdtype(source_dtype, jnp.inexact) and not all(fits_in(part, source_dtype) for part in parts):
+        return np.result_type(*(part.dtype for part in parts))
+    return jnp.dtype(source_dtype)
+
+
+def rounded(name: str, array: np.ndarray, dtype: np.dtype, is_asked: bool) -> np.ndarray:
     with np.errstate(over="ignore"):
-        cast = array.astype(dtype, order="C", copy=False)  # safetensors would write any other order as it lies
-    if asked is not None and cast is not array and (np.isfinite(cast) != np.isfinite(array)).any():
+        cast = array.astype(dtype, order="C", copy=False)
+    if is_asked and cast is not array and (np.isfinite(cast) != np.isfinite(array)).any():
         raise ConversionError(printable(f"{name!r} now has values that do not fit in {dtype.name}."))
     return cast
+
+
+def for_export(name: str, array: np.ndarray, source_dtype: str, asked: Dtype | None) -> np.ndarray:
+    return rounded(name, array, export_dtype([array], source_dtype, asked), asked is not None)
 
 
 def check_fits_program(name: str, array: np.ndarray, dtype: str) -> None:

@@ -3,14 +3,15 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from converters.common.errors import ConversionError, printable
-from converters.common.processes import write_once
+from converters.common.lazy import LazyArray
+from converters.common.processes import gather, write_tensors_once
+from converters.export.files import LazyTensors
 from converters.formats.mapping import in_chunks
 from converters.model.module import Model
 from converters.saving import folder as files
@@ -49,13 +50,21 @@ def save_model(model: Model, folder: str | os.PathLike[str]) -> None:
     encoder = Encoder()
     encoder.encode(model)
     objects = json.loads(json.dumps(encoder.objects))
-    try:  # a trial, without copying the weights, so that a good save is never replaced by one that does not load
-        Decoder(VERSION, dict(encoder.tensors)).decode_objects(objects)
+    try:  # a trial, without the weights, so that a good save is never replaced by one that does not load
+        Decoder(VERSION, {name: _for_trial(tensor) for name, tensor in encoder.tensors.items()}).decode_objects(objects)
     except Exception as error:
         raise ConversionError(printable(f"This model would not load again ({error}). Nothing was written.")) from error
-    checksums = {"objects": _checksum_of_objects(objects), "weights": _checksum_of_tensors(encoder.tensors)}
-    contents = {"version": VERSION, "sha256": checksums, "objects": objects}
-    write_once(model, lambda: files.write(Path(folder).expanduser(), contents, encoder.tensors))
+
+    def write(tensors: LazyTensors) -> None:
+        checksums = {"objects": _checksum_of_objects(objects), "weights": _checksum_of_tensors(tensors)}
+        files.write(Path(folder).expanduser(), {"version": VERSION, "sha256": checksums, "objects": objects}, tensors)
+
+    write_tensors_once(model, encoder.tensors, write)
+
+
+def _for_trial(tensor: LazyArray) -> np.ndarray:
+    """Only the values of integers can keep a model from loading."""
+    return gather(tensor) if tensor.dtype.kind in "iu" else np.broadcast_to(np.zeros((), tensor.dtype), tensor.shape)
 
 
 def read_saved(manifest: Path) -> Model:
@@ -80,11 +89,11 @@ def _checksum_of_objects(objects: Any) -> str:
     return hashlib.sha256(json.dumps(objects, sort_keys=True).encode()).hexdigest()
 
 
-def _checksum_of_tensors(tensors: Mapping[str, np.ndarray]) -> str:
+def _checksum_of_tensors(tensors: LazyTensors) -> str:
     digest = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
         digest.update(json.dumps([name, tensor.dtype.name, tensor.shape]).encode())
-        data = tensor.reshape(-1).view(np.uint8)
+        data = gather(tensor).ravel().view(np.uint8)
         for chunk in in_chunks(data):
             digest.update(data[chunk].data)
     return digest.hexdigest()

@@ -15,7 +15,8 @@ import numpy as np
 from flax import nnx
 
 from converters.common.errors import ConversionError, printable
-from converters.common.processes import gather
+from converters.common.lazy import LazyArray
+from converters.common.processes import gathered_later
 from converters.formats import safetensors_file
 from converters.graph.provenance import Pretrained
 from converters.int8.layers import Rounded
@@ -37,7 +38,7 @@ _STORED_AS: dict[type, type] = {Linear: nnx.Linear, Conv: nnx.Conv}
 class Encoder:
     def __init__(self) -> None:
         self.objects: list[Json] = []
-        self.tensors: dict[str, np.ndarray] = {}
+        self.tensors: dict[str, LazyArray] = {}
         self._indices: dict[int, int | None] = {}
 
     def encode(self, value: Any, path: str = "") -> Json:
@@ -87,7 +88,7 @@ class Encoder:
         name = path.lstrip(".")
         while name in self.tensors or name == "__metadata__":
             name = f"{name}#{len(self.tensors)}"
-        tensor = np.asarray(gather(array), order="C")
+        tensor = gathered_later(array)
         if tensor.dtype not in map(np.dtype, safetensors_file.DTYPES.values()):
             raise _refusal(array, path, f"{tensor.dtype} ")
         self.tensors[name] = tensor

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from converters.common.errors import ConversionError, printable
+from converters.export.files import LazyTensors, stream_safetensors
 from converters.export.replacing import make_folder, replacing
 from converters.formats import safetensors_file
 from converters.formats.blame import blaming_part
@@ -36,11 +36,11 @@ def find_saved(path: Path) -> Path | None:
     return None
 
 
-def write(folder: Path, contents: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> None:
+def write(folder: Path, contents: Mapping[str, Any], tensors: LazyTensors) -> None:
     make_folder(folder)
     weights = f"weights-{secrets.token_hex(8)}.safetensors"
     with replacing(folder / MANIFEST, stale=_WEIGHTS.pattern, check=lambda: _check_is_free(folder)) as manifest:
-        safetensors.numpy.save_file(dict(tensors), manifest.with_name(weights))
+        stream_safetensors(tensors, manifest.with_name(weights), {})
         manifest.write_text(json.dumps({"format": FORMAT, **contents, "weights": weights}), "utf-8")
 
 

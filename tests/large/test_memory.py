@@ -10,11 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import stored
+import two_processes
 from capturing import convert
 from flax import nnx
 from parity import DATA, assert_close
 
-from converters import ConversionError, export_weights, from_pretrained, load_model, read_checkpoint, save_model
+from converters import (
+    ConversionError,
+    add_lora,
+    export_weights,
+    from_pretrained,
+    load_model,
+    read_checkpoint,
+    save_model,
+)
 from converters.export.checksums import checksum
 from converters.formats import mapping
 
@@ -71,6 +80,22 @@ def test_a_large_matrix_is_held_once(torch, tmp_path, form):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert 1 < peak / (4096 * 2048 * 4) < 1.3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_a_sharded_model_is_written_one_tensor_at_a_time(torch, tmp_path, kind):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 256, "hidden_size": 640, "intermediate_size": 768, "num_hidden_layers": 8}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_local_experts": 2}
+    source = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **sizes))
+    model = load_model(source, sharding=jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2]))
+    add_lora(model, rank=2, rngs=nnx.Rngs(0))
+    two_processes.check_peaks(model, tmp_path)
+    expected = {name: x.numpy() for name, x in source.state_dict().items()}
+    assert_close(dict(read_checkpoint(tmp_path / "weights.safetensors")), expected, 0)
+    assert_close(export_weights(load_model(tmp_path / "saved"), "torch"), expected, 0)
+    torch.testing.assert_close(type(source).from_pretrained(tmp_path / "home").state_dict(), source.state_dict())
 
 
 def test_the_first_step_can_reuse_the_memory_of_the_weights():

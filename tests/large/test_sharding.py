@@ -205,8 +205,10 @@ def test_from_pretrained_and_back(torch, rng, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="JAX's collectives between CPU processes")
-def test_two_processes(tmp_path):
+def test_two_processes(torch, tmp_path):
     pytest.importorskip("onnxruntime")
+    large = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(24)))
+    save_model(load_model(torch.jit.script(large)), tmp_path / "large")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -220,6 +222,8 @@ def test_two_processes(tmp_path):
         for process in processes:
             process.kill()
 
+    expected = {name: x.numpy() for name, x in large.state_dict().items()}
+    assert_close(dict(read_checkpoint(tmp_path / "written/weights.safetensors")), expected, 0)
     weights = export_weights(model, "paddle")
     for axis_type in AXIS_TYPES:
         folder = tmp_path / axis_type.name

@@ -1,6 +1,7 @@
 """One of the two processes of `test_sharding.py`. Its arguments: the coordinator's address, its index, and a folder."""
 
 import sys
+import tracemalloc
 from pathlib import Path
 
 import jax
@@ -11,7 +12,16 @@ import stored
 from flax import nnx
 from jax.sharding import AxisType
 
-from converters import ConversionError, export_onnx, export_paddle, export_weights, load_model, save_model
+from converters import (
+    ConversionError,
+    export_onnx,
+    export_paddle,
+    export_weights,
+    load_model,
+    save_model,
+    save_pretrained,
+)
+from converters.model.interface import source_of
 
 KIND = "files/paddle3_jit_gru_lengths"
 
@@ -35,6 +45,21 @@ def train(model, inputs):
     model.train()
     optimizer = nnx.Optimizer(model, optax.sgd(0.5), wrt=nnx.Param)
     return [float(step(model, optimizer, inputs)) for _ in range(2)]
+
+
+def check_peaks(model, folder):
+    """Writes the model in each way that gathers one tensor at a time."""
+    writers = [lambda: save_model(model, folder / "saved")]
+    writers += [lambda: export_weights(model, "torch", folder / "weights.safetensors")]
+    writers += [lambda: save_pretrained(model, folder / "home")] if source_of(model).pretrained else []
+    size = sum(weight.nbytes for weight in jax.tree.leaves(nnx.state(model, nnx.Param)))
+    folder.mkdir(parents=True, exist_ok=True)
+    for write in writers:
+        tracemalloc.start()  # it sees NumPy's arrays, also those that JAX keeps
+        write()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < size / 4, f"{peak:,} bytes for a model of {size:,}"
 
 
 def run(mesh, folder):
@@ -64,3 +89,4 @@ if __name__ == "__main__":
     for axis_type in (AxisType.Auto, AxisType.Explicit):
         with jax.set_mesh(mesh := jax.make_mesh((2,), ("data",), (axis_type,))):
             run(mesh, Path(root, axis_type.name))
+    check_peaks(load_model(Path(root, "large"), sharding=mesh), Path(root, "written"))

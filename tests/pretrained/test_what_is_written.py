@@ -25,6 +25,8 @@ from converters import (
     save_pretrained,
     trainable,
 )
+from converters.common.processes import gathered_later
+from converters.export.files import gathered
 from converters.graph.checkpoint_layout import as_in_checkpoint
 
 torch, transformers, peft = map(pytest.importorskip, ("torch", "transformers", "peft"))
@@ -290,7 +292,8 @@ def test_the_layout_is_that_of_transformers_own_save(tmp_path, kind):
     from converters.frontends.transformers.describing import describe
 
     (source := tiny_model(kind)).save_pretrained(tmp_path)
-    written = as_in_checkpoint({name: to_numpy(x) for name, x in source.state_dict().items()}, describe(source))
+    weights = {name: gathered_later(to_numpy(x)) for name, x in source.state_dict().items()}
+    written = gathered(as_in_checkpoint(weights, describe(source)))
     written = {name: torch.tensor(x) for name, x in written.items()}
     torch.testing.assert_close(written, load_file(tmp_path / "model.safetensors"), rtol=0, atol=0)
 
