@@ -1,9 +1,8 @@
+# Zensical's settings. Build with `python scripts/build_site.py`, which first gathers the pages in `docs_dir`.
 site_name: fusedops
 site_description: Fine-tune PyTorch and Paddle models in Flax
-strict: true
+docs_dir: build/pages
 use_directory_urls: false  # so that the built site also opens from a folder
-hooks: [scripts/site_hooks.py]
-watch: [README.md, CHANGELOG.md, CONTRIBUTING.md, converters, fusedops]
 
 nav:
   - Home: index.md
@@ -11,10 +10,12 @@ nav:
   - Guides:
       - PyTorch models: models.md
       - Hugging Face models: huggingface.md
+      - timm, diffusers and sentence-transformers: libraries.md
       - Paddle models: paddle.md
       - Object detectors: detectors.md
       - Porting by hand: checkpoints.md
       - Training: training.md
+      - Recipes: recipes.md
       - Changing a model: editing.md
       - Flax source: flax-source.md
       - Low-rank adapters: lora.md
@@ -52,20 +53,16 @@ nav:
       - Contributing: contributing.md
       - Architecture: architecture.md
 
-validation:
-  omitted_files: warn
-  unrecognized_links: warn
-  anchors: warn
-
 theme:
-  name: material
   font: false
-  features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
+  features: [content.code.copy, navigation.footer, navigation.sections, search.highlight, toc.integrate]
   palette:
     - media: "(prefers-color-scheme: light)"
       scheme: default
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
+
+extra_css: [site.css]
 
 markdown_extensions:
   - pymdownx.arithmatex: {generic: true}

@@ -26,7 +26,7 @@ import converters
 import fusedops
 
 ROOT = Path(__file__).parents[1]
-OPTIONAL = {"torch", "paddle", "onnx", "onnxruntime", "sklearn", "transformers"}
+OPTIONAL = {"torch", "paddle", "onnx", "onnxruntime", "sklearn", "transformers", "diffusers"}
 BLOCK = re.compile(r"^```python\n(.*?)^```(?:\n\n```text output\n(.*?)^```)?", re.MULTILINE | re.DOTALL)
 IMPORTED = {"converters": converters, "fusedops": fusedops, "jax": jax, "jnp": jnp, "nnx": nnx, "np": np}
 """What the API pages say that the docstrings' examples have imported."""
@@ -96,6 +96,15 @@ def test_the_readme_fine_tunes_a_released_model():
     tuned = transformers.AutoModelForSequenceClassification.from_pretrained("tuned")
     inputs = namespace["batch"].convert_to_tensors("pt")
     assert tuned(**inputs).logits.argmax(-1).tolist() == [1, 0]
+
+
+@pytest.mark.download
+def test_released_models_of_other_libraries_go_home():
+    pytest.importorskip("timm")
+    pytest.importorskip("sentence_transformers")
+    blocks = re.findall(r"```python download\n(.*?)```", (ROOT / "docs" / "libraries.md").read_text("utf-8"), re.DOTALL)
+    assert blocks
+    exec("".join(blocks), {})  # they compare the outputs themselves
 
 
 @pytest.mark.parametrize("script", ["list_operators.py", "list_architectures.py"])
