@@ -23,6 +23,9 @@ def with_custom_vjp(
     # Only JAX's arrays can go through `custom_vjp`. Sizes and NumPy's constants stay concrete by going around it.
     arrays = {index: value for index, value in enumerate(saved) if isinstance(value, jax.Array)}
     others = [None if index in arrays else value for index, value in enumerate(saved)]
+    # A second derivative reaches the inputs through what is saved. For an output, that way is `backward` again.
+    saved_outputs = {index: place for index, x in arrays.items() for place, y in enumerate(outputs) if x is y}
+    arrays = {index: x for index, x in arrays.items() if index not in saved_outputs}
     receivers = list(map(jnp.asarray, inputs))
     dtypes = [x.dtype for x in receivers]
 
@@ -31,7 +34,8 @@ def with_custom_vjp(
         return values
 
     def forward_pass(receivers: list, values: list, arrays: dict) -> tuple[list, dict]:
-        return values, arrays
+        results = attach(receivers, values, arrays)
+        return results, arrays | {index: results[place] for index, place in saved_outputs.items()}
 
     def backward_pass(arrays: dict, cotangents: list) -> tuple:
         operands = [*cotangents, *(arrays.get(index, value) for index, value in enumerate(others))]
@@ -40,5 +44,4 @@ def with_custom_vjp(
         return typed, None, None
 
     attach.defvjp(forward_pass, backward_pass)
-    values = list(map(jnp.asarray, outputs))
-    return attach(receivers, *jax.lax.stop_gradient((values, arrays)))
+    return attach(receivers, jax.lax.stop_gradient(list(map(jnp.asarray, outputs))), arrays)

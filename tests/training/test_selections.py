@@ -98,7 +98,7 @@ def test_any_other_use_of_a_selection_runs_only_outside_jit(rng, use):
     source, inputs = net(rng, lambda self, x, index: use(x[index > 0])), rows(rng, 7)
     model = convert(source, inputs, "traced")
     assert_close(model(*inputs), expected(source, *inputs))
-    with pytest.raises(ConversionError, match="`index` in the model .*gives a result whose size depends on"):
+    with pytest.raises(ConversionError, match=r"`index` in the model .*gives a result whose size depends on"):
         nnx.jit(lambda model: model(*inputs))(model)
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from converters.common.caveats import Caveat
 from converters.common.errors import ConversionError
 from converters.formats.pt2 import DTYPE_NAMES, Exported
+from converters.frontends.torch.exported_derivatives import with_variables
 from converters.frontends.torch.exported_loops import LOOPS
 from converters.frontends.torch.exported_modules import Level, Stack, as_calls
 from converters.frontends.torch.exported_repeats import write_out_repeats
@@ -32,6 +33,7 @@ from converters.graph.nodes import Argument, Graph, Items, Node, Ref, Target, na
 from converters.graph.outlining import outline
 from converters.graph.provenance import CallSignature, Source, TensorSpec
 from converters.graph.units import Shape, Tensor, Unit, constant
+from converters.model.runtime.derivatives import TRANSFORMS, VARIABLE
 from converters.ops.dtypes import CODES
 from converters.ops.given_masks import CHOSEN, PADDING
 from converters.ops.registry import canonical_name
@@ -46,7 +48,7 @@ _RENAMED = {
     "truediv": "div", "mod": "remainder", "and_": "__and__", "or_": "__or__", "pos": "identity",
     "_assert_scalar": "_assert", f"{NAMESPACE}.pack": "_pack_padded_sequence", f"{NAMESPACE}.ctc_loss": "ctc_loss",
     f"{NAMESPACE}.function_input": "fusedops.function_input", f"{NAMESPACE}.grouped_mm": "_grouped_mm",
-    f"{NAMESPACE}.as_list": "unbind",
+    f"{NAMESPACE}.as_list": "unbind", **{f"{NAMESPACE}.{name}": name for name in (VARIABLE, *TRANSFORMS)},
 }  # fmt: skip
 _HINTS = re.compile(r"_assert_(tensor_metadata|async)|sym_constrain_range.*")
 _ASSUMED_BOUND = re.compile(r"expression u\d+ >= ([2-9]|\d\d+) on")
@@ -169,6 +171,7 @@ def record(exported: Exported, find_tensor: Callable[[str, str, bool], Argument]
             raise ConversionError(f"it has an output of the kind {kind!r}; export the forward pass alone")
 
     nodes = write_out_repeats(reader.b.nodes, stored, reader.stacks, reader.shapes, reader.sizes)
+    nodes = with_variables(nodes, reader.stacks, reader.shapes)
     run = as_calls(Graph((), tuple(nodes), tuple(returned)), reader.stacks, reader.shapes, reader.sizes)
     run.kind = reader.root_kind
     return Recording(

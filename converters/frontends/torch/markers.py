@@ -13,6 +13,7 @@ from converters.graph.calls import Interface, defined_names
 from converters.graph.dataflow import is_random
 from converters.graph.nodes import Argument, Graph, Items, Keyed, Literal, Node, Ref, leaves, names, reads, substitute
 from converters.graph.units import Tensor
+from converters.model.runtime.derivatives import TRANSFORMS
 from converters.passes.support import missing_operator
 
 NAMESPACE = "fusedops_capture"
@@ -46,6 +47,9 @@ FIXED = f"{NAMESPACE}.fixed"
 
 Unless `is_strict`, the program holds for other values too, and needs them only as sizes under `jit`.
 """
+
+REQUIRES_GRAD = f"{NAMESPACE}.requires_grad"
+"""`requires_grad(x)` says from where on derivatives follow `x`."""
 
 
 _parsed = functools.lru_cache(maxsize=256)(json.loads)
@@ -129,10 +133,12 @@ def cut_out_backward(nodes: list[Node], end: Node, numbers: Collection[str]) -> 
     for node in recorded:
         if node.target in numbers and inner.isdisjoint(reads(node)) and node.op != "item":
             nodes.append(node)
-        elif node.op not in (TAKES, RETURNS):
+        elif node.op not in (TAKES, RETURNS, REQUIRES_GRAD):
             block.append(node)
             inner.update(names(node.target))
-    can_run = is_complete and not any(missing_operator(node) or is_random(node) for node in block)
+    can_run = is_complete and not any(
+        missing_operator(node) or is_random(node) or node.op in TRANSFORMS for node in block
+    )
     if not can_run:
         lost = fresh()
         block = [Node("fusedops.lost_backward", (Items(map(Ref, cotangents)),), {}, lost)]

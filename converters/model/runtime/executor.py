@@ -17,7 +17,7 @@ from converters.graph.variables import Member, Weight
 from converters.layers.recording import call_and_record
 from converters.model.effective import weight_at
 from converters.model.interface import GraphModule, back_end_of, graphs_of, source_of, stored_graphs
-from converters.model.runtime import skipping, wide_integers
+from converters.model.runtime import derivatives, skipping, wide_integers
 from converters.model.runtime.blame import raise_at
 from converters.model.runtime.calls import CALLER, as_step, run_call
 from converters.model.runtime.checks import call_with_checks
@@ -41,7 +41,14 @@ from converters.model.runtime.signature import (
 from converters.model.runtime.statements import STATEMENTS
 from fusedops.kernels.backends import preferring
 
-CONTROL = {"call": run_call, "if": run_branch, "cond": run_branch, "loop": run_loop, **STATEMENTS}
+CONTROL = {
+    "call": run_call,
+    "if": run_branch,
+    "cond": run_branch,
+    "loop": run_loop,
+    **STATEMENTS,
+    **derivatives.RUNNERS,
+}
 """How to run each node of a stored graph that is no operator."""
 
 _RUNNERS = CONTROL | {REMAT: run_remat}
@@ -83,7 +90,7 @@ def _bound(module: GraphModule, method: str, args: tuple, kwargs: dict[str, Any]
         kwargs = without_idle_options(graphs_of(module)[method].inputs, kwargs)
     if method == "forward":
         method = variant_for(graphs_of(module), args, kwargs)
-    return functools.partial(_run, method), (args, kwargs)
+    return functools.partial(derivatives.call_with_derivatives, functools.partial(_run, method)), (args, kwargs)
 
 
 def _run(method: str, module: GraphModule, inputs: tuple[tuple, dict[str, Any]]) -> Any:

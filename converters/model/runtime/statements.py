@@ -1,5 +1,6 @@
 """The nodes that need more than their arguments: the module's mode or state, or what one call of the model shares."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +31,8 @@ def _custom_gradient(frame: "Frame", node: Node) -> Any:
         with inner.settings():
             return unwrap(list(inner.block(node.args[3])))
 
-    return wrap(with_custom_vjp(unwrap(outputs), unwrap(inputs), unwrap(saved), backward))
+    read = functools.cache(Handle.read)  # so that an output which is saved is the same array in both
+    return wrap(with_custom_vjp(*unwrap((outputs, inputs, saved), read), backward))
 
 
 def _set_state(frame: "Frame", node: Node) -> None:

@@ -4,12 +4,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from converters.graph.nodes import Argument, Callee, Graph, Node, Ref, Training, names, reads, substitute
 from converters.graph.stacks import FOR_EACH
+from converters.model.runtime import derivatives
 from converters.ops.python import MUTATORS
 from converters.printing.lowering.numbers import number_in, plain, tensor_behind
 from converters.printing.lowering.rewriter import Rewriter
 from converters.printing.lowering.tensors import LARGEST_INDEX
 from converters.printing.lowering.types import Type, joined, tensor
 from converters.printing.parts import Each
+from converters.printing.syntax import Unwritable
 
 if TYPE_CHECKING:
     from converters.printing.lowering.methods import Method
@@ -222,7 +224,12 @@ def custom_gradient(method: "Method", node: Node) -> Argument:
     return results
 
 
+def refuse_transform(method: "Method", node: Node) -> Argument:
+    raise Unwritable("its code takes a derivative or uses `vmap` (`torch.autograd.grad`, `torch.vmap` or `torch.func`)")
+
+
 CONTROL = {
+    **dict.fromkeys(derivatives.RUNNERS, refuse_transform),
     **dict.fromkeys(("if", "cond", "by_mode"), branch),
     FOR_EACH: for_each,
     "loop": loop,

@@ -26,6 +26,7 @@ from converters.formats.pt2 import Exported
 from converters.frontends.observing import Modules, noting_host_draws, preserved
 from converters.frontends.torch import archives
 from converters.frontends.torch.live import patches
+from converters.frontends.torch.live.derivatives import recording_transforms
 from converters.frontends.torch.live.frames import is_models_code
 from converters.frontends.torch.live.functions import record_function
 from converters.frontends.torch.live.inputs import Example, tensors_of
@@ -140,6 +141,7 @@ def _export(module: Any, example: Example, observer: Observer | None, around: Ar
     def observed(*args: Any, **kwargs: Any) -> Any:
         with (
             fixing_values(example, tensors_of((args, kwargs))),
+            recording_transforms(),
             patches.diverting_functions(record_function),
             patches.noting_comparisons(note, tensors_of((args, kwargs))),
             observer.observing() if observer else contextlib.nullcontext(),

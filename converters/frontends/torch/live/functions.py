@@ -31,7 +31,7 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
 
 
-def _conjugated(gradient: torch.Tensor) -> torch.Tensor:
+def conjugated(gradient: torch.Tensor) -> torch.Tensor:
     """JAX's gradients are the complex conjugates of PyTorch's."""
     return gradient.conj() if gradient.is_complex() else gradient
 
@@ -61,6 +61,7 @@ def record_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
     varying = [index for index, y in enumerate(results) if _is_float(y) and index not in constant]
     for index in constant:
         results[index] = results[index].detach()
+    _detach_intermediates(context, [*given, *results])
     if varying:
         finished = _record_backward(cls, context, inputs, results, varying)
         for index, y in zip(varying, finished, strict=True):
@@ -69,13 +70,23 @@ def record_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
     return tuple(results) if isinstance(returned, tuple) else results[0]
 
 
+def _detach_intermediates(context: _Context, ends: list[Any]) -> None:
+    """PyTorch runs `forward` without gradients, so a second derivative passes only through its inputs and results."""
+
+    def as_saved(value: Any) -> Any:
+        return value.detach() if _is_float(value) and not any(value is end for end in ends) else value
+
+    context.to_save = tuple(map(as_saved, context.to_save))
+    vars(context).update({name: as_saved(value) for name, value in vars(context).items()})
+
+
 def _record_backward(cls: Any, context: _Context, inputs: list, results: list, varying: list[int]) -> list:
     """Returns the `varying` results, as the tensors that have this backward pass."""
     outputs = [results[index] for index in varying]
     cotangents = operators.backward_start([y.detach() for y in outputs])
     given = [torch.zeros_like(y) if isinstance(y, torch.Tensor) else None for y in results]
     for index, cotangent in zip(varying, cotangents, strict=True):
-        given[index] = _conjugated(cotangent)
+        given[index] = conjugated(cotangent)
     try:
         backward = cls.vjp if cls.backward is Function.backward else cls.backward
         returned = backward(context, *given)
@@ -83,5 +94,5 @@ def _record_backward(cls: Any, context: _Context, inputs: list, results: list, v
         reached = [(x, gradient.sum_to_size(x.shape)) for x, gradient in pairs if not (x is None or gradient is None)]
     except Exception:  # it may use NumPy, or branch on values
         return operators.backward_end(cotangents, outputs, [x for x in inputs if x is not None], [], False)
-    gradients = [_conjugated(gradient) for x, gradient in reached]
+    gradients = [conjugated(gradient) for x, gradient in reached]
     return operators.backward_end(cotangents, outputs, [x for x, _ in reached], gradients, True)

@@ -29,7 +29,10 @@ class Example(NamedTuple):
         return dict(zip(self.names, self.args, strict=True)) | self.kwargs
 
     def map(self, change: Any) -> "Example":
-        args, kwargs = pytree.tree_map_only(torch.Tensor, change, (self.args, self.kwargs))
+        def changed(x: torch.Tensor) -> torch.Tensor:
+            return change(x.detach()).requires_grad_() if x.requires_grad else change(x)
+
+        args, kwargs = pytree.tree_map_only(torch.Tensor, changed, (self.args, self.kwargs))
         return self._replace(args=args, kwargs=kwargs)
 
 
@@ -63,7 +66,9 @@ def to_torch(value: Any, device: torch.device | None = None) -> Any:
         return torch.tensor(np.asarray(value), dtype=torch.int64 if value.dtype == np.int32 else None, device=device)
     if isinstance(value, np.ndarray):
         return torch.tensor(value, dtype=torch.float32 if value.dtype == np.float64 else None, device=device)
-    return value.detach().clone() if isinstance(value, torch.Tensor) else value
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.detach().clone().requires_grad_(value.requires_grad and value.is_leaf)
 
 
 def example_for(module: Any, args: tuple, kwargs: dict[str, Any], dynamic_shapes: Any) -> Example:

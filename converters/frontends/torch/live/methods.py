@@ -106,7 +106,7 @@ def inputs_for(module: Any, name: str, own: Inputs | None, example: Example | No
 def try_out(module: Any, name: str, inputs: Inputs) -> None:
     """Runs a method in eval mode, and leaves the module as it was."""
     args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, tuple(inputs))
-    with quietly(), trial(module), torch.no_grad():
+    with quietly(), trial(module):
         module.eval()
         (module if name == "forward" else getattr(module, name))(*args, **kwargs)
 

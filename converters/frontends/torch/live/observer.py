@@ -32,6 +32,7 @@ from converters.frontends.observing import (
 from converters.frontends.torch.live import operators, patches
 from converters.frontends.torch.live.arguments import record_arguments, record_result, renamed, told_apart
 from converters.frontends.torch.live.checks import catching_frame, check_at
+from converters.frontends.torch.live.derivatives import record_autograd
 from converters.frontends.torch.live.frames import is_models_code
 from converters.frontends.torch.live.inputs import tensors_of
 from converters.frontends.torch.live.repeats import Repeats
@@ -127,6 +128,7 @@ class Observer(TorchFunctionMode):
         self.has_returned = False
         self.drew: dict[str, None] = {}
         """The modules that drew from NumPy or `random`."""
+        self.reads_requires_grad = False
         self.uses_modes = False
         """Whether any code but a batch norm's own may have read or set the `training` of one of the modules."""
         self.caveats: list[Caveat] = []
@@ -282,6 +284,9 @@ class Observer(TorchFunctionMode):
         self.attention_rates[path] = holder if self.attention_rates.get(path, holder) == holder else None
 
     def _replace(self, func: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
+        self.reads_requires_grad |= func == torch.Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+        if (result := record_autograd(func, args, kwargs)) is not NotImplemented:
+            return result
         if func == torch.Tensor.data.__get__:  # the exporter would take the result for a new constant
             return args[0].detach()
         if func == torch.Tensor.data.__set__:

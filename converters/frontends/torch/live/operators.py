@@ -86,6 +86,23 @@ fixed = torch.fx.node.has_side_effect(
 # The converted model returns the list of this tensor's rows.
 as_list = _define("as_list(Tensor x) -> Tensor", torch.clone)
 
+# `derivatives.py` explains these five, and computes them.
+requires_grad = torch.fx.node.has_side_effect(_define("requires_grad(Tensor x) -> ()", lambda x: None))
+
+variable = _define("variable(Tensor x) -> Tensor", torch.clone)
+
+
+def _transform(name: str, shapes: Callable[..., list]) -> Any:
+    def refuse(*_: Any) -> None:
+        raise NotImplementedError(name)
+
+    return _define(f"{name}(Tensor[] outputs, Tensor[] inputs, Tensor[] given) -> Tensor[]", refuse, shapes)
+
+
+vjp = _transform("vjp", lambda outputs, inputs, _: [x.new_empty(x.shape) for x in inputs])
+jvp = _transform("jvp", lambda outputs, *_: [y.new_empty(y.shape) for y in outputs])
+vmap = _transform("vmap", lambda outputs, _, given: [y.new_empty(given[0].shape[0], *y.shape) for y in outputs])
+
 function_input = _define("function_input(Tensor x) -> Tensor", torch.clone)
 
 backward_start = _define(

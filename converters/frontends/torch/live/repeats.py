@@ -26,6 +26,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from converters.common.trees import nested_items, nested_map
 from converters.frontends.observing import Modules
 from converters.frontends.torch.live import operators
+from converters.frontends.torch.live.derivatives import run_marker
 from converters.frontends.torch.live.tree import attributes_by_path
 
 _SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
@@ -337,6 +338,8 @@ class Interpreter(torch.fx.Interpreter):
     def run_node(self, node: torch.fx.Node) -> Any:
         if node.target in (operators.takes, operators.returns):
             return None
+        if (result := run_marker(self, node)) is not NotImplemented:
+            return result
         if node.target is not operators.repeats:
             return super().run_node(node)
         shown, _, key, names = self.fetch_args_kwargs_from_env(node)[0]

@@ -16,6 +16,7 @@ from converters.common.caveats import Caveat, listed
 from converters.common.errors import ConversionError, printable
 from converters.frontends.torch.live.assumptions import checked_export
 from converters.frontends.torch.live.caches import find_caches
+from converters.frontends.torch.live.derivatives import NeedsGradients, has_derivatives, requiring_gradients
 from converters.frontends.torch.live.exporting import (
     Export,
     cause_of,
@@ -53,6 +54,10 @@ def export_for_eval(module: Any, example: Example, progress: Progress) -> Export
                 with left_as_it_was(module):
                     module.eval()
                     exported = checked_export(module, attempt.example, observer, caches)
+                # Code that asks for that flag may detach an input without it, and JAX can differentiate by any input.
+                asks_for_flags = observer and observer.reads_requires_grad and has_derivatives(exported.program)
+                if asks_for_flags and requiring_gradients(example):
+                    raise NeedsGradients
                 if attempt.is_doubled:
                     _check_holds_for(example, exported, module)
                 return exported
@@ -63,6 +68,8 @@ def export_for_eval(module: Any, example: Example, progress: Progress) -> Export
             except Exception as error:
                 if isinstance(error, GuardOnDataDependentSymNode) and has_values_to_fix(example):
                     return export_for_eval(module, example._replace(fixes_values=True), progress)
+                if isinstance(error, NeedsGradients) and (flagged := requiring_gradients(example)):
+                    return export_for_eval(module, flagged, progress)
                 if observer:
                     failure, path = error, observer.running[-1]
     place = f" in `{path}`" if path else ""
@@ -120,7 +127,7 @@ def _check_holds_for(example: Example, exported: Export, module: Any) -> None:
     program.forward = lambda *args, **kwargs: interpreter.run(*pytree.tree_leaves((args, kwargs)))
     for twin in (program, in_eval):
         inputs = example.map(torch.clone)
-        with without_drawing(twin), torch.no_grad():
+        with without_drawing(twin), torch.set_grad_enabled(has_derivatives(exported.program)):
             results.append(tensors_of(twin(*inputs.args, **inputs.kwargs)))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3, equal_nan=True)
 
@@ -155,7 +162,8 @@ def fixed_sizes(module: Any, evaluated: Export, trained: Export | None) -> list[
 
     only_in_training = set(fixed) - set(in_eval)
     free = (g for g in groups if _takes_larger(module, evaluated.example, g, train=not only_in_training.isdisjoint(g)))
-    lost = sorted({axis for group in free for axis in group if axis in fixed})
+    with torch.set_grad_enabled(has_derivatives(evaluated.program)):
+        lost = sorted({axis for group in free for axis in group if axis in fixed})
     if not lost:
         return []
     leaves = pytree.tree_flatten_with_path(evaluated.example.by_name)[0]
@@ -189,7 +197,7 @@ def _takes_larger(module: Any, example: Example, axes: tuple[_Axis, ...], train:
     for tensor, axis, _ in axes:
         shapes[tensor][axis] *= 2
     remaining = iter(shapes)
-    with without_drawing(module), _slow_path(), torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True) as mode:
+    with without_drawing(module), _slow_path(), FakeTensorMode(allow_non_fake_inputs=True) as mode:
         for inner in module.modules():  # a write to a real tensor would really happen
             for table in (inner._parameters, inner._buffers, vars(inner)):
                 table.update({name: mode.from_tensor(x) for name, x in table.items() if _is_real(x)})

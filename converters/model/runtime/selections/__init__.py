@@ -10,13 +10,17 @@ Outside `jit` the masks are known, and none of this runs.
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+import numpy as np
 from flax import nnx
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from converters.model.runtime.control.forms import leaves_of
 from converters.model.runtime.control.numbers import is_traced
 from converters.model.runtime.handles import Handle
 from converters.model.runtime.selections import counts, rules
 from converters.model.runtime.selections.padded import Count, Selection
+from converters.model.runtime.skipping.jaxprs import ELEMENTWISE, body_of
 from converters.ops.registry import OPERATORS, pure_form
 
 SELECTING = frozenset({*rules.SELECTING, "index_put_"})
@@ -57,7 +61,19 @@ def takes_rows_apart(layer: Any, args: Sequence[Any]) -> bool:
     """Whether the layer gets a selection, and is known to treat each of its rows by itself."""
     if len(args) != 1 or not isinstance(x := args[0], Selection):
         return False
+    if not isinstance(layer, nnx.Module):  # a function that has taken the place of an activation
+        return _is_elementwise(jax.make_jaxpr(layer)(x.padded).jaxpr)
     return isinstance(layer, _ON_EACH_ELEMENT) or (isinstance(layer, _ON_THE_LAST_AXIS) and x.axis < x.padded.ndim - 1)
+
+
+def _is_elementwise(jaxpr: Jaxpr) -> bool:
+    def is_elementwise(equation: JaxprEqn) -> bool:
+        if equation.primitive.name in ("jit", "custom_jvp_call"):
+            return _is_elementwise(body_of(equation)[0])
+        is_of_a_scalar = equation.primitive.name == "broadcast_in_dim" and not np.ndim(equation.invars[0].aval)
+        return is_of_a_scalar or equation.primitive.name in ELEMENTWISE
+
+    return all(map(is_elementwise, jaxpr.eqns))
 
 
 def on_all_rows(call: Callable[[tuple], Handle], x: Selection) -> Selection:

@@ -11,56 +11,39 @@ The call is traced to a jaxpr, so this sees the model as it is now, with its edi
 that are slow in half precision (`unrounded.py`).
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from flax import nnx
-from jax.extend.core import ClosedJaxpr
 
-from converters.common.trees import nested_map
 from converters.model.interface import GraphModule, skips_padding
 from converters.model.runtime.isolation import can_trace_apart
-from converters.model.runtime.meshes import is_unchanged, is_under_jit
+from converters.model.runtime.meshes import is_under_jit
 from converters.model.runtime.padding import Call
 from converters.model.runtime.skipping import padding
 from converters.model.runtime.skipping.analysis import Analysis, Findings, Plan
 from converters.model.runtime.skipping.known import KnownValues
 from converters.model.runtime.skipping.needs import everything
 from converters.model.runtime.skipping.replay import Replay
+from converters.model.runtime.tracing import TRACED, Trace, trace_call
 from fusedops.kernels.boundaries import is_exporting
 from fusedops.kernels.devices import on_one_device
-
-_TRACED = object()
-
-
-class _Trace(NamedTuple):
-    program: ClosedJaxpr
-    variables: list[nnx.Variable]
-    output: Any
-    """The model's, with `_TRACED` for each of the program's first results."""
-    changed: dict[int, Any]
-    """Likewise the new values of its Variables, by their positions."""
 
 
 def call_and_skip(call: Call, model: GraphModule, inputs: Any) -> Any:
     """`call(model, inputs)`."""
     if is_exporting() or not is_under_jit() or not _applies(model, inputs):
         return call(model, inputs)
-    trace = _trace(call, model, inputs)
+    trace = trace_call(call, model, inputs)
     plan, findings = _analyze(trace, skips_padding(model))
     replay = Replay(padding.Padding(findings).resolved)
-    results = iter(replay.run(trace.program.jaxpr, replay.prepare(plan), trace.program.consts))
-    output, changed = _map(lambda leaf: next(results) if leaf is _TRACED else leaf, (trace.output, trace.changed))
-    for index, value in changed.items():
-        trace.variables[index].set_value(value)
-    return output
+    return trace.finish(replay.run(trace.program.jaxpr, replay.prepare(plan), trace.program.consts))
 
 
 def check_skip_padding(call: Call, model: GraphModule, inputs: Any) -> None:
     """Raises a `ConversionError` if this call shows that the model cannot skip its padding."""
     if _applies(model, inputs):
-        padding.check(_analyze(_trace(call, model, inputs), skips_padding=True)[1])
+        padding.check(_analyze(trace_call(call, model, inputs), skips_padding=True)[1])
 
 
 def _applies(model: GraphModule, inputs: Any) -> bool:
@@ -70,42 +53,11 @@ def _applies(model: GraphModule, inputs: Any) -> bool:
     return has_known_sizes and not is_sharded and can_trace_apart(model)
 
 
-def _trace(call: Call, model: GraphModule, inputs: Any) -> _Trace:
-    """Weights and inputs are closed over, so that those which are concrete stay so."""
-    graphdef, state = nnx.split(model)
-    templates: list[Any] = []
-
-    def traced_results() -> list[jax.Array]:
-        own = jax.tree.map(lambda leaf: leaf, state)  # new Variables, which this trace may write to
-        variables = [variable for _, variable in nnx.to_flat_state(own)]
-        before = [jax.tree.flatten(variable) for variable in variables]
-        output = call(nnx.merge(graphdef, own), inputs)
-        changed = {at: x.get_value() for at, x in enumerate(variables) if not is_unchanged(x, before[at])}
-        results: list[jax.Array] = []
-
-        def take_out(leaf: Any) -> Any:
-            if not isinstance(leaf, jax.core.Tracer):
-                return leaf
-            results.append(leaf)
-            return _TRACED
-
-        templates.extend(_map(take_out, (output, changed)))
-        return results
-
-    program = jax.make_jaxpr(traced_results)()
-    return _Trace(program, [variable for _, variable in nnx.to_flat_state(state)], *templates)
-
-
-def _map(change: Callable[[Any], Any], value: Any) -> Any:
-    """`jax.tree.map` alone would sort the keys of a dict."""
-    return nested_map(lambda leaf: jax.tree.map(change, leaf), value)
-
-
-def _analyze(trace: _Trace, skips_padding: bool) -> tuple[Plan, Findings]:
+def _analyze(trace: Trace, skips_padding: bool) -> tuple[Plan, Findings]:
     values, weights = KnownValues(), set(map(id, jax.tree.leaves(trace.variables)))
     known = [None if id(constant) in weights else values.given(constant) for constant in trace.program.consts]
     shapes = [result.shape for result in trace.program.out_avals]
-    outputs = sum(leaf is _TRACED for leaf in jax.tree.leaves(trace.output))
+    outputs = sum(leaf is TRACED for leaf in jax.tree.leaves(trace.output))
     needs = [
         padding.need_of_result(number, shape) if skips_padding and number < outputs else everything(len(shape))
         for number, shape in enumerate(shapes)
