@@ -46,7 +46,10 @@ def resize_token_embeddings(model: nnx.Module, size: int) -> None:
     resizable = json.loads(source.pretrained.resizable) if source and source.pretrained else {}
     setting = next((name for name, axes in resizable.items() if name.endswith("vocab_size") and axes), None)
     if source is None or source.pretrained is None or setting is None:
-        raise ConversionError("`resize_token_embeddings` needs a whole model from transformers that has a vocabulary.")
+        raise ConversionError(
+            "`resize_token_embeddings` needs a whole model from transformers that has a vocabulary. A folder that an "
+            "earlier release has saved does not record that, so pass it through `save_pretrained` and convert it again."
+        )
     config = _config_with(source.pretrained, setting, size)
 
     # Every new value is made before any is stored, so that an error leaves the model as it was.

@@ -81,6 +81,9 @@ def _replay(calls, source, model):
             module = module[part]
         if isinstance(theirs, _CHANNELS_LAST) and not isinstance(module, type(model)):
             args, expected = (np.moveaxis(args[0], 1, -1),), np.moveaxis(expected, 1, -1)
+        if name.endswith("rotary_emb") and "position_ids" in kwargs:  # the capture has a row of positions for each text
+            rows = np.arange(len(args[0])) % len(kwargs["position_ids"])
+            kwargs["position_ids"], expected = kwargs["position_ids"][rows], tuple(y[rows] for y in expected)
         returned = dict(nested_items(module(*args, **kwargs)))
         expected = dict(nested_items(expected))
         assert returned.keys() == expected.keys(), name

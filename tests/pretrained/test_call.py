@@ -72,6 +72,8 @@ def test_positions(kind, rng):
     assert_same(source, model, left_padded)
     assert_same(source, model, batch)
     assert_same(source, model, left_padded | {"position_ids": batch["position_ids"][:1]})
+    with pytest.raises(ConversionError, match="one position for each token"):
+        model(**batch | {"position_ids": batch["position_ids"][:, :1]})
 
 
 def test_a_packed_row_takes_linear_memory():
@@ -124,6 +126,8 @@ def test_kept_logits(kind, rng):
     source, model = pair(kind)
     assert_same_with(source, model, text_batch(rng), logits_to_keep=2)
     assert_same_with(source, model, text_batch(rng) | {"logits_to_keep": np.array([5, 0, 3])})
+    with pytest.raises(ConversionError, match="close over a number"):
+        nnx.jit(lambda model, count: model(**text_batch(rng), logits_to_keep=count))(model, 2)
 
 
 @kinds("llama", "gpt2 bert t5 bart gemma2 vit whisper deberta-v2")
@@ -168,6 +172,22 @@ def test_hidden_states_follow_edits_and_have_gradients(rng):
 
     model.model.layers[0] = lambda x, **kwargs: x
     assert len(jax.eval_shape(lambda: model(**inputs, output_hidden_states=True)).hidden_states) == 4
+
+
+@slow
+def test_packed_rows_and_whole_masks_are_exported(rng, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    source, model = pair("llama")
+
+    def masked(rng, shape):
+        keep = (rng.random((shape[0], 1, shape[1], shape[1])) < 0.5) | np.eye(shape[1], dtype=bool)
+        return {"input_ids": text_batch(rng, shape)["input_ids"], "attention_mask": keep}
+
+    for make in (packed_batch, masked):
+        converters.export_onnx(model, tmp_path / "model.onnx", example_kwargs=make(rng, (2, 7)))
+        batch = make(rng, (3, 12))
+        logits = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["logits"], batch)
+        assert_close(logits, to_numpy(source(**as_tensors(batch), use_cache=False).logits), 1e-4)
 
 
 def test_a_tuple_is_chosen_at_the_call_too(rng):

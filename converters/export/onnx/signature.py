@@ -106,7 +106,8 @@ def describe_call(model: nnx.Module, args: tuple, kwargs: Mapping[str, Any]) -> 
         array = leaf.values if isinstance(leaf, Ragged) else leaf
         if not _is_array(array):
             continue
-        inputs.append(Port(name, _input_dtype(array, recorded.get(name), is_converted)))
+        is_whole_mask = name.endswith("attention_mask") and array.ndim == 4  # the recorded one marks the padding
+        inputs.append(Port(name, _input_dtype(array, None if is_whole_mask else recorded.get(name), is_converted)))
         examples.append(to_numpy(array).astype(inputs[-1].dtype))
         if isinstance(leaf, Ragged):
             batches[len(inputs) - 1] = len(inputs)

@@ -5,8 +5,9 @@ import contextlib
 import functools
 import re
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -27,7 +28,9 @@ class _Tracker(TorchFunctionMode):
         self._has_attended |= func is torch.nn.functional.scaled_dot_product_attention
         return func(*args, **kwargs or {})
 
-    def leave(self, pattern: str, module: Any, args: tuple, kwargs: Inputs, result: Any) -> Any:
+    def run(self, pattern: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """In place of a module's `forward`. Some versions of transformers would read its result before a hook does."""
+        result = forward(*args, **kwargs)
         if self._has_attended and type(result) is tuple and any(x is None for x in result):
             # The weights that the fused operator has not computed. Only their place matters.
             place = max(index for index, x in enumerate(result) if x is None)
@@ -50,11 +53,12 @@ def find_origins(module: Any, inputs: Inputs) -> Origins:
 
 
 def _find(module: Any, inputs: Inputs) -> Origins:
-    with contextlib.ExitStack() as hooks, _Tracker() as tracker:
+    with contextlib.ExitStack() as patches, _Tracker() as tracker:
         for path, inner in module.named_modules():
             if inner._modules:  # any other may become a layer that has its channels last
-                leave = functools.partial(tracker.leave, re.sub(r"(?<![^.])\d+(?![^.])", "*", path))
-                hooks.enter_context(inner.register_forward_hook(leave, with_kwargs=True, prepend=True))
+                pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", path)
+                tracked = functools.wraps(inner.forward)(functools.partial(tracker.run, pattern, inner.forward))
+                patches.enter_context(mock.patch.dict(vars(inner), forward=tracked))
         outputs = try_to_run(module, inputs)
     if not isinstance(outputs, Mapping):
         return {}

@@ -1,10 +1,6 @@
-"""Finds forms of transformers' losses that hold for any labels, and for any number of classes.
-
-Two of them take a branch or a shape from the labels' values.
-"""
+"""Two losses of transformers take a branch or a shape from the labels' values. This finds equal ones that do not."""
 
 import contextlib
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,24 +8,6 @@ from torch.overrides import TorchFunctionMode
 
 from converters.frontends.transformers.patches import without_cache
 from converters.frontends.transformers.running import Inputs, are_equal, try_to_run
-from converters.graph.builder import KEEP, Builder, rewrite
-from converters.graph.dataflow import Dataflow
-from converters.graph.nodes import Argument, Graph, Items, Node
-from converters.graph.units import Shape
-
-
-def for_any_classes(graph: Graph, shapes: Mapping[str, Shape]) -> Graph:
-    """A cross entropy flattens its logits with the config's number of classes. Here it takes theirs."""
-    flow = Dataflow(graph)
-    views = {flow.producer(node.args[0], "view", "reshape") for node in graph.nodes if node.op == "cross_entropy_loss"}
-
-    def rule(b: Builder, node: Node) -> Argument:
-        if node not in views or shapes.get(node.args[0].name, ())[-1:] != node.args[1][-1:]:
-            return KEEP
-        logits, size = node.args
-        return b.emit(node.op, logits, Items((*size[:-1], b.size(logits, -1))))
-
-    return rewrite(graph, rule)
 
 
 def problem_type_of(module: Any, inputs: Inputs) -> str | None:

@@ -133,6 +133,8 @@ def add_kept_logits(root: Unit, module: Any, inputs: Inputs) -> None:
     (graph, kept), call = with_input(root.methods["forward"], _KEPT, 0), way[0].node
     b, last, chosen = Builder(), Builder(), Builder()
     by_count = last.graph((), last.slice(call.args[1], 1, last.neg(kept), None))
+    advice = "Under `jit`, close over a number instead of passing it in."
+    chosen.check_guard(chosen.eq(chosen.dim(kept), 1), f"{_KEPT} is a Python number or a vector", advice)
     by_places = chosen.graph((), chosen.index(call.args[1], Items((None, kept))))
     hidden = b.emit("if", b.isinstance(kept, ("int",)), by_count, by_places)
     new_call = call.replace(args=(call.args[0], hidden, *call.args[2:]))

@@ -25,7 +25,7 @@ from converters.common.errors import ConversionError
 from converters.frontends.torch.live import operators
 from converters.frontends.torch.live.exporting import cause_of, left_as_it_was
 
-_SIZES_OF_A_MASK = {"config", "inputs_embeds", "input_embeds", "encoder_hidden_states"}
+_SIZES_OF_A_MASK = {"config", "inputs_embeds", "input_embeds", "encoder_hidden_states", "cache_position"}
 """The arguments of a mask builder that hide nothing."""
 
 _PLAIN_BUILDERS = (

@@ -83,8 +83,10 @@ def make_positions_optional(method: Callee, numbering: Numbering) -> None:
         if numbering is _by_mask:
             mask = block.emit(PADDING, inputs["attention_mask"], block.size(ids, 0), block.size(ids, 1))
         own = block.graph([inputs[name].name for name in needed], numbering(block, ids, mask))
-        # One row of positions may serve the whole batch.
-        return b.expand_as(given_or_default(b, inputs["position_ids"].name, [Default(own)], {}), ids)
+        positions = given_or_default(b, inputs["position_ids"].name, [Default(own)], {})
+        fits = b.eq(b.size(positions, -1), b.size(ids, 1))
+        b.check_guard(fits, "position_ids.shape[1] == input_ids.shape[1]", "Pass one position for each token.")
+        return b.expand_as(positions, ids)  # one row may serve the whole batch
 
     handing_down.make_optional(method, "position_ids", fill, like="input_ids")
 

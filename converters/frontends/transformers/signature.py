@@ -10,7 +10,6 @@ from transformers.utils import ModelOutput, find_labels
 
 from converters.frontends.signatures import positional_parameters
 from converters.frontends.transformers.defaults import defaults_of
-from converters.frontends.transformers.losses import for_any_classes
 from converters.frontends.transformers.more_inputs import add_embeddings, add_item_count, add_kept_logits
 from converters.frontends.transformers.positions import Numbering, length_limits, make_positions_optional
 from converters.frontends.transformers.running import Inputs, are_equal, parameters_of, try_to_run
@@ -21,6 +20,7 @@ from converters.graph.handing_down import graph_of, make_optional, set_graph, wi
 from converters.graph.nodes import Callee, Graph, Node, Ref
 from converters.graph.optional import Default, with_defaults, with_other_output
 from converters.graph.units import Unit
+from converters.passes.classes import for_any_classes
 
 
 def call_as_the_source(
@@ -42,7 +42,8 @@ def call_as_the_source(
     defaults = defaults_of(module, graph_of(method), inputs, labels, required, stand_ins, packs)
     of_any_form = _hand_down_masks(method, inputs, stand_ins, defaults) if packs is not None else []
 
-    graph, without_loss = _with_fields_of(outputs, for_any_classes(graph_of(method), root.shapes))
+    graph = for_any_classes(graph_of(method), root.shapes)
+    graph, without_loss = _with_fields_of(outputs, graph)
     graph = _checked_by(_length_checks(module, required, graph), graph)
     graph = with_defaults(graph, {name: choices for name, choices in defaults.items() if name not in of_any_form})
     set_graph(method, with_other_output(graph, labels, without_loss) if labels else graph)
