@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, TypeGuard
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from converters.model.runtime.handles import Handle, handles, unwrap
@@ -20,6 +21,9 @@ _CASTS = ("to", "type_as", "_to_copy", "clone", "alias")
 _CHOICES = ("where", "masked_fill")
 _RESHAPES = ("view", "reshape", "unsqueeze", "squeeze", "contiguous", "slice")
 _EXPANSIONS = ("expand", "expand_as", "broadcast_to")
+_SAFE_FOR_ANY_VALUE = (*_CASTS, *_CHOICES, "fusedops.scores_mask", "add", "sub", "rsub", "mul", "neg", "eq", "ne")
+"""A mask's array also has values at the hidden places. Any other operator, such as `exp`, could overflow on those, and
+their gradient of zero would then become NaN."""
 
 
 def is_mask(value: Any) -> TypeGuard[Handle]:
@@ -45,6 +49,8 @@ def follow(
     has_arrays = any(not is_mask(x) and constant_of(mask.inside) is None for x, mask in masks.items())
     if (has_arrays and name not in _CHOICES) or not all(mask.fits(shape) for mask in masks.values()):
         return None
+    if name not in _SAFE_FOR_ANY_VALUE and any(_may_have_gradient(x.structure) for x in filter(is_mask, operands)):
+        return None
     regions = {_key(mask.region): mask.region for mask in masks.values() if not mask.region.is_everything}
 
     def value_on(sides: tuple[bool, ...]) -> Any:
@@ -69,6 +75,10 @@ def follow(
             region &= bound
         return Handle(Mask.of((1,) * (inside.ndim - len(shape)) + shape, inside, region, outside).deferred())
     return None
+
+
+def _may_have_gradient(mask: Mask) -> bool:
+    return jnp.issubdtype(mask.inside.dtype, jnp.floating) and constant_of(mask.inside) is None
 
 
 def _key(region: Region) -> tuple[int | None, ...]:
