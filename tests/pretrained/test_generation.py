@@ -344,8 +344,7 @@ def test_a_decoder_that_counts_from_the_length_of_its_cache(rng):
 def test_a_prompt_gets_no_start_token_if_the_source_adds_none(rng):
     stages = {"embed_dim": WIDTH, "depths": [1], "num_heads": [2], "window_size": 4}
     source = reader_of_images(transformers.DonutSwinConfig(image_size=16, patch_size=2, **stages))
-    with pytest.warns(ConversionWarning, match="had to fix `pixel_values"):
-        model = load_model(source)
+    model = load_model(source)
     inputs = {"pixel_values": rng.standard_normal((2, 3, 16, 16), np.float32)}
     tokens = assert_same_tokens(source, model, inputs | {"decoder_input_ids": np.array([[7, 9], [11, 5]])})
     assert tokens[:, 0].tolist() == [7, 11]

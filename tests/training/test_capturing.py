@@ -76,7 +76,7 @@ def test_sizes_whose_formulas_keep_growing_are_fixed(rng):
 
 def test_a_long_capture_shows_progress(rng, monkeypatch, capsys):
     monkeypatch.setattr("converters.frontends.torch.live.observer._REPORT_EVERY", 0)
-    load_model(nn.Sequential(nn.Dropout()), normal(rng, 2))
+    load_model(nn.Sequential(nn.AlphaDropout()), normal(rng, 2))
     assert "Capturing Sequential in training mode, at `0`" in capsys.readouterr().err
 
 

@@ -46,13 +46,14 @@ class Normalising(nn.Module):
     ("run", "exports"),
     [
         (lambda self, x: self.norm(nn.Tanh()(x)), 1),
+        (lambda self, x: x + self.drop(x), 1),
         (lambda self, x: self.norm(x) * (2 if self.training else 1), 2),
         (lambda self, x: (2 if self.norm.training else 1) * self.norm(x), 2),
         (lambda self, x: self.norm.forward(x), 2),
         (lambda self, x: self.norm.eval()(x), 2),
         (lambda self, x: x + torch.cond(x.abs().sum() > 0, lambda x: self.drop(x.sin()), torch.cos, (x,)), 2),
     ],
-    ids=["a batch norm", "its own mode", "a child's mode", "without hooks", "setting a mode", "in a branch"],
+    ids=["a batch norm", "dropout", "its own mode", "a child's mode", "without hooks", "setting a mode", "in a branch"],
 )
 def test_a_model_is_exported_again_only_if_its_code_uses_a_mode(rng, monkeypatch, run, exports):
     programs, export = [], torch.export.export

@@ -50,7 +50,8 @@ _RENAMED = {
     f"{NAMESPACE}.function_input": "fusedops.function_input", f"{NAMESPACE}.grouped_mm": "_grouped_mm",
     f"{NAMESPACE}.as_list": "unbind", **{f"{NAMESPACE}.{name}": name for name in (VARIABLE, *TRANSFORMS)},
 }  # fmt: skip
-_HINTS = re.compile(r"_assert_(tensor_metadata|async)|sym_constrain_range.*")
+_HINTS = re.compile(r"_assert_(tensor_metadata|async)|sym_constrain_range.*|promote_types|result_type|can_cast")
+"""These do nothing for us. The last three compute a dtype, which the program has also written wherever it is used."""
 _ASSUMED_BOUND = re.compile(r"expression u\d+ >= ([2-9]|\d\d+) on")
 """The exporter takes each free size to be 2 or more, and asserts what follows from that for a selection's length."""
 _OTHER_OVERLOADS = re.compile(r"view\.dtype|(lstm|gru|rnn_tanh|rnn_relu)\.data")

@@ -1,9 +1,13 @@
 """The exporter reads each size once for all modules. This makes each module read its own, as its source does."""
 
-import re
+import ast
+import functools
+import hashlib
+import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from converters.formats import python_source
 from converters.graph.builder import Builder
 from converters.graph.calls import Call, Step, free_names, nodes_in
 from converters.graph.dataflow import is_pure
@@ -19,7 +23,8 @@ Sizes = dict[str, Formula]
 """The names of Python numbers, each with its formula if it has one."""
 
 _DEEPEST = 8
-_MULTIPLE = re.compile(r"Mul\(Integer\((\d+)\), (Symbol\([^()]*\))\)")
+_SMALL = 2**32
+"""Any number in a formula is less than this, and any other `_fingerprint` is far more."""
 
 
 class _Source(NamedTuple):
@@ -27,7 +32,54 @@ class _Source(NamedTuple):
 
     value: Ref
     axis: int | None = None
-    divisor: int = 1
+
+    def read(self, b: Builder) -> Ref:
+        return self.value if self.axis is None else b.size(self.value, self.axis)
+
+
+@functools.lru_cache(maxsize=1024)
+def _fingerprint(formula: str) -> int:
+    """The formula's value if each term that is no sum, product or number is a huge number of its own.
+
+    So two fingerprints are related as their formulas are, however those are multiplied out.
+    """
+
+    def value(term: ast.expr) -> int:
+        match term:
+            case ast.Call(ast.Name("Add" | "Mul" as name), parts):
+                return (sum if name == "Add" else math.prod)(map(value, parts))
+            case ast.Call(ast.Name("Integer"), [ast.Constant(int(number))]):
+                return number
+            case ast.Call(ast.Name("Integer"), [ast.UnaryOp(ast.USub(), ast.Constant(int(number)))]):
+                return -number
+        return int.from_bytes(hashlib.sha256(ast.dump(term).encode()).digest())
+
+    try:
+        return value(python_source.parse_expression(formula))
+    except (SyntaxError, ValueError):  # nothing else reads the formulas of a file, so it may still be good
+        return value(ast.Constant(formula))
+
+
+def _from_larger(b: Builder, formula: Formula, known: Mapping[Formula, _Source]) -> Ref | None:
+    """The exporter simplifies `x.shape[0] // windows` to the batch size, which the module never gets.
+
+    It does the same to `height - window`. This finds such a division or subtraction again.
+    """
+    if not isinstance(formula, str) or (wanted := _fingerprint(formula)) < _SMALL:
+        return None
+    sources = {_fingerprint(size): source for size, source in known.items() if isinstance(size, str)}
+    for size, source in sources.items():
+        quotient, remainder = divmod(size, wanted)
+        if size == wanted:
+            return source.read(b)
+        if not remainder and 1 < quotient < _SMALL:
+            return b.floordiv(source.read(b), quotient)
+        if 0 < size - wanted < _SMALL:
+            return b.sub(source.read(b), size - wanted)
+    for size, source in sources.items():
+        if dividend := sources.get(size * wanted):
+            return b.floordiv(dividend.read(b), source.read(b))
+    return None
 
 
 def give_own_sizes(run: Call, flat: Graph, shapes: Mapping[str, Shape], sizes: Sizes) -> None:
@@ -78,11 +130,7 @@ class _OwnSizes:
     def _note_axes(self, known: dict[Formula, _Source], tensors: Iterable[str]) -> None:
         for name in tensors:
             for axis, size in enumerate(() if name in self.reshaped else self.shapes.get(name, ())):
-                if size not in known or known[size].divisor > 1:
-                    known[size] = _Source(Ref(name), axis)
-                # The exporter simplifies `x.shape[0] // windows` to the batch size, which the module never gets.
-                if multiple := _MULTIPLE.fullmatch(str(size)):
-                    known.setdefault(multiple[2], _Source(Ref(name), axis, int(multiple[1])))
+                known.setdefault(size, _Source(Ref(name), axis))
 
     def _localized(self, b: Builder, node: Node, known: Mapping[Formula, _Source]) -> Node:
         if node.op in ("cond", "loop", "_assert") or not any(name in self.sizes for name in reads(node)):
@@ -101,8 +149,9 @@ class _OwnSizes:
                 return leaf
             formula, maker = self.sizes[leaf.name], self.makers.get(leaf.name)
             if source := known.get(formula):
-                result = source.value if source.axis is None else b.size(source.value, source.axis)
-                result = result if source.divisor == 1 else b.floordiv(result, source.divisor)
+                result = source.read(b)
+            elif derived := _from_larger(b, formula, known):
+                result = derived
             elif maker and maker.op in PYTHON and all(name in self.sizes for name in reads(maker)):
                 result = b.emit(maker.op, *self._local(b, maker.args, known, depth + 1))
             else:

@@ -19,6 +19,7 @@
 | `losses.py` | Finds a form of the loss that can be captured |
 | `images.py` | Frees the batch and the text of a vision-language model |
 | `patches.py` | Holds all that a capture changes in transformers |
+| `vmapped_masks.py` | Builds the masks that use `torch.vmap` in a way that can be exported |
 | `running.py` | Runs the model for the others |
 """
 
@@ -49,6 +50,7 @@ from converters.frontends.transformers.patches import with_any_mask, with_statel
 from converters.frontends.transformers.positions import Numbering, numbering_of, packs_documents, positions_by
 from converters.frontends.transformers.running import Inputs, encoding_once
 from converters.frontends.transformers.signature import call_as_the_source
+from converters.frontends.transformers.vmapped_masks import with_broadcast_masks
 from converters.graph.nodes import Callee
 from converters.graph.units import Unit
 
@@ -60,7 +62,7 @@ def capture(
     module: Any, args: tuple, kwargs: dict[str, Any], dynamic_shapes: Any, methods: Methods, may_generate: bool
 ) -> Unit:
     """Captures the model with all its example inputs, and then makes those optional that the source can do without."""
-    with CAPTURE_LOCK, with_stateless_rope(module):
+    with CAPTURE_LOCK, with_stateless_rope(module), with_broadcast_masks():
         if not (args or kwargs):
             kwargs = example_inputs(module, (), {})
         if dynamic_shapes is None:

@@ -5,6 +5,8 @@
 | `inputs.py` | The example inputs |
 | `methods.py`, `results.py` | The methods beside `forward`, and the objects that they return |
 | `sizes.py` | Exports in eval mode, with as many sizes left free as the module allows |
+| `formulas.py` | Keeps the formulas for those sizes short |
+| `scalars.py` | Lets one number stand for an input with a number for each sample |
 | `training.py` | Exports in training mode, and works around the modules that cannot be |
 | `exporting.py` | One export |
 | `assumptions.py` | Checks what an export takes for granted, with `small_sizes.py` and `caches.py` |
@@ -46,6 +48,7 @@ from converters.frontends.torch.live.inputs import Example, example_for
 from converters.frontends.torch.live.methods import calling, examples_of, with_all_parameters
 from converters.frontends.torch.live.observer import Progress
 from converters.frontends.torch.live.quantized import fixed_ranges, has_packed_weights, traced
+from converters.frontends.torch.live.scalars import accepting_scalars
 from converters.frontends.torch.live.sizes import export_for_eval, fixed_sizes
 from converters.frontends.torch.live.sparse import without_sparse_tensors
 from converters.frontends.torch.live.ties import follow_ties
@@ -145,6 +148,7 @@ def _from_module(module: Any, examples: dict[str, Example], progress: Progress) 
     root.caveats += [Caveat((path,), GRADIENT_HOOKS) for path, inner in modules.items() if _has_backward_hooks(inner)]
     if "forward" in examples:
         assert root.source is not None
+        root.methods["forward"] = accepting_scalars(root.methods["forward"], module, examples["forward"])
         parameters = positional_parameters(inspect.signature(module.forward), root.methods["forward"].inputs)
         root.source = root.source.with_signature(parameters=parameters)
     return root

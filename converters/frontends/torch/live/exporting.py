@@ -159,8 +159,9 @@ def _export(module: Any, example: Example, observer: Observer | None, around: Ar
     with (
         patches.without_looking_at_values(),
         patches.without_idle_work(),
+        patches.with_few_conditions(),
         patches.any_length() as check,
-        _forgetting(module),
+        forgetting(module),
         torch.enable_grad(),
     ):
         program = torch.export.export(module, example.args, example.kwargs, dynamic_shapes=example.dynamic_shapes)
@@ -185,16 +186,23 @@ def _formula(number: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _forgetting(module: Any) -> Iterator[None]:
+def forgetting(module: Any) -> Iterator[None]:
     """Empties the methods with a `functools.cache`, whose results may come from weights, or from an earlier export."""
     owners = {owner for inner in module.modules() for owner in (inner, *type(inner).__mro__)}
     members = (member.fget if isinstance(member, property) else member for x in owners for member in vars(x).values())
     with contextlib.ExitStack() as afterwards:
-        for member in members:
-            if isinstance(member, functools._lru_cache_wrapper):
-                member.cache_clear()
-                afterwards.callback(member.cache_clear)
+        for method in (inner for member in members for inner in (member, *enclosed_by(member))):
+            if isinstance(method, functools._lru_cache_wrapper):
+                method.cache_clear()
+                afterwards.callback(method.cache_clear)
         yield
+
+
+def enclosed_by(function: Any) -> Iterator[Any]:
+    """The values in its closure, such as the function that a decorator wraps."""
+    for cell in function.__closure__ or () if inspect.isfunction(function) else ():
+        with contextlib.suppress(ValueError):  # it has not been assigned yet
+            yield cell.cell_contents
 
 
 def cause_of(error: Exception) -> str:
@@ -226,7 +234,7 @@ def serialize(program: Any, hidden_weights: Mapping[str, torch.Tensor] = Mapping
             if pytree.is_namedtuple_class(spec.context) and spec.context not in pytree.SUPPORTED_SERIALIZED_TYPES:
                 cleanup.enter_context(patches.registered_for_saving(spec.context))
         try:
-            with patches.without_idle_work():
+            with patches.without_idle_work(), patches.saving_all_arithmetic():
                 torch.export.save(program, file)
         except Exception as error:
             raise ConversionError(

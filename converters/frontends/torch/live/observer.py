@@ -42,7 +42,7 @@ _REPORT_EVERY = 10.0
 """Seconds."""
 
 MOST_TERMS = 60
-"""In the formula for one size. Padding to a multiple of a window nests it, and the exporter then takes minutes."""
+"""In the formula for one size. If `formulas.py` cannot keep it short, the exporter would take minutes."""
 
 _COMPARISONS = {"lt": True, "le": True, "gt": False, "ge": False}
 """Each with whether it holds for a draw below the threshold."""
@@ -60,6 +60,12 @@ _RAISING_FOR_VALUES: dict[str, type[Exception]] = {
 
 _LOOKUPS = {"embedding": slice(0, 1), "__getitem__": slice(1, 2), "index_select": slice(2, 3)}
 """These raise an `IndexError` for some values. Each has the place of the indices among its arguments."""
+
+_ASKING_FOR_LAYOUT = frozenset({
+    "view", "reshape", "flatten", "unflatten", "permute", "transpose", "roll", "pad", "linear", "conv2d", "conv3d",
+    "layer_norm", "group_norm", "batch_norm", "softmax", "dropout",
+})  # fmt: skip
+"""These compare sizes only to work out strides, which must not become conditions on the inputs."""
 
 
 class TooIntricate(Exception):
@@ -91,6 +97,11 @@ def certain_outcome(comparison: str, threshold: Any) -> bool | None:
 def is_batch_norm(module: Any) -> bool:
     """Whether it runs the code of PyTorch's own."""
     return getattr(type(module), "forward", None) is _BatchNorm.forward
+
+
+def has_known_training(module: Any) -> bool:
+    """Whether its code is one operator, to which it passes its mode. An export in eval mode then stands for both."""
+    return is_batch_norm(module) or getattr(type(module), "forward", None) is torch.nn.Dropout.forward
 
 
 def _is_bookkeeping(module: Any, name: str) -> bool:
@@ -130,7 +141,7 @@ class Observer(TorchFunctionMode):
         """The modules that drew from NumPy or `random`."""
         self.reads_requires_grad = False
         self.uses_modes = False
-        """Whether any code but a batch norm's own may have read or set the `training` of one of the modules."""
+        """Whether any code may have read or set a module's `training`, apart from that of `has_known_training`."""
         self.caveats: list[Caveat] = []
         modules = self._modules.values()
         tables = [module._parameters for module in modules if not isinstance(module, torch.jit.ScriptModule)]
@@ -183,7 +194,9 @@ class Observer(TorchFunctionMode):
 
     def _note_mode(self, module: Any, code: CodeType) -> None:
         running = self._modules[self.running[-1]]
-        is_own = code is _BatchNorm.forward.__code__ and is_batch_norm(running) and vars(running) is vars(module)
+        is_own = (
+            has_known_training(running) and code is type(running).forward.__code__ and vars(running) is vars(module)
+        )
         self.uses_modes |= id(vars(module)) in self._tables and not is_own
 
     def _note_if_caught(self, raised: type[Exception], unless: type[Exception] | None = None) -> None:
@@ -255,7 +268,8 @@ class Observer(TorchFunctionMode):
             result = self._replace_packed(name, args)
         if result is NotImplemented:
             try:
-                result = func(*args, **kwargs)
+                with patches.for_all_sizes() if name in _ASKING_FOR_LAYOUT else contextlib.nullcontext():
+                    result = func(*args, **kwargs)
             except Exception as error:
                 if name in _READING_VALUES:
                     self._errors.append(error)
@@ -307,6 +321,10 @@ class Observer(TorchFunctionMode):
         if func is torch.Tensor.register_hook:
             self.caveats.append(Caveat((self.running[-1],), GRADIENT_HOOKS))
             return torch.utils.hooks.RemovableHandle(collections.OrderedDict())
+        if name == "contiguous" and isinstance(args[0], FakeTensor) and not kwargs:
+            return _contiguous(args[0])
+        if name in ("to", "as_tensor") and _only_names_own_device(args, kwargs):
+            return args[0]  # the exporter would add a cast to the example's dtype, and so round a fractional timestep
         if func is torch.nn.functional.ctc_loss:
             return _ctc_loss(*args, **kwargs)
         if name == "_grouped_mm" and (args[0].ndim, args[1].ndim) == (2, 3):
@@ -354,6 +372,21 @@ def _check_unless_packed(check: Any, x: Any, state: Any, batch_sizes: Any) -> No
     """For a packed sequence it would fix the batch size."""
     if batch_sizes is None:
         check(x, state, batch_sizes)
+
+
+def _contiguous(x: FakeTensor) -> torch.Tensor:
+    """A tensor may be contiguous only at the example's sizes, as the crop of an image that needed no padding is."""
+    with x.fake_mode.shape_env.suppress_guards():
+        result = x.contiguous()
+    if result is x and not torch._prims_common.is_contiguous(x, false_if_dde=True):
+        return x.clone(memory_format=torch.contiguous_format)
+    return result
+
+
+def _only_names_own_device(args: tuple, kwargs: dict[str, Any]) -> bool:
+    x, *options = (*args, *kwargs.values())
+    devices = [torch.device(option) for option in options if isinstance(option, torch.device | str)]
+    return isinstance(x, FakeTensor) and len(devices) == len(options) and all(each == x.device for each in devices)
 
 
 def _ctc_loss(*args: Any, **kwargs: Any) -> Any:

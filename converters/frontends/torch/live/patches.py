@@ -5,6 +5,8 @@ unless the export fails by itself without it, or the patch only saves time.
 """
 
 import contextlib
+import math
+import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -13,10 +15,12 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch._dynamo.config
 import torch._export.serde.serialize
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from converters.frontends.patching import PatchFailed, patched
+from converters.frontends.torch.live.formulas import simplified
 from converters.frontends.torch.live.frames import is_models_code
 from converters.ops.recurrent import CELLS
 
@@ -56,6 +60,8 @@ def without_idle_work() -> Iterator[None]:
         (getattr(torch.fx, "config", None), "do_not_emit_stack_traces", True),
         (torch.fx.GraphModule, "print_readable", lambda *args, **kwargs: ""),  # for a log that is off
         (torch._export.serde.serialize, "canonicalize", lambda program, *args: program),  # it only tests itself
+        (torch.fx.experimental.proxy_tensor, "_extract_tensor_metadata", lambda *args, **kwargs: None),
+        (torch._dynamo.config, "fake_tensor_cache_enabled", False),  # with free sizes, it costs more than it saves
     ]
     with contextlib.ExitStack() as patches:
         for owner, name, replacement in replacements:
@@ -63,6 +69,32 @@ def without_idle_work() -> Iterator[None]:
                 patches.callback(setattr, owner, name, getattr(owner, name))
                 setattr(owner, name, replacement)
         yield
+
+
+@contextlib.contextmanager
+def with_few_conditions() -> Iterator[None]:
+    """Keeps the formulas for sizes short, and the test whether a tensor is contiguous from restricting them."""
+    initialize = torch.fx.experimental.sym_node.SymNode.__init__
+
+    def simplifying(node: Any, expr: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(node, simplified(expr), *args, **kwargs)
+
+    with (
+        patched(torch, "fx.experimental.sym_node.SymNode.__init__", simplifying),
+        patched(torch, "_prims_common.is_contiguous", for_all_sizes()(torch._prims_common.is_contiguous)),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def for_all_sizes() -> Iterator[None]:
+    """Where either answer is safe, the exporter then relies only on what holds for all sizes, not on the example's."""
+    config = torch.fx.experimental._config
+    before, config.backed_size_oblivious = config.backed_size_oblivious, True
+    try:
+        yield
+    finally:
+        config.backed_size_oblivious = before
 
 
 def _recurrent_shapes(x: Any, state: Any, *options: Any) -> tuple[Any, ...]:
@@ -115,6 +147,13 @@ def registered_for_saving(named_tuple: type) -> Iterator[None]:
         yield
     finally:
         deregister(named_tuple)
+
+
+def saving_all_arithmetic() -> contextlib.AbstractContextManager:
+    """PyTorch records these functions of sizes, but has left them out of its list of those that it can write."""
+    known = getattr(torch._export.serde.serialize, "_SYM_OPS", set())
+    missing = {math.ceil, math.floor, round, operator.abs, torch.sym_sum}
+    return patched(torch, "_export.serde.serialize._SYM_OPS", known | missing)
 
 
 class _Probe(torch.autograd.Function):

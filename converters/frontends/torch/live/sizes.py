@@ -5,6 +5,7 @@ import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
@@ -21,6 +22,7 @@ from converters.frontends.torch.live.exporting import (
     Export,
     cause_of,
     copy_of,
+    forgetting,
     left_as_it_was,
     modules_of,
     without_drawing,
@@ -28,7 +30,7 @@ from converters.frontends.torch.live.exporting import (
 from converters.frontends.torch.live.inputs import Example, tensors_of
 from converters.frontends.torch.live.observer import Observer, Progress, TooIntricate
 from converters.frontends.torch.live.repeats import Interpreter
-from converters.frontends.torch.live.small_sizes import traced_inputs
+from converters.frontends.torch.live.small_sizes import free_axes, traced_inputs
 from converters.frontends.torch.live.trials import trial
 from converters.frontends.torch.live.values import has_values_to_fix
 
@@ -144,7 +146,22 @@ def _fixed_axes(exported: Export) -> list[_Axis]:
     sizes = ((index, axis, size) for index, x in enumerate(inputs) for axis, size in enumerate(x.shape))
     axes = (_Axis(index, axis, int(size)) for index, axis, size in sizes if is_concrete_int(size))
     # Apart from the batch, a size of one is meant to broadcast.
-    return [axis for axis in axes if axis.size > 1 or axis.axis == 0]
+    return [axis for axis in axes if axis.size > 1 or axis.axis == 0] + _bounded_images(exported)
+
+
+def _bounded_images(exported: Export) -> list[_Axis]:
+    """The height and the width of each image that may not be twice as large, since the code branches on its size."""
+    bounded = []
+    usual = {symbol: axis.size for symbol, axis in free_axes(exported.program, exported.example).items()}
+    for index, x in enumerate(traced_inputs(exported.program).values()):
+        sides = {axis: x.shape[axis] for axis in range(x.ndim)[-2:] if x.ndim >= 4}
+        symbols = {axis: size.node.expr for axis, size in sides.items() if not is_concrete_int(size)}
+        if not symbols or not usual.keys() >= set(symbols.values()):
+            continue
+        shape_env, larger = x.fake_mode.shape_env, usual | {symbol: 2 * usual[symbol] for symbol in symbols.values()}
+        if any(shape_env.replace(guard.expr).xreplace(larger) == sympy.false for guard in shape_env.guards):
+            bounded += [_Axis(index, axis, usual[symbol]) for axis, symbol in symbols.items()]
+    return bounded
 
 
 def fixed_sizes(module: Any, evaluated: Export, trained: Export | None) -> list[Caveat]:
@@ -197,7 +214,7 @@ def _takes_larger(module: Any, example: Example, axes: tuple[_Axis, ...], train:
     for tensor, axis, _ in axes:
         shapes[tensor][axis] *= 2
     remaining = iter(shapes)
-    with without_drawing(module), _slow_path(), FakeTensorMode(allow_non_fake_inputs=True) as mode:
+    with without_drawing(module), forgetting(module), _slow_path(), FakeTensorMode(allow_non_fake_inputs=True) as mode:
         for inner in module.modules():  # a write to a real tensor would really happen
             for table in (inner._parameters, inner._buffers, vars(inner)):
                 table.update({name: mode.from_tensor(x) for name, x in table.items() if _is_real(x)})

@@ -13,7 +13,7 @@ from converters.frontends.torch.exported_training import add_training
 from converters.frontends.torch.live.assumptions import add_conditions, checked_export
 from converters.frontends.torch.live.caches import find_caches
 from converters.frontends.torch.live.exporting import Export, cause_of, left_as_it_was, modules_of, serialize
-from converters.frontends.torch.live.observer import Observer, Progress, is_batch_norm
+from converters.frontends.torch.live.observer import Observer, Progress, has_known_training, is_batch_norm
 from converters.frontends.torch.live.small_sizes import wrong_sizes
 from converters.frontends.torch.live.trials import ForbiddingWrites, WeightWritten
 
@@ -88,7 +88,7 @@ def capture_training(module: Any, evaluated: Export, model: ExportedModel, progr
 
 
 def _export_holding(held: set[str], module: Any, evaluated: Export, progress: Progress) -> tuple[Export, set[str]]:
-    """Also returns the batch norms that were in training mode when they were called."""
+    """Also returns the modules that would have trained, but were exported in eval mode."""
     modules = modules_of(module)
     observer = Observer(modules, progress, bounds_sizes=False)
     failure = None
@@ -99,7 +99,7 @@ def _export_holding(held: set[str], module: Any, evaluated: Export, progress: Pr
         norms = _hold_batch_norms(modules)
         try:
             if _is_same_in_training(module, evaluated):
-                norms |= {path for path, inner in modules.items() if is_batch_norm(inner) and inner.training}
+                norms |= {path for path, inner in modules.items() if has_known_training(inner) and inner.training}
                 sizes = wrong_sizes(module, evaluated, find_caches(module, evaluated.example))
                 return evaluated._replace(caveats=[], wrong_sizes=sizes), norms
             trained = checked_export(module, evaluated.example, observer, find_caches(module, evaluated.example))
@@ -116,7 +116,7 @@ def _export_holding(held: set[str], module: Any, evaluated: Export, progress: Pr
 
 
 def _is_same_in_training(module: Any, evaluated: Export) -> bool:
-    """Whether a second export would repeat the first, because only the batch norms have looked at their modes."""
+    """Whether a second export would repeat the first, because only batch norms and dropout have read their modes."""
 
     def has_plain_mode(inner: Any) -> bool:
         is_known = all(getattr(method, "__module__", "") in _KNOWN_MODES for method in (inner.train, inner.eval))

@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from converters.frontends.torch.live.exporting import without_drawing
+from converters.frontends.torch.live.exporting import enclosed_by, without_drawing
 from converters.frontends.torch.live.inputs import tensors_of
 from converters.frontends.torch.live.observer import MODULE_TABLES
 
@@ -110,9 +110,7 @@ def own_classes(module: Any) -> list[type]:
 
 def _variables_of(function: Any) -> Iterator[Any]:
     """The values that it reads from its closure and from its file."""
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # it has not been assigned yet
-            yield cell.cell_contents
+    yield from enclosed_by(function)
     yield from map(function.__globals__.get, function.__code__.co_names)
 
 
