@@ -88,8 +88,8 @@ def generate(
         `ids` is padded on the left, so `ids[:, -1]` is the newest token. A function `(ids, scores, length)` gets the
         `length` tokens so far at the start of `ids` instead.
       return_log_probs: whether to return the log probability of each token too.
-      **options: the model's other inputs, such as `input_features` and `decoder_input_ids`, and settings that override
-        its generation config, such as `eos_token_id`, `min_new_tokens` or `repetition_penalty`.
+      **options: the model's other inputs, such as `pixel_values`, `inputs_embeds` and `decoder_input_ids`, and settings
+        that override its generation config, such as `eos_token_id`, `min_new_tokens` or `repetition_penalty`.
 
     Returns:
       A NumPy array in which each row has its prompt followed by the new tokens. For an encoder-decoder, the prompt is
@@ -153,6 +153,8 @@ def generate(
                 "The model gave NaN. Check that its vocabulary has all the ids, and that its weights are finite."
             )
         texts = jax.tree.map(lambda x: np.array(gather(x))[:, : int(result.length)], texts)
+    if prompt.name == "input_ids" and "inputs_embeds" in prompt.other_inputs:  # the prompt has no ids to return
+        texts = jax.tree.map(lambda x: x[:, prompt.ids.shape[1] :], texts)
     return tuple(texts) if return_log_probs else texts.ids
 
 

@@ -31,22 +31,30 @@ def continue_prompt(
     graphdef, state = nnx.split(model)
 
     def run(has_cache: bool) -> Result:
-        plan = Plan(graphdef, step, prompt.name, settings, has_cache, is_checked=bool(unknown))
+        # The conversion has not asked a model with images to be causal, since with a cache it need not be.
+        is_checked = bool(unknown) or (step.takes_media and not has_cache)
+        plan = Plan(graphdef, step, prompt.name, settings, has_cache, is_checked)
         return decode(plan, state, prompt.ids, prompt.mask, prompt.other_inputs, sampling, processors)
 
     def without_cache(reason: str) -> Result:
+        _check_can_grow(prompt, f"the model runs without a cache: {reason}")
         with jax.ensure_compile_time_eval():
             check_one_set_of_frequencies(prompt, settings, step)
         result = run(has_cache=False)
-        report = functools.partial(_report, reason, suspects)
+        report = functools.partial(_report, reason, suspects or "its own code")
         if isinstance(result.matches_forward, jax.core.Tracer):
             jax.debug.callback(report, result.matches_forward | result.saw_nan)
         else:
             report(result.matches_forward | result.saw_nan)
         return result
 
+    if step.rescales_long_text and step.rereads_long_text:  # the source runs without a cache
+        with jax.ensure_compile_time_eval():
+            check_one_set_of_frequencies(prompt, settings, step)
     if not can_cache:
         return without_cache(step.failure or "its graphs have been changed since it was converted")
+    if unknown:
+        _check_can_grow(prompt, f"it must check its cache, because of {suspects}")
     try:
         result = run(has_cache=True)
     except CacheFailure as failure:
@@ -58,6 +66,16 @@ def continue_prompt(
     if isinstance(is_final, jax.core.Tracer):
         return lax.cond(is_final, lambda: result, again)
     return result if is_final else again()
+
+
+def _check_can_grow(prompt: Prompt, cause: str) -> None:
+    """For `forward` to run on the whole text, each of its inputs must cover the new tokens too."""
+    given = sorted(prompt.other_inputs.keys() & {"inputs_embeds", "position_ids"})
+    if given and prompt.name == "input_ids":
+        raise ConversionError(
+            printable(f"`generate` cannot take `{given[0]}` here, since {cause}. ")
+            + "Call the model in a loop of your own."
+        )
 
 
 def _report(reason: str, suspects: str, is_causal: Bool[Array, ""]) -> None:

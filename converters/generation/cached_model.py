@@ -4,24 +4,28 @@ A module whose code differs with a cache, as attention's does, has that code as 
 copy of the model that graph replaces `forward`, so whatever calls the module reaches it, even a user's wrapper.
 """
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from flax import nnx
 from jaxtyping import Array, Int
 
+from converters.common.errors import ConversionError
 from converters.common.trees import Path, follow_or_none
 from converters.generation.choosing import Logits, Tokens
 from converters.graph.nodes import CACHED, Graph
 from converters.graph.provenance import DecodingStep
 from converters.graph.stacks import stacks_in
 from converters.layers import TiedLinear
+from converters.layers.watching import watch
 from converters.model.interface import GraphModule, graphs_of, kind_of, set_blocks, set_graphs, stack_of, stored_graphs
 from converters.model.module import Model
 from converters.model.runtime.executor import run_method
+from converters.model.runtime.run import to_arrays
 
 _STEP = "step"
-"""The root's `_cached_forward` in the copy. It takes other arguments than `forward`."""
+"""In a copy, a `_cached_forward` that does not replace `forward`. The root's takes other arguments."""
 
 _TOKEN_BY_TOKEN = (nnx.Linear, TiedLinear, nnx.Embed, nnx.LayerNorm, nnx.RMSNorm, nnx.Dropout)
 
@@ -41,6 +45,29 @@ def with_cached_graphs(model: Model) -> Model:
             set_graphs(module, stored_graphs(module) | replacements)
             set_blocks(module, ())  # no gradient is taken, so nothing needs to be computed again
     return twin
+
+
+def filling_the_cache(model: Model) -> Model:
+    """A copy whose `forward` also stores its keys and values, in a cache that is as long as its text."""
+    twin = nnx.merge(*nnx.split(model))
+    for _, module in list(nnx.iter_modules(twin)):
+        if not isinstance(module, GraphModule):
+            continue
+        set_blocks(module, ())
+        graph = cached_graphs(module).get("forward")
+        if graph and any(node.op == "fusedops.cached" for node in graph.walk()):
+            set_graphs(module, stored_graphs(module) | {_STEP: graph})
+            watch(module, functools.partial(_also_with_cache, module))
+    return twin
+
+
+def _also_with_cache(attention: GraphModule, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Of the first run, XLA keeps only the keys and the values. The second has the prompt's own mask."""
+    graph = stored_graphs(attention)[_STEP]
+    if any(node.op == "stashed" for node in graph.walk()):
+        raise ConversionError("its attention reads more of the cache than keys and values")
+    run_method(attention, _STEP, *to_arrays((args, {name: x for name, x in kwargs.items() if name in graph.inputs})))
+    return call(*args, **kwargs)
 
 
 def run_step(

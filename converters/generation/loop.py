@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from converters.generation.choosing import Logits, Sampling, Tokens, apply_settings
 from converters.generation.comparing import EXCERPT_SIZE, excerpt, match_forward
 from converters.generation.hoisting import hoisted
-from converters.generation.predicting import Cache, CachedPredictor, Predictor, for_beams, for_rows
+from converters.generation.predicting import Cache, CachedPredictor, Predictor, for_beams, for_rows, is_by_token
 from converters.generation.processors import Processor, apply_processors
 from converters.generation.searching import Beams, Independent, Search, Texts, Turn
 from converters.generation.settings import Settings
@@ -65,6 +65,8 @@ def decode(
     room = (0, 0), (0, settings.max_new_tokens)
     ids = jnp.pad(jnp.take_along_axis(prompt, order, axis=1), room, constant_values=settings.filler)
     is_token = jnp.pad(jnp.take_along_axis(prompt_mask, order, axis=1), room, constant_values=True)
+    if plan.tokens_name == "input_ids":
+        inputs = {name: _in_order(name, x, order) if is_by_token(name) else x for name, x in inputs.items()}
     predictor = CachedPredictor if plan.has_cache else Predictor
     predict = predictor(plan.step, model, inputs, plan.tokens_name, is_token)
 
@@ -122,6 +124,11 @@ def decode(
     texts, length = last.search.best(last.length, settings)
     as_given = texts.ids.at[:, :prompt_length].set(for_rows(len(texts.ids), prompt))
     return Result(texts._replace(ids=as_given), length, last.saw_nan, matches_forward)
+
+
+def _in_order(name: str, x: Array, order: Tokens) -> Array:
+    rows = jnp.arange(len(order))[:, None]
+    return x[..., rows, order] if name == "position_ids" else x[rows, order]
 
 
 def _rereading_length(step: DecodingStep) -> int | None:

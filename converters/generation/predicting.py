@@ -1,6 +1,7 @@
 """The two ways to the logits of the next token: with a cache, or by running the whole model again."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -9,11 +10,14 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from converters.common.errors import ConversionError
-from converters.generation.cached_model import run_step, with_cached_graphs
+from converters.common.trees import follow
+from converters.generation.cached_model import filling_the_cache, run_step, with_cached_graphs
 from converters.generation.choosing import Logits, Tokens
 from converters.graph.provenance import DecodingStep
+from converters.layers.watching import watch
 from converters.model.interface import graphs_of
 from converters.model.module import Model
+from converters.model.runtime.run import to_arrays
 from converters.ops import decoding
 
 Cache = tuple[Array, ...]
@@ -50,6 +54,11 @@ def for_beams(cache: Cache, parents: Int[Array, " rows"], ids: Tokens, length: I
     differs = (ids != ids[parents]).any(axis=0)
     first = jnp.where(differs.any(), differs.argmax(), length)
     return lax.while_loop(lambda carry: carry[0] < length, copy_some, (first, cache))[1]
+
+
+def is_by_token(name: str) -> bool:
+    """Whether this input of a decoder has something for each token of the prompt."""
+    return name.endswith(("token_type_ids", "position_ids", "inputs_embeds"))
 
 
 class CacheFailure(Exception):
@@ -99,6 +108,8 @@ class Predictor:
             padding = jnp.sum(~self.is_token, axis=1)
         columns = jnp.arange(ids.shape[1] - 1)[None] + padding[:, None]
         tokens = inputs[self.tokens_name] = jnp.take_along_axis(ids, columns, axis=1, mode="clip")
+        for name in filter(is_by_token, inputs if is_decoder_only else ()):  # new tokens are text, which has type 0
+            inputs[name] = jnp.take_along_axis(inputs[name], columns, axis=1, mode="fill", fill_value=0)
         if is_decoder_only and "position_ids" in taken:
             inputs["position_ids"] = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         # A model that puts an image before the text may have logits for that too.
@@ -112,7 +123,7 @@ class CachedPredictor(Predictor):
     def __init__(self, step: DecodingStep, *args: Any) -> None:
         super().__init__(step, *args)
         self._cached_model = with_cached_graphs(self.model)
-        self._positions = jnp.maximum(jnp.cumsum(self.is_token, axis=1) - 1, 0)
+        self._positions = jnp.maximum(jnp.cumsum(self.is_token[:, :-1], axis=1) - 1, 0)
         self._from_encoder = self._encode() if "encoded" in step.context else {}
 
     def _encode(self) -> dict[str, Array]:
@@ -126,21 +137,58 @@ class CachedPredictor(Predictor):
         }
 
     def __call__(self, ids: Tokens, start: Int[Array, ""], count: int, cache: Cache) -> tuple[Logits, Cache]:
-        is_filled = jnp.arange(ids.shape[1])[None] < start + count
-        known = {
-            "attention_mask": (self.is_token & is_filled).astype(int),
-            "position_ids": lax.dynamic_slice_in_dim(self._positions, start, count, axis=1),
-            **self._from_encoder,
-        }
-        context = for_rows(len(ids), {name: known[name] for name in self._step.context})
+        room = ids.shape[1] - 1  # the last token is never read
+        if not cache and self.tokens_name == "input_ids" and self.inputs:
+            logits, cache = self._read_prompt(ids[:, :count])
+            return logits, tuple(jnp.pad(x, ((0, 0), (0, room - count), (0, 0), (0, 0))) for x in cache)
+
+        new_cache = decoding.Cache(cache, start, room, room - start - count if self._step.aligns_right else None)
+        is_filled = jnp.arange(room)[None] < start + count
+        mask = new_cache.shifted(self.is_token[:, :-1] & is_filled).astype(int)
+        known = for_rows(len(ids), {"attention_mask": mask, "decoder_attention_mask": mask} | self._from_encoder)
+        positions = lax.dynamic_slice_in_dim(self._positions, start, count, axis=-1)
+        known["position_ids"] = jnp.repeat(positions, len(ids) // len(self.is_token), axis=-2)
+        context = {name: known[name] for name in self._step.context}
         tokens = lax.dynamic_slice_in_dim(ids, start, count, axis=1)
-        new_cache = decoding.Cache(cache, start, ids.shape[1])
-        try:
-            with decoding.using(new_cache):
-                logits = run_step(self._cached_model, tokens, start, jnp.arange(ids.shape[1]), context)
-        except Exception as error:  # a module of the user's may raise anything
-            raise CacheFailure(f"with one, {_cause_of(error)}") from error
+        with _using(new_cache):
+            logits = run_step(self._cached_model, tokens, start, jnp.arange(room), context)
         return logits, tuple(new_cache.written)
+
+    def _read_prompt(self, prompt: Tokens) -> tuple[Logits, Cache]:
+        """Only `forward` knows what to do with images. The new tokens go on from the positions that it gives."""
+        (batch, length), taken = prompt.shape, graphs_of(self.model)["forward"].inputs
+        offered = {
+            "input_ids": None if "inputs_embeds" in self.inputs else prompt,
+            "attention_mask": self.is_token[:, :length].astype(int),
+            "position_ids": self._positions[:, :length],
+            "logits_to_keep": 1,
+        }
+        inputs = {name: x for name, x in offered.items() if name in taken} | dict(self.inputs)
+        seen = {}
+
+        def note_positions(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            seen["positions"] = to_arrays(kwargs.get("position_ids"))
+            return call(*args, **kwargs)
+
+        twin, cache = filling_the_cache(self.model), decoding.Cache((), jnp.array(0), length)
+        with _using(cache):
+            watch(follow(twin, tuple(filter(None, self._step.text_model.split(".")))), note_positions)
+            logits = _field(twin(**inputs), "logits", 0)[:, -1]
+
+        # A model may have several axes of positions, such as an image's rows and columns.
+        last = jnp.full((1, 1), length - 1) if seen["positions"] is None else seen["positions"][..., -1:]
+        steps = lax.broadcast_to_rank(jnp.arange(self._positions.shape[1]) - (length - 1), last.ndim)
+        self._positions = jnp.broadcast_to(last + steps, (*last.shape[:-2], batch, steps.shape[-1]))
+        return logits, tuple(cache.written)
+
+
+@contextlib.contextmanager
+def _using(cache: decoding.Cache) -> Iterator[None]:
+    try:
+        with decoding.using(cache):
+            yield
+    except Exception as error:  # a module of the user's may raise anything
+        raise CacheFailure(f"with one, {_cause_of(error)}") from error
 
 
 def _cause_of(error: Exception) -> str:

@@ -10,14 +10,21 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from converters.common.errors import ConversionError, InputError, closest_names
+from converters.generation.predicting import is_by_token
 from converters.generation.settings import Settings
 from converters.graph.provenance import DecodingStep
-from converters.model.interface import graphs_of
+from converters.model.interface import graphs_of, source_of
 from converters.model.module import Model
 from converters.model.runtime.run import to_inputs
 
-_NOT_FOR_GENERATING = ("labels", "token_type_ids", "position_ids", "decoder_attention_mask")
-"""`forward` may take these, but they would have to grow with the text."""
+_NOT_FOR_GENERATING = (
+    "labels", "decoder_attention_mask", "decoder_inputs_embeds", "logits_to_keep", "num_items_in_batch",
+)  # fmt: skip
+_ONLY_WITH_MEDIA = ("token_type_ids", "position_ids")
+"""`forward` may take these, but a step of generation does not."""
+
+_NO_TOKEN = np.iinfo(np.int32).max
+"""Stands for a token of which only the embedding is known."""
 
 _KEYWORDS = (*Settings._fields, "do_sample", "temperature", "top_k", "top_p", "min_p", "logits_processor", "rngs")
 
@@ -32,7 +39,9 @@ class Prompt(NamedTuple):
 
 def find_prompt(model: Model, given: Mapping[str, Any], settings: Settings, step: DecodingStep) -> Prompt:
     inputs = {name: _as_array(name, value) for name, value in given.items() if value is not None}
-    taken = [name for name in graphs_of(model)["forward"].inputs if name not in _NOT_FOR_GENERATING]
+    forward = graphs_of(model)["forward"]
+    left_out = _NOT_FOR_GENERATING if step.takes_media else (*_NOT_FOR_GENERATING, *_ONLY_WITH_MEDIA)
+    taken = [name for name in forward.inputs if name not in left_out]
     is_encoder_decoder = "decoder_input_ids" in taken
     if is_encoder_decoder and "input_ids" in inputs and "input_ids" not in taken:
         # As in transformers, audio or an image may come by position. Beside one, `input_ids` is the decoder's prompt.
@@ -40,26 +49,46 @@ def find_prompt(model: Model, given: Mapping[str, Any], settings: Settings, step
         if meant not in inputs:
             inputs[meant] = inputs.pop("input_ids")
     if unknown := sorted(inputs.keys() - {*taken, "attention_mask"}):
-        settings_like_it = closest_names(unknown[0], _KEYWORDS)
-        raise InputError(
-            f"`generate` takes no `{unknown[0]}`. It takes the inputs {taken}, and settings such as {settings_like_it}."
-        )
-    if taken[0] not in inputs:
-        raise InputError(f"`generate` needs `{taken[0]}` for this model.")
+        raise _unknown_input(unknown[0], taken, model)
+    main = "inputs_embeds" if "inputs_embeds" in inputs else taken[0]
+    needed = [main, *(name for name in taken if step.takes_media and name not in forward.defaults)]
+    if missing := [name for name in needed if name not in inputs and name != "attention_mask"]:
+        raise InputError(f"`generate` needs `{missing[0]}` for this model.")
     for name in inputs.keys() & {"input_ids", "decoder_input_ids"}:
         _check_tokens(name, inputs[name])
-    if "input_ids" in inputs and "attention_mask" in inputs:
-        _check_mask(inputs["attention_mask"], inputs["input_ids"])
+    ids: Any = _ids_for_embeddings(inputs) if main == "inputs_embeds" else inputs.get("input_ids")
+    if ids is not None and "attention_mask" in inputs:
+        _check_mask(inputs["attention_mask"], ids)
 
     if is_encoder_decoder:
         if step.masks_encoder_padding and "attention_mask" in taken and "attention_mask" not in inputs:
-            inputs["attention_mask"] = _inferred_mask(inputs["input_ids"], settings).astype(int)
-        batch = len(inputs[taken[0]])
-        ids = _decoder_prompt(inputs.pop("decoder_input_ids", None), batch, settings, step)
+            inputs["attention_mask"] = _inferred_mask(ids, settings).astype(int)
+        ids = _decoder_prompt(inputs.pop("decoder_input_ids", None), len(inputs[main]), settings, step)
         return Prompt("decoder_input_ids", ids, jnp.ones(ids.shape, bool), inputs)
-    ids = inputs.pop("input_ids")
+    inputs.pop("input_ids", None)
     mask = inputs.pop("attention_mask") != 0 if "attention_mask" in inputs else _inferred_mask(ids, settings)
+    for name in filter(is_by_token, inputs):
+        shape = jnp.shape(inputs[name])
+        if (shape[-2:] if name == "position_ids" else shape[:2]) != mask.shape:
+            raise InputError(f"`{name}` has shape {shape}, which does not fit `input_ids` of shape {mask.shape}.")
     return Prompt("input_ids", ids, mask, inputs)
+
+
+def _unknown_input(name: str, taken: list[str], model: Model) -> InputError:
+    source = source_of(model)
+    if source and name in source.signature.parameters and name.startswith(("pixel_", "image_", "input_features")):
+        advice = "To use it, give `from_pretrained` all the outputs of the processor as `example_kwargs`."
+    else:
+        advice = f"It takes the inputs {taken}, and settings such as {closest_names(name, _KEYWORDS)}."
+    return InputError(f"`generate` takes no `{name}`. {advice}")
+
+
+def _ids_for_embeddings(inputs: Mapping[str, Any]) -> Array:
+    if "input_ids" in inputs:
+        raise InputError("`generate` takes either `input_ids` or `inputs_embeds`, but got both.")
+    if len(shape := getattr(inputs["inputs_embeds"], "shape", ())) != 3 or 0 in shape:
+        raise InputError(f"`inputs_embeds` must have shape [batch, length, width], but has {shape}.")
+    return jnp.full(shape[:2], _NO_TOKEN)
 
 
 def count_new_tokens(model: Model, prompt: Prompt, settings: Settings) -> int:
@@ -90,10 +119,10 @@ def check_one_set_of_frequencies(prompt: Prompt, settings: Settings, step: Decod
         return
     most = max(step.short_length - prompt.ids.shape[1] + 1, 1)
     is_long = not isinstance(prompt.mask, jax.core.Tracer) and prompt.mask.sum(axis=1).max() > step.short_length
-    if settings.max_new_tokens > most and not is_long:
+    if settings.max_new_tokens > most and (step.rescales_long_text or not is_long):
         raise ConversionError(
-            f"The model switches its LongRoPE frequencies after {step.short_length} tokens, and without a cache "
-            f"`generate` cannot cross that length. Pass `max_new_tokens={most}` or fewer."
+            f"The model changes its rotary frequencies after {step.short_length} tokens, and without a cache "
+            f"`generate` cannot follow that. Pass `max_new_tokens={most}` or fewer."
         )
 
 

@@ -104,7 +104,7 @@ class DecodingStep(NamedTuple):
     """How a model from transformers generates. Its code for that is in the modules' `_cached_forward` graphs."""
 
     context: tuple[str, ...] = ()
-    """Which of `attention_mask`, `position_ids` and `encoded` the root's graph takes."""
+    """Which of `attention_mask`, `decoder_attention_mask`, `position_ids` and `encoded` the root's graph takes."""
     known_modules: tuple[tuple[str, bool], ...] = ()
     """The kinds of modules that the conversion saw work with a cache, each with whether it has a graph for that."""
     failure: str = ""
@@ -122,9 +122,17 @@ class DecodingStep(NamedTuple):
     penalises_padding: bool = False
     """Whether the source's repetition penalty counts the padding of a prompt."""
     short_length: int | None = None
-    """The longest text for which the source uses its short-range rotary frequencies, if it has two sets."""
+    """The longest text for which the source uses its short-range rotary frequencies, if it has others too."""
     rereads_long_text: bool = False
     """Whether the source fills its cache anew when the text outgrows `short_length`."""
+    rescales_long_text: bool = False
+    """Whether each token beyond `short_length` gets other frequencies, as with dynamic scaling."""
+    aligns_right: bool = False
+    """Whether the step needs the newest keys last, as in a cache that grows. The empty slots then count as padding."""
+    takes_media: bool = False
+    """Whether a decoder's prompt comes with images or the like, so that only `forward` can read it."""
+    text_model: str = ""
+    """The path of the module whose `position_ids` the new tokens continue, after `forward` has read the prompt."""
 
 
 class Pretrained(NamedTuple):

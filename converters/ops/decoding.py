@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import get_opaque_trace_state
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from converters.common.errors import ConversionError
 from converters.ops.registry import operator
@@ -23,10 +23,11 @@ class Cache:
       arrays: those that the step before has `written`, or none for a first step.
       start: where the new tokens go.
       length: how many tokens there is room for.
+      shift: how far the model should see them rolled to the right, if at all.
     """
 
-    def __init__(self, arrays: Sequence[Array], start: Int[Array, ""], length: int) -> None:
-        self._remaining, self._start, self._length = iter(arrays), start, length
+    def __init__(self, arrays: Sequence[Array], start: Int[Array, ""], length: int, shift: Array | None = None) -> None:
+        self._remaining, self._start, self._length, self._shift = iter(arrays), start, length, shift
         self._trace = get_opaque_trace_state()
         self.written: list[Array] = []
 
@@ -37,7 +38,10 @@ class Cache:
         if (old := next(self._remaining, None)) is None:
             old = jnp.zeros((len(new), self._length, *new.shape[2:]), dtype)
         self.written.append(lax.dynamic_update_slice_in_dim(old, new.astype(dtype), self._start, axis=1))
-        return self.written[-1].astype(new.dtype)
+        return self.shifted(self.written[-1]).astype(new.dtype)
+
+    def shifted(self, x: Shaped[Array, "batch length *rest"]) -> Shaped[Array, "batch length *rest"]:
+        return x if self._shift is None else x[:, jnp.arange(self._length) - self._shift]
 
 
 _CACHE: contextvars.ContextVar[Cache] = contextvars.ContextVar("cache")

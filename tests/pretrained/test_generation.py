@@ -27,6 +27,8 @@ from converters import (
     generate,
     generation,
     load_model,
+    load_weights,
+    resize_token_embeddings,
     save_model,
 )
 from converters.common.trees import follow
@@ -290,6 +292,26 @@ def test_other_architectures(kind, rng):
             generate(converted(kind)[1], inputs["input_features"], max_new_tokens=NEW)
 
 
+@slow
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        # The window is wider than the examples of a conversion, and the text outgrows it.
+        ("gpt_neo", {"num_layers": 2, "attention_types": [[["global", "local"], 1]], "window_size": 24}),
+        ("mpt", {"max_seq_len": POSITIONS}),
+        ("mixtral", {"output_router_logits": True}),
+    ],
+)
+def test_code_that_was_not_written_for_a_fixed_cache(kind, settings):
+    torch.manual_seed(0)
+    source = tiny_model(kind, "CausalLM", initializer_range=0.3, **settings)
+    model = load_model(source)
+    source.config.output_router_logits = False
+    assert_same_tokens(source, model, PROMPTS, max_new_tokens=POSITIONS - 9, eos_token_id=None)
+    assert_same_tokens(source, model, PROMPTS, num_beams=2)
+    assert_same_tokens(source, model, {"input_ids": np.array([[7]])}, max_new_tokens=1)
+
+
 def long_rope(kind):
     """Its frequencies switch after 12 tokens."""
     pairs = WIDTH // HEADS // 2
@@ -317,8 +339,35 @@ def test_longrope_across_its_switch(kind, rng):
     np.testing.assert_array_equal(generate(model, **PROMPTS, max_new_tokens=NEW, eos_token_id=None), expected)
 
     model.model.layers[0].self_attn = Uncached(model.model.layers[0].self_attn)
-    with pytest.raises(ConversionError, match="LongRoPE"):
+    with pytest.raises(ConversionError, match=r"rotary frequencies.*`max_new_tokens=4`"):
         generate(model, **PROMPTS, max_new_tokens=NEW)
+
+
+@slow
+def test_dynamic_rope_beyond_its_length():
+    rope = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}
+    torch.manual_seed(0)
+    source = lively(tiny_model("llama", rope_parameters=rope, max_position_embeddings=12, num_hidden_layers=2))
+    model, longer = load_model(source), text_batch(np.random.default_rng(0), (1, 15))
+    for inputs, options in ((PROMPTS, {}), (PROMPTS, {"num_beams": 2}), (longer, {})):
+        # The source remembers the longest text that it has seen.
+        assert_same_tokens(copy.deepcopy(source), model, inputs, eos_token_id=None, **options)
+
+    model.model.layers[0].self_attn = Uncached(model.model.layers[0].self_attn)
+    with pytest.raises(ConversionError, match=r"rotary frequencies.*`max_new_tokens=1`"):
+        generate(model, **longer, max_new_tokens=NEW)
+
+
+@slow
+@pytest.mark.parametrize("kind", ["gpt2", "bart"])
+def test_new_tokens_are_read_and_chosen(kind):
+    source, model = copy.deepcopy(converted(kind)[0]), nnx.clone(converted(kind)[1])
+    source.resize_token_embeddings(VOCABULARY + 3, mean_resizing=False)
+    resize_token_embeddings(model, VOCABULARY + 3)
+    source.get_input_embeddings().weight.data[VOCABULARY:].normal_()
+    load_weights(model, source.state_dict())
+    inputs = PROMPTS | {"input_ids": np.where(PROMPTS["input_ids"] > 40, VOCABULARY + 1, PROMPTS["input_ids"])}
+    assert assert_same_tokens(source, model, inputs, num_beams=2)[:, -NEW:].max() >= VOCABULARY
 
 
 def reader_of_images(encoder):

@@ -96,7 +96,7 @@ def tiny_model(kind, task=None, **overrides):
     import torch
     import transformers
 
-    architecture = BY_KIND[kind]
+    architecture = BY_KIND.get(kind, Architecture(kind, task, {}))
     task = architecture.task if task is None else task
     config_class = transformers.CONFIG_MAPPING[kind]
     settings = _small(config_class) | {"num_labels": CLASSES} | architecture.settings | overrides

@@ -176,10 +176,10 @@ def _changing_kinds(rotary: Any) -> dict[str | None, str]:
     return {layer_type: kind for layer_type, kind in by_layer.items() if kind in ("longrope", "dynamic")}
 
 
-def short_lengths(rotary: Any) -> dict[str | None, int]:
-    """For each kind of layer for which this module is a LongRoPE, the longest text that gets the short frequencies."""
-    kinds = _changing_kinds(rotary)
-    return {layer_type: _short_length(rotary, layer_type) for layer_type, kind in kinds.items() if kind == "longrope"}
+def frequency_switches(module: Any) -> list[tuple[int, str]]:
+    """For each rotary embedding that changes with the length, the longest text that keeps it, and its `rope_type`."""
+    kinds = ((rotary, *kind) for rotary in module.modules() for kind in _changing_kinds(rotary).items())
+    return [(_short_length(rotary, layer_type), kind) for rotary, layer_type, kind in kinds]
 
 
 def _short_length(rotary: Any, layer_type: str | None) -> int:

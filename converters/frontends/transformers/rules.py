@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from converters.frontends.torch.live.exporting import quietly, without_drawing
-from converters.frontends.transformers.patches import short_lengths, without_cache
+from converters.frontends.transformers.patches import frequency_switches, without_cache
 from converters.frontends.transformers.running import (
     Inputs,
     are_equal,
@@ -20,21 +20,31 @@ from converters.frontends.transformers.running import (
 from converters.graph.provenance import DecodingStep
 
 _DECODING_METHODS = ("generate", "_sample", "_get_logits_processor", "_get_stopping_criteria")
-_NOT_IN_A_PROMPT = ("labels", "token_type_ids", "position_ids", "decoder_attention_mask", "attention_mask")
+_NOT_IN_A_PROMPT = ("labels", "position_ids", "decoder_attention_mask", "attention_mask")
+
+
+def prompt_in(module: Any, examples: Inputs) -> Inputs:
+    """Those of the examples for `forward` that its `generate` would get, without their mask."""
+    inputs = {name: x for name, x in examples.items() if name not in _NOT_IN_A_PROMPT and isinstance(x, torch.Tensor)}
+    # Beside images, the token types tell which tokens stand for those.
+    if module.config.is_encoder_decoder or inputs.keys() <= {"input_ids", "token_type_ids"}:
+        inputs.pop("token_type_ids", None)
+    return inputs
 
 
 def generation_rules(module: Any, examples: Inputs) -> DecodingStep:
     """A step that has no graph yet. `examples` are those for the model's `forward`."""
-    inputs = {name: x for name, x in examples.items() if name not in _NOT_IN_A_PROMPT and isinstance(x, torch.Tensor)}
+    inputs = prompt_in(module, examples)
     name, is_encoder_decoder = tokens_name(module), module.config.is_encoder_decoder
+    takes_media = not is_encoder_decoder and len(inputs) > 1
     if is_encoder_decoder:  # a prompt that lacks the start token
         inputs[name] = inputs[name].new_full((len(inputs[name]), 2), _start_token(module) ^ 1)
 
-    plain = _first_step(module, _plain_generate(module), inputs)
+    plain = first_steps(module, inputs)
     has_own_generate = _has_own_generate(module)
     if has_own_generate:
         # An encoder-decoder's may do no more than make a prompt, and the caller can pass that instead.
-        own = _first_step(module, module.generate, inputs) if is_encoder_decoder else None
+        own = first_steps(module, inputs, module.generate) if is_encoder_decoder else None
         if own is None or plain is None or not are_equal(own.scores, plain.scores):
             return DecodingStep(refusal=f"{type(module).__name__} has a `generate` of its own")
 
@@ -42,24 +52,23 @@ def generation_rules(module: Any, examples: Inputs) -> DecodingStep:
     if plain is not None:
         prompt = plain.sequences[:, :-1]
         adds_start_token = prompt.shape[1] > inputs[name].shape[1]
-        if refusal := _departure_from_forward(module, inputs | {name: prompt}, plain.logits[0]):
+        if refusal := _departure_from_forward(module, inputs | {name: prompt}, plain.logits[0], takes_media):
             return DecodingStep(refusal=refusal)
 
-    lengths = (length for inner in module.modules() for length in short_lengths(inner).values())
-    short_length = min(lengths, default=None)
+    short_length, rope_type = min(frequency_switches(module), default=(None, ""))
+    text_model = module.get_decoder() if takes_media else module
     return DecodingStep(
         needs_prompt=has_own_generate,
         adds_start_token=adds_start_token,
         takes_positions="position_ids" in parameters_of(module),
         masks_encoder_padding=is_encoder_decoder and _masks_encoder_padding(module, inputs),
-        penalises_padding=not is_encoder_decoder and _penalises_padding(module, inputs),
+        penalises_padding=not is_encoder_decoder and _penalises_padding(module, inputs["input_ids"]),
         short_length=short_length,
         rereads_long_text=short_length is not None and _drops_cache_at(module, inputs, short_length + 1),
+        rescales_long_text=rope_type == "dynamic",
+        takes_media=takes_media,
+        text_model=next((path for path, inner in module.named_modules() if inner is text_model), ""),
     )
-
-
-def _plain_generate(module: Any) -> Callable[..., Any]:
-    return functools.partial(transformers.GenerationMixin.generate, module)
 
 
 def _has_own_generate(module: Any) -> bool:
@@ -76,8 +85,10 @@ def _start_token(module: Any) -> int:
     return start if isinstance(start, int) else 0
 
 
-def _first_step(module: Any, generate: Callable[..., Any], inputs: Inputs, **settings: Any) -> Any:
-    """Generates one token, with these `settings` in place of the generation config. None if that fails."""
+def first_steps(module: Any, inputs: Inputs, generate: Callable[..., Any] | None = None, **settings: Any) -> Any:
+    """Has transformers generate with these `settings` alone, by default one token. None if that fails."""
+    generate = generate or functools.partial(transformers.GenerationMixin.generate, module)
+    settings = {"max_new_tokens": 1, "use_cache": False} | settings
     inputs = {name: x.clone() for name, x in inputs.items()}
     if not module.config.is_encoder_decoder and "attention_mask" in parameters_of(module):
         # Without a mask, any padding token among the examples would be hidden.
@@ -89,21 +100,24 @@ def _first_step(module: Any, generate: Callable[..., Any], inputs: Inputs, **set
             decoder_start_token_id=_start_token(module), eos_token_id=0, pad_token_id=0
         )
         try:
-            result = generate(**inputs, max_new_tokens=1, use_cache=False, **reports, **settings)
+            result = generate(**inputs, **reports, **settings)
         except Exception:
             return None
     return result if hasattr(result, "scores") else None
 
 
-def _departure_from_forward(module: Any, inputs: Inputs, first_logits: torch.Tensor) -> str:
+def _departure_from_forward(module: Any, inputs: Inputs, first_logits: torch.Tensor, takes_media: bool) -> str:
     """Why the logits of `forward` cannot take the place of those that the model's `generate` chooses from."""
     model, name = type(module).__name__, tokens_name(module)
     inputs = inputs | {"return_dict": True}
-    other_end = inputs[name].clone()
-    other_end[:, -1] = (other_end[:, -1] == 0).long()
-    outputs, with_other_end = try_to_run(module, inputs), try_to_run(module, inputs | {name: other_end})
+    outputs = try_to_run(module, inputs)
     if outputs is None or not are_equal(outputs.logits[:, -1], first_logits):
         return f"when {model} generates, it passes `forward` more than its tokens, or other ones"
+    if takes_media:  # its prompt may be read as a whole
+        return ""
+    other_end = inputs[name].clone()
+    other_end[:, -1] = (other_end[:, -1] == 0).long()
+    with_other_end = try_to_run(module, inputs | {name: other_end})
     if with_other_end is not None and not are_equal(outputs.logits[:, :-1], with_other_end.logits[:, :-1]):
         return f"the tokens of {model} attend to later ones"
     return ""
@@ -115,16 +129,16 @@ def _masks_encoder_padding(module: Any, inputs: Inputs) -> bool:
     padded = inputs | {"input_ids": inputs["input_ids"].clone()}
     padded["input_ids"][:, 1::2] = 0
     # The padding token is never hidden if it is also the end token.
-    shown, maybe_hidden = (_first_step(module, _plain_generate(module), padded, eos_token_id=end) for end in (0, 1))
+    shown, maybe_hidden = (first_steps(module, padded, eos_token_id=end) for end in (0, 1))
     return shown is not None and maybe_hidden is not None and not torch.equal(shown.logits[0], maybe_hidden.logits[0])
 
 
-def _penalises_padding(module: Any, inputs: Inputs) -> bool:
+def _penalises_padding(module: Any, tokens: torch.Tensor) -> bool:
     # Of two tokens, at most one is the model's own padding token, whose logit may be 0 with any penalty.
-    tokens = inputs["input_ids"].clamp(min=2)
+    tokens = tokens.clamp(min=2)
     ids = torch.cat([torch.arange(2, device=tokens.device).expand(len(tokens), 2), tokens], dim=1)
-    padded = inputs | {"input_ids": ids, "attention_mask": (ids >= 2).long()}
-    step = _first_step(module, _plain_generate(module), padded, repetition_penalty=2.0)
+    padded = {"input_ids": ids, "attention_mask": (ids >= 2).long()}
+    step = first_steps(module, padded, repetition_penalty=2.0)
     return step is not None and not torch.equal(step.scores[0][:, :2], step.logits[0][:, :2])
 
 
