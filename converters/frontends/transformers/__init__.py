@@ -42,11 +42,7 @@ from converters.frontends.transformers.decoding import capture_step
 from converters.frontends.transformers.defaults import decoder_inputs_for
 from converters.frontends.transformers.describing import describe
 from converters.frontends.transformers.examples import example_inputs
-from converters.frontends.transformers.images import (
-    with_any_number_of_images,
-    with_broadcast_masks,
-    with_positions_for_any_text,
-)
+from converters.frontends.transformers.images import with_any_number_of_images, with_positions_for_any_text
 from converters.frontends.transformers.inner_outputs import find_origins
 from converters.frontends.transformers.losses import problem_type_of, with_padded_ctc_targets
 from converters.frontends.transformers.optional_masks import allow_any_dtype, make_masks_optional
@@ -123,7 +119,6 @@ def _capture_most(module: Any, args: tuple, kwargs: Inputs, dynamic_shapes: Any,
             with_padded_ctc_targets(module, kwargs),
             with_positions_for_any_text(module, kwargs),
             with_any_number_of_images(module),
-            with_broadcast_masks(module, kwargs),
             without_cache(module),
         ):
             return live.capture(module, args, kwargs, dynamic_shapes, methods)

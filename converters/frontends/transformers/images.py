@@ -11,10 +11,9 @@ from unittest import mock
 
 import torch
 from torch.utils import _pytree as pytree
-from transformers import masking_utils
 
 from converters.frontends.torch.live import operators
-from converters.frontends.transformers.running import Inputs, are_equal, try_to_run
+from converters.frontends.transformers.running import Inputs, try_to_run
 
 _TYPES = "mm_token_type_ids"
 """This input has 0 for text, and another number for the tokens of each other kind of data."""
@@ -64,25 +63,6 @@ def with_any_number_of_images(module: Any) -> Iterator[None]:
         patches.enter_context(mock.patch.object(torch, "cat", cat_of_any))
         patches.enter_context(module.register_forward_hook(with_lists))
         yield
-
-
-def with_broadcast_masks(module: Any, inputs: Inputs) -> contextlib.AbstractContextManager:
-    """A mask that lets an image's tokens see each other is built under `vmap`, in a way that cannot be exported."""
-    has_token_types = any(name.endswith("token_type_ids") for name in inputs)
-    if not (has_token_types and "pixel_values" in inputs and hasattr(masking_utils, "_vmap_expansion_sdpa")):
-        return contextlib.nullcontext()
-
-    def broadcast(is_visible: Callable[..., torch.Tensor], *axes: torch.Tensor) -> torch.Tensor:
-        return is_visible(*masking_utils._non_vmap_expansion_sdpa(*axes)).expand([axis.shape[0] for axis in axes])
-
-    replacements = {
-        "_vmap_expansion_sdpa": lambda is_visible: functools.partial(broadcast, is_visible),
-        "TransformGetItemToIndex": contextlib.nullcontext,
-    }
-    outputs = try_to_run(module, inputs)
-    with mock.patch.multiple(masking_utils, **replacements):
-        is_same = outputs is not None and are_equal(outputs, try_to_run(module, inputs))
-    return mock.patch.multiple(masking_utils, **replacements) if is_same else contextlib.nullcontext()
 
 
 class _Tokens(NamedTuple):
