@@ -280,8 +280,9 @@ def _capture(
         return libraries.capture(library, source, args, kwargs, dynamic_shapes, methods)
     if framework_of(source) == "torch":
         from converters.frontends.torch import live
+        from converters.frontends.torch.live.stopping import capture_until
 
-        return live.capture(source, args, kwargs, dynamic_shapes, methods)
+        return capture_until(outputs, source, lambda: live.capture(source, args, kwargs, dynamic_shapes, methods))
     if framework_of(source) == "paddle":
         from converters.frontends.paddle.live import capture
         from converters.frontends.paddle.rates import note_learning_rates

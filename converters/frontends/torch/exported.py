@@ -48,7 +48,7 @@ _RENAMED = {
     "truediv": "div", "mod": "remainder", "and_": "__and__", "or_": "__or__", "pos": "identity",
     "_assert_scalar": "_assert", f"{NAMESPACE}.pack": "_pack_padded_sequence", f"{NAMESPACE}.ctc_loss": "ctc_loss",
     f"{NAMESPACE}.function_input": "fusedops.function_input", f"{NAMESPACE}.grouped_mm": "_grouped_mm",
-    f"{NAMESPACE}.as_list": "unbind", **{f"{NAMESPACE}.{name}": name for name in (VARIABLE, *TRANSFORMS)},
+    f"{NAMESPACE}.as_list": "unbind", **{f"{NAMESPACE}.{name}": name for name in ("linspace", VARIABLE, *TRANSFORMS)},
 }  # fmt: skip
 _HINTS = re.compile(r"_assert_(tensor_metadata|async)|sym_constrain_range.*|promote_types|result_type|can_cast")
 """These do nothing for us. The last three compute a dtype, which the program has also written wherever it is used."""

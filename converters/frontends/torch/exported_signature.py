@@ -39,7 +39,8 @@ _OPERATORS = {
 _FUNCTIONS = {
     **{name: name for name in ("min", "max", "abs", "int", "float", "round")},
     **{f"math.{name}": name for name in ("floor", "ceil", "trunc", "sqrt")},
-    "torch.sym_float": "float",
+    **{f"torch.sym_{name}": name for name in ("min", "max", "int", "float")},
+    "torch._sym_sqrt": "sqrt",
 }
 
 

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from converters.common.errors import ConversionError
 from converters.formats import torch_objects, torch_packed
 from converters.formats.torchscript import Class, Script, attribute_name
-from converters.frontends.torch.script_modules import Module, Modules
+from converters.frontends.torch.script_modules import Module, Modules, changed_attributes
 from converters.frontends.torch.script_values import fold, inline_lists, is_argument, is_known
 from converters.frontends.torch.shared import PLACEMENT_OPTIONS, is_standard_class
 from converters.graph.builder import Builder, fresh
@@ -280,7 +280,12 @@ class _Translator:
                 return self.operator("dict", [self.stored(tuple(value.items()), name)])
             case Module() | Tensor() | Literal() | int() | float() | str() | None:
                 return value
-        return "cpu" if getattr(value, "origin", "") == "torch.device" else self.refuse(f"the object in `{name}`")
+        origin = getattr(value, "origin", "")
+        if (cls := self.script.classes.get(origin)) and isinstance(value.state, dict) and not _changes_itself(cls):
+            instance = self.stored(value.state, name)
+            self.instances[instance] = cls
+            return instance
+        return "cpu" if origin == "torch.device" else self.refuse(f"the object in `{name}`")
 
     def call(self, callee: Any, args: list[Any], kwargs: Scope, name: str = "") -> Any:
         if isinstance(callee, _Method):
@@ -320,6 +325,13 @@ class _Translator:
 
     def argument(self, value: Any) -> Argument:
         return value if is_argument(value) else self.refuse("using a module, a class or a function as a value")
+
+
+def _changes_itself(cls: Class) -> bool:
+    """A stored object is built anew wherever the code reads it, so it could not keep a change."""
+    return "__setstate__" in cls.methods or any(
+        changed_attributes(f for name, f in cls.methods.items() if name != "__init__")
+    )
 
 
 def _named(variable: str) -> str:

@@ -25,7 +25,7 @@ class Module:
     """Modules, `Tensor`s, `State`s and Python values."""
 
 
-def _changed(functions: Iterable[ast.FunctionDef]) -> Iterator[tuple[str, bool]]:
+def changed_attributes(functions: Iterable[ast.FunctionDef]) -> Iterator[tuple[str, bool]]:
     """Each attribute that is assigned, or whose list or dict may be changed, and whether it is one of `self`."""
     for function in functions:
         this, sources = [argument.arg for argument in function.args.args[:1]], {}
@@ -49,7 +49,7 @@ def _changed(functions: Iterable[ast.FunctionDef]) -> Iterator[tuple[str, bool]]
 class Modules:
     def __init__(self, script: Script) -> None:
         self.script, self.tensors = script, Tensors()
-        changes = {cls: set(_changed(cls.methods.values())) for cls in script.classes.values()}
+        changes = {cls: set(changed_attributes(cls.methods.values())) for cls in script.classes.values()}
         from_outside = {name for found in changes.values() for name, is_own in found if not is_own}
         self._changed = {cls: from_outside | {name for name, _ in found} for cls, found in changes.items()}
         self.all: dict[int, Module] = {}

@@ -19,6 +19,7 @@
 | `tree.py` | Adds the modules and the attributes that an export leaves out |
 | `quantized.py`, `sparse.py` | Work around quantised layers and sparse buffers |
 | `derivatives.py` | Records the derivatives that the module's own code takes, and `vmap` |
+| `stopping.py` | Ends a capture after the submodules that `outputs=` names, if later code branches |
 | `values.py` | Fixes the sizes that are read from an integer input |
 | `checks.py`, `frames.py` | Tells the branches that only reject bad inputs |
 | `operators.py`, `functions.py` | Record what the exporter cannot: packed sequences, and custom backward passes |

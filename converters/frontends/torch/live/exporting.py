@@ -160,6 +160,7 @@ def _export(module: Any, example: Example, observer: Observer | None, around: Ar
         patches.without_looking_at_values(),
         patches.without_idle_work(),
         patches.with_few_conditions(),
+        patches.planning_for_the_example(),
         patches.any_length() as check,
         forgetting(module),
         torch.enable_grad(),

@@ -136,6 +136,8 @@ class Observer(TorchFunctionMode):
         """The paths of the calls that are under way. After an error, the last is where it arose."""
         self._arguments: dict[int, list[torch.Tensor]] = {}
         """The tensors that each of those calls got, by its depth."""
+        self.finished: list[str] = []
+        """The paths of the calls that have ended, in that order."""
         self.has_returned = False
         self.drew: dict[str, None] = {}
         """The modules that drew from NumPy or `random`."""
@@ -237,7 +239,7 @@ class Observer(TorchFunctionMode):
         while self.running[-1] != path:  # it has caught an exception from a submodule
             self.running.pop()
         depth = len(self.running)
-        self.running.pop()
+        self.finished.append(self.running.pop())
         if isinstance(module, torch.nn.RNNBase):
             return None
         # If it returns an argument, its caller must still read the two apart: the user may replace this module.
@@ -327,6 +329,8 @@ class Observer(TorchFunctionMode):
             return args[0]  # the exporter would add a cast to the example's dtype, and so round a fractional timestep
         if func is torch.nn.functional.ctc_loss:
             return _ctc_loss(*args, **kwargs)
+        if func is torch.linspace and len(args) == 3 and isinstance(args[2], torch.SymInt):
+            return _linspace(*args, **kwargs)
         if name == "_grouped_mm" and (args[0].ndim, args[1].ndim) == (2, 3):
             return _grouped_mm(*args, **kwargs)
         if len(args) == 2 and id(args[0]) in self._uniform_draws:
@@ -398,6 +402,12 @@ def _ctc_loss(*args: Any, **kwargs: Any) -> Any:
     return operators.ctc_loss(
         log_probs, targets, *lengths, blank, ["none", "mean", "sum"].index(reduction), zero_infinity
     )
+
+
+def _linspace(start: Any, end: Any, steps: Any, dtype: Any = None, device: Any = None, **others: Any) -> Any:
+    if others or not all(isinstance(bound, int | float) for bound in (start, end)):
+        return NotImplemented
+    return operators.linspace(start, end, steps, dtype=dtype).to(device or torch.get_default_device())
 
 
 def _grouped_mm(x: Any, matrices: Any, offs: Any, bias: Any = None, out_dtype: Any = None) -> Any:

@@ -175,6 +175,13 @@ ctc_loss = _define(
     _ctc_shape,
 )
 
+# ATen's own fixes its number of steps.
+linspace = _define(
+    "linspace(float start, float end, SymInt steps, *, ScalarType? dtype=None) -> Tensor",
+    torch.linspace,
+    lambda start, end, steps, dtype=None: torch.empty(steps, dtype=dtype),
+)
+
 # ATen's own can be exported only in bfloat16.
 grouped_mm = _define(
     "grouped_mm(Tensor x, Tensor matrices, Tensor offs) -> Tensor",

@@ -5,6 +5,7 @@ unless the export fails by itself without it, or the patch only saves time.
 """
 
 import contextlib
+import importlib
 import math
 import operator
 import sys
@@ -17,6 +18,7 @@ from unittest import mock
 import torch
 import torch._dynamo.config
 import torch._export.serde.serialize
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from converters.frontends.patching import PatchFailed, patched
@@ -97,6 +99,20 @@ def for_all_sizes() -> Iterator[None]:
         config.backed_size_oblivious = before
 
 
+def planning_for_the_example() -> contextlib.AbstractContextManager:
+    """opt_einsum makes an `int` of each size to choose the order of an `einsum`, and would so fix them all.
+
+    Any order is right for any sizes. PyTorch uses that library, and so does TensorLy.
+    """
+
+    def as_in_the_example(size: Any) -> int:
+        if not isinstance(size, torch.SymInt):
+            return int(size)
+        return int(size.node.hint) if size.node.has_hint() else 64  # a selection has no length yet
+
+    return mock.patch.object(importlib.import_module("opt_einsum.contract"), "int", as_in_the_example, create=True)
+
+
 def _recurrent_shapes(x: Any, state: Any, *options: Any) -> tuple[Any, ...]:
     states, is_bidirectional = state if isinstance(state, list | tuple) else [state], options[-2]
     return x.new_empty(*x.shape[:2], states[0].shape[2] * (1 + is_bidirectional)), *map(torch.empty_like, states)
@@ -132,6 +148,17 @@ def any_length() -> Iterator[Callable[[Any], None]]:
         except AttributeError as error:
             raise PatchFailed(torch, "capture a recurrent layer") from error
         yield check
+
+
+@contextlib.contextmanager
+def unwinding_calls() -> Iterator[None]:
+    """The exporter takes a module for still running if an exception has left it, and fails when its caller returns."""
+    mode = get_proxy_mode()
+    stack = getattr(mode.tracer, "module_stack", {}) if mode else {}
+    depth = len(stack)
+    yield
+    while len(stack) > depth:
+        stack.popitem()
 
 
 @contextlib.contextmanager

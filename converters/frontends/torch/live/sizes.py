@@ -73,13 +73,28 @@ def export_for_eval(module: Any, example: Example, progress: Progress) -> Export
                 if isinstance(error, NeedsGradients) and (flagged := requiring_gradients(example)):
                     return export_for_eval(module, flagged, progress)
                 if observer:
-                    failure, path = error, observer.running[-1]
+                    failure, path, finished = error, observer.running[-1], observer.finished
     place = f" in `{path}`" if path else ""
-    advice = "Write the model in Flax and fill it with `load_weights`, or convert the result of `torch.jit.script`."
+    advice = _ways_out(module, finished if isinstance(failure, GuardOnDataDependentSymNode) else [])
     if example.dynamic_shapes is not None:
         advice = f"If `dynamic_shapes` is the cause, make fewer axes dynamic. Otherwise: {advice}"
     cause = printable(f"`torch.export` cannot capture this {type(module).__name__}:{place} {cause_of(failure)}.")
     raise ConversionError(f"{cause}\n{advice}") from failure
+
+
+def _ways_out(module: Any, finished: list[str]) -> str:
+    """Only those that can work. `finished` has the submodules that ran before the code that branches."""
+    ways = []
+    if layer := next(
+        (path for path in reversed(finished) if any(True for _ in module.get_submodule(path).parameters())), None
+    ):
+        ways.append(
+            printable(f"To convert the part before that code, name a submodule there, as in `outputs={layer!r}`.")
+        )
+    with contextlib.suppress(Exception), left_as_it_was(module):
+        torch.jit.script(module)
+        ways.append("To keep its branches, convert the result of `torch.jit.script`.")
+    return " ".join([*ways, f"You can {'also ' * bool(ways)}write the model in Flax and fill it with `load_weights`."])
 
 
 def _attempts(example: Example) -> Iterator[_Attempt]:
@@ -154,12 +169,16 @@ def _bounded_images(exported: Export) -> list[_Axis]:
     bounded = []
     usual = {symbol: axis.size for symbol, axis in free_axes(exported.program, exported.example).items()}
     for index, x in enumerate(traced_inputs(exported.program).values()):
-        sides = {axis: x.shape[axis] for axis in range(x.ndim)[-2:] if x.ndim >= 4}
+        is_image = x.ndim >= 4 or (x.ndim == 3 and str(x.shape[0]) == "3")  # a detector takes them without a batch
+        sides = {axis: x.shape[axis] for axis in range(x.ndim)[-2:] if is_image}
         symbols = {axis: size.node.expr for axis, size in sides.items() if not is_concrete_int(size)}
         if not symbols or not usual.keys() >= set(symbols.values()):
             continue
-        shape_env, larger = x.fake_mode.shape_env, usual | {symbol: 2 * usual[symbol] for symbol in symbols.values()}
-        if any(shape_env.replace(guard.expr).xreplace(larger) == sympy.false for guard in shape_env.guards):
+        shape_env, doubled = x.fake_mode.shape_env, {symbol: 2 * usual[symbol] for symbol in symbols.values()}
+        # Code that resizes each image may hold for all sizes, but for only one ratio of the sides.
+        larger = [usual | doubled, *(usual | {symbol: size} for symbol, size in doubled.items())]
+        guards = [shape_env.replace(guard.expr) for guard in shape_env.guards]
+        if any(guard.xreplace(sizes) == sympy.false for guard in guards for sizes in larger):
             bounded += [_Axis(index, axis, usual[symbol]) for axis, symbol in symbols.items()]
     return bounded
 

@@ -43,7 +43,8 @@ class KnownValues:
 
     def results(self, equation: JaxprEqn, operands: Sequence[Known | None]) -> list[Known] | None:
         known = tuple(operand for operand in operands if operand is not None)
-        if len(known) < len(operands) or equation.effects or kernel_of(equation):
+        has_own_gradient = equation.primitive.name == "custom_vjp_call"  # its parameters cannot be hashed
+        if len(known) < len(operands) or equation.effects or has_own_gradient or kernel_of(equation):
             return None
         step = equation.primitive, tuple(equation.params.items()), known
         results = self._made.setdefault(step, Known(functools.partial(apply, equation), known))
