@@ -307,7 +307,7 @@ def test_code_that_was_not_written_for_a_fixed_cache(kind, settings):
     source = tiny_model(kind, "CausalLM", initializer_range=0.3, **settings)
     model = load_model(source)
     source.config.output_router_logits = False
-    assert_same_tokens(source, model, PROMPTS, max_new_tokens=POSITIONS - 9, eos_token_id=None)
+    assert_same_tokens(source, model, PROMPTS, max_new_tokens=POSITIONS - 8, eos_token_id=None)
     assert_same_tokens(source, model, PROMPTS, num_beams=2)
     assert_same_tokens(source, model, {"input_ids": np.array([[7]])}, max_new_tokens=1)
 

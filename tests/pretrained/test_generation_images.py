@@ -62,7 +62,7 @@ def converted_with_images(kind):
         pytest.skip("this transformers looks for the images among the token ids")
     for weight in source.parameters():
         weight.data += torch.randn_like(weight) * (0.1 if weight is source.lm_head.weight else 0.3)
-    example = prompts(kind, np.random.default_rng(0), 9, [2] if kind == "Llava" else [2, 1])
+    example = prompts(kind, np.random.default_rng(0), 9, [2, 1])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*image_grid_thw.*had to fix")
         return source, load_model(source, example_kwargs=as_tensors(example))

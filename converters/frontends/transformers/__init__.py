@@ -48,7 +48,7 @@ from converters.frontends.transformers.losses import problem_type_of, with_padde
 from converters.frontends.transformers.optional_masks import allow_any_dtype, make_masks_optional
 from converters.frontends.transformers.patches import with_any_mask, with_stateless_rope, without_cache
 from converters.frontends.transformers.positions import Numbering, numbering_of, packs_documents, positions_by
-from converters.frontends.transformers.running import Inputs, encoding_once
+from converters.frontends.transformers.running import Inputs, encoding_once, try_to_run
 from converters.frontends.transformers.signature import call_as_the_source
 from converters.frontends.transformers.vmapped_masks import with_broadcast_masks
 from converters.graph.nodes import Callee
@@ -72,6 +72,8 @@ def capture(
 
         with encoding_once(module):
             numbering = numbering_of(module, example.by_name) if dynamic_shapes is None else None
+            if numbering is None and "input_ids" in example.by_name:
+                try_to_run(module, example.by_name)  # `with_broadcast_masks` needs a run that has not failed
         own_inputs = {name: inputs_for(module, name, own, example) for name, own in methods.items()}
         try:
             root, packs = _capture_with_positions(module, example, numbering, own_inputs)
