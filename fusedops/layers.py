@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from fusedops.kernels import dropout
 from fusedops.kernels.convolution import convolve, mirrored
+from fusedops.kernels.interception import hidden
 from fusedops.kernels.linear import linear_dot_general
 from fusedops.kernels.normalization import layer_norm, rms_norm
 from fusedops.stochastic import draw_dropout
@@ -57,6 +58,10 @@ class ConvTranspose(nnx.ConvTranspose):
     """
 
     def __call__(self, inputs: Array) -> Array:
+        with hidden():  # Qwix would take the mirrored kernel for the stored one
+            return self._convolve(inputs)
+
+    def _convolve(self, inputs: Array) -> Array:
         rank = len(self.kernel_size)
         is_plain = self.transpose_kernel and self.mask is None and self.preferred_element_type is None
         if not is_plain or isinstance(self.padding, str) or jnp.ndim(inputs) != rank + 2:

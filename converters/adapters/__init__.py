@@ -9,4 +9,5 @@
 | `output_layers.py` | Which layers give the model's outputs, and so get none by default |
 | `adding.py` | `add_lora` |
 | `merging.py` | `merge_lora`, and the merged copy that every export reads |
+| `from_qwix.py` | Reads the adapters and the quantised weights of a model from Qwix |
 """

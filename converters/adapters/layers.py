@@ -9,9 +9,11 @@ from flax import nnx
 from jaxtyping import Array
 
 from converters.layers import Embed, PaddedConv, TiedLinear
+from converters.layers.qwix_weights import value_of
 from converters.layers.wrappers import Wrapper, add_wrapper, remove_wrapper, stand_in
 from converters.model.sites import Site
 from fusedops import Conv, Linear
+from fusedops.kernels.interception import hidden
 from fusedops.kernels.linear import project
 
 ADAPTABLE = (nnx.Linear, Linear, nnx.Conv, Conv, PaddedConv, nnx.Embed, Embed, TiedLinear)
@@ -34,6 +36,7 @@ class Adapter(NamedTuple):
     def rank(self) -> int:
         return self.b.shape[-2]
 
+    @hidden()
     def updated(self, weight: Array) -> Array:
         """In at least float32, since half precision would round most of a small update away."""
         layout = jax.typeof(weight).sharding
@@ -121,12 +124,13 @@ class Adapted(Factors, Wrapper):
         x = self._dropped(inputs)
         if isinstance(self, TiedLinear):
             return self._attended(y, x, self._narrow_twin().__call__)
-        narrow = self._narrow_twin().__call__(x)
+        with hidden():  # Qwix would quantise `lora_a`
+            narrow = self._narrow_twin().__call__(x)
         if not hasattr(self, "lora_magnitude"):
             return self._updated(y, narrow)
         site = Site.of_layer(self)
         product = self._inner(bias=None, use_bias=False).__call__(x)  # without dropout, XLA computes it only once
-        return self._decomposed(y, narrow, product, self.adapter_of(site).gain(site.weight[...]))
+        return self._decomposed(y, narrow, product, self.adapter_of(site).gain(value_of(site.weight)))
 
     def attend(self, query: Array, *args: Any, **kwargs: Any) -> Array:
         """A model that uses its embedding as its output layer must see the adapter there too."""
@@ -146,7 +150,7 @@ class Adapted(Factors, Wrapper):
 
     def _inner(self, **changes: Any) -> Any:
         """The layer without its adapter, and with these attributes changed."""
-        layer = stand_in(self, {})
+        layer = stand_in(self, {}) if changes or "__captures__" in vars(self) else self  # Qwix may change it
         vars(layer).update(changes)
         return super(Adapted, layer)
 

@@ -1,4 +1,7 @@
-"""Folds adapters into the weights that they adapt. Flax's own `nnx.LoRA` and `nnx.LoRALinear` count as adapters too."""
+"""Folds adapters into the weights that they adapt. Flax's own `nnx.LoRA` and `nnx.LoRALinear` count as adapters too.
+
+So do those of Qwix, whose quantised weights become floats.
+"""
 
 from typing import Any, TypeVar
 
@@ -8,6 +11,7 @@ from flax import nnx
 from flax.typing import Dtype
 from jaxtyping import Array
 
+from converters.adapters.from_qwix import has_qwix, qwix_adapters, remove_qwix, unbox_weights
 from converters.adapters.layers import Adapted, Adapter, remove_adapter
 from converters.adapters.loose import loose_adapters_of, remove_loose_adapters
 from converters.adapters.uses import is_idle
@@ -44,7 +48,7 @@ def _wraps_linear(node: Any) -> bool:
 
 def adapters_in(module: nnx.Module) -> dict[str, Adapter]:
     """By the path of the weight. It raises for a hand-placed adapter that cannot be folded into one."""
-    found: dict[str, Adapter] = {}
+    found = dict(qwix_adapters(module))
     for prefix, node in walk(module):
         found |= {prefix + path: adapter for path, adapter in _adapters_of(node).items()}
         if isinstance(node, nnx.LoRA) and node.base_module is not None and not _wraps_linear(node):
@@ -62,7 +66,7 @@ def merge_lora(model: nnx.Module, *, dtype: Dtype | None = None) -> None:
     """Adds each LoRA adapter to its weight and removes the adapter, in place. The outputs do not change.
 
     You do not need to call this before an export, which merges a copy of the model. An `nnx.LoRA` that you put around a
-    linear layer yourself is merged too.
+    linear layer yourself is merged too. A model from Qwix becomes a plain one, with float weights.
 
     Args:
       model: a model with adapters.
@@ -85,11 +89,11 @@ def merge_lora(model: nnx.Module, *, dtype: Dtype | None = None) -> None:
 
 
 def with_merged_adapters(model: Module, *, lazily: bool = False) -> Module:
-    """`model` itself if it has no adapters, and otherwise a merged copy.
+    """`model` itself if it has no adapters and nothing of Qwix, and otherwise a merged copy.
 
     With `lazily`, each merged weight is a `LazyArray`. That copy cannot run, but takes no memory.
     """
-    if not adapters_in(model):
+    if not (has_qwix(model) or adapters_in(model)):
         return model
     holder = nnx.List([nnx.clone(model)])
     _merge(holder, None, lazily)
@@ -99,14 +103,18 @@ def with_merged_adapters(model: Module, *, lazily: bool = False) -> Module:
 def _merge(model: nnx.Module, dtype: Dtype | None, lazily: bool = False) -> None:
     adapters = adapters_in(model)
     _check_weights_are_private(model, adapters)
+    unboxed = unbox_weights(model)
     for adapter in {id(adapter.site.weight): adapter for adapter in adapters.values() if adapter.is_used}.values():
         merged = _merged(adapter, dtype)
         adapter.site.weight.set_value(merged if lazily else merged.read())
+    for weight, _ in () if lazily else unboxed:
+        weight.set_value(computed(weight.get_value()).astype(dtype or weight.dtype))
     remove_loose_adapters(model)
     for _, node in list(walk(model)):
         _remove_adapter(node)
         if isinstance(node, nnx.Module):
             drop_alternatives(node)
+            remove_qwix(node)
 
 
 def _merged(adapter: Adapter, dtype: Dtype | None) -> LazyArray:

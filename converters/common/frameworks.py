@@ -6,7 +6,7 @@ from typing import Any, Literal
 Framework = Literal["torch", "paddle"]
 FRAMEWORKS: tuple[Framework, ...] = typing.get_args(Framework)
 
-Library = Literal["transformers", "timm", "diffusers"]
+Library = Literal["transformers", "timm", "diffusers", "peft"]
 """Those whose models have a config, and can go back to them."""
 
 

@@ -23,6 +23,7 @@ from converters.graph.provenance import Pretrained
 Config = dict[str, Any]
 
 _MAY_CHANGE = {
+    "peft": "the values of the weights",
     "transformers": "the number of labels, that of the tokens in all layers, and the number and order of the blocks",
     "timm": "the number of classes",
     "diffusers": "the number of channels of the input and of the output",

@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 from flax.typing import Dtype
 
+from converters.adapters.from_qwix import has_qwix, unbox_weights
 from converters.adapters.layers import Adapter
 from converters.adapters.merging import adapters_in, with_merged_adapters
 from converters.adapters.uses import is_embedding, is_linear_layer
@@ -53,6 +54,8 @@ class Factors(NamedTuple):
 
 def peft_adapter(model: nnx.Module, pretrained: Pretrained, dtype: Dtype | None) -> tuple[dict, dict[str, np.ndarray]]:
     """PEFT starts from the original checkpoint. So a layer whose own weights differ from that is stored whole."""
+    model = nnx.clone(model) if has_qwix(model) else model
+    unrounded = unbox_weights(model)
     if not (adapters := [adapter for adapter in adapters_in(model).values() if adapter.is_used]):
         raise ConversionError("The model has no adapters. Call `add_lora` first, or save it without `adapter=True`.")
     merged_model = with_merged_adapters(model, lazily=True)
@@ -69,7 +72,7 @@ def peft_adapter(model: nnx.Module, pretrained: Pretrained, dtype: Dtype | None)
             f"been trained. Convert the source again before you add adapters. {_WAY_OUT}"
         )
     factors, own = _by_source_tensor(model, adapters), entries(model, "torch")
-    supplied = unchanged_weights(model, pretrained)
+    supplied = unchanged_weights(model, pretrained, unrounded)
     changed = [name for name in merged if name not in supplied]
     vocabulary = _fixed_vocabulary(changed, own, factors, pretrained)
     biases = [name for name in changed if name.endswith("bias") and name not in vocabulary]
@@ -217,7 +220,8 @@ def _as_peft_stores(module: str, factors: Factors, dtype: Dtype | None) -> dict[
         a = np.moveaxis(factors.a, (-1, -2), (0, 1))
         b = factors.b.T.reshape(*factors.b.T.shape, *[1] * (a.ndim - 2))
     is_table = factors.kind == "embedding"
-    tensors = {"lora_embedding_A": a, "lora_embedding_B": b} if is_table else {"lora_A.weight": a, "lora_B.weight": b}
+    names = ("lora_embedding_A", "lora_embedding_B") if is_table else ("lora_A.weight", "lora_B.weight")
+    tensors: dict[str, np.ndarray] = dict(zip(names, (a, b), strict=True))
     if factors.magnitude is not None:
         tensors["lora_magnitude_vector"] = factors.magnitude.reshape((1, -1, *b.shape[2:]) if b.ndim > 2 else -1)
     return {f"{module}.{name}": np.ascontiguousarray(x, dtype) for name, x in tensors.items()}

@@ -77,7 +77,7 @@ def save_pretrained(
       'ResNetModel'
     """
     source = source_of(model)
-    if source is None or source.pretrained is None:
+    if source is None or source.pretrained is None or (source.pretrained.library == "peft" and not adapter):
         raise ConversionError(
             "`save_pretrained` needs a whole model from `from_pretrained`, or one of transformers, timm or diffusers "
             "that its config can build. For any other, use `export_weights` or `save_model`."
@@ -86,13 +86,13 @@ def save_pretrained(
     model, pretrained, files = split_off_head(model, source.pretrained, dtype)
     files = for_folder(files, path)
     if adapter:
-        config, tensors = peft_adapter(model, pretrained, dtype)
+        config, factors = peft_adapter(model, pretrained, dtype)
         if library == "diffusers":
-            contents = diffusers_lora(config, tensors, pretrained)
+            contents = diffusers_lora(config, factors, pretrained)
             write_once(model, lambda: _write_file(path / LORA_WEIGHTS, contents))
         else:
             files[_ADAPTER_CONFIG] = _as_json(config)
-            write_once(model, lambda: _write_adapter(path, tensors, files, pretrained))
+            write_once(model, lambda: _write_adapter(path, factors, files, pretrained))
         return
 
     merged = with_merged_adapters(model, lazily=True)

@@ -32,8 +32,9 @@ def split_off_head(model: Model, pretrained: Pretrained, dtype: Dtype | None) ->
         return model, pretrained, {}
     roles = json.loads(pretrained.roles)
     of_head = {path: roles.pop(path) for path in list(roles) if path.startswith(f"{HEAD}.")}
-    for_todays_code(with_merged_adapters(model), pretrained._replace(roles=json.dumps(of_head)))
-    weights = export_weights(model[HEAD], "torch", dtype=dtype)
+    merged = with_merged_adapters(model, lazily=True)
+    for_todays_code(merged, pretrained._replace(roles=json.dumps(of_head)))
+    weights = export_weights(merged[HEAD], "torch", dtype=dtype)
 
     files = dict(pretrained.sentence_files)
     for name, contents in pretrained.sentence_files:

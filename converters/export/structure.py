@@ -12,8 +12,8 @@ from flax import nnx
 
 from converters.adapters.loose import LooseAdapter
 from converters.adapters.uses import is_linear_layer
+from converters.common.checksums import checksum
 from converters.common.trees import walk
-from converters.export.checksums import checksum
 from converters.graph.provenance import Attributes
 from converters.graph.variables import origin_of
 from converters.layers import Identity, TiedLinear

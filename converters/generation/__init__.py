@@ -27,6 +27,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import ArrayLike, Int, PRNGKeyArray
 
+from converters.adapters.from_qwix import has_qwix
 from converters.adapters.merging import adapters_in, with_merged_adapters
 from converters.common.errors import ConversionError, InputError, printable
 from converters.common.processes import gather
@@ -180,6 +181,8 @@ def _pretrained(model: Any) -> Pretrained:
 
 def _merged_if_exact(model: Model) -> Model:
     """Merged adapters cost no time. In half precision they would be rounded away, so there they run as in `forward`."""
+    if has_qwix(model):  # its weights would become floats
+        return model
     dtypes = [adapter.site.weight.dtype for adapter in adapters_in(model).values()]
     is_exact = all(jnp.dtype(dtype).itemsize >= 4 for dtype in (model.dtype or jnp.float32, *dtypes))
     return with_merged_adapters(model) if dtypes and is_exact else model

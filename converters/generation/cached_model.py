@@ -73,7 +73,7 @@ def _also_with_cache(attention: GraphModule, call: Callable[..., Any], /, *args:
 def run_step(
     twin: Model, tokens: Tokens, start: Int[Array, ""], slots: Int[Array, " length"], context: Mapping[str, Array]
 ) -> Logits:
-    return run_method(twin, _STEP, (tokens, start, slots, context), {})
+    return getattr(twin, _STEP)(tokens, start, slots, context)  # as a method, which Qwix can see
 
 
 def unknown_modules(model: Model, step: DecodingStep) -> list[str]:

@@ -6,6 +6,8 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 
+_QUANTIZED = ("int2", "int4", "uint4", "int8", "float4", "float8")
+
 
 def hoisted(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
     """Computes now what `function` makes from its closure alone, and returns a function that does the rest.
@@ -18,6 +20,9 @@ def hoisted(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
     products = (equation for equation in jaxpr.eqns if equation.primitive.name == "dot_general")
     factors = {variable for product in products for variable in _variables(product.invars)}
 
+    # Outside the loop, quantised weights would all be held as floats.
+    expanded = {x for x in weights if str(getattr(x.aval, "dtype", "")).startswith(_QUANTIZED)}
+
     varying, before, inside = set(jaxpr.invars), [], []
     for equation in jaxpr.eqns:
         operands = _variables(equation.invars)
@@ -26,8 +31,11 @@ def hoisted(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
             inside.append(equation)
             continue
         before.append(equation)
+        if equation.primitive.name != "dot_general" and not expanded.isdisjoint(operands):
+            expanded.update(equation.outvars)
+            inside.append(equation)
         # XLA folds the transpose of a weight into a product beside it. Outside the loop, it would make a copy.
-        if equation.primitive.name == "transpose" and equation.outvars[0] in factors and operands[0] in weights:
+        elif equation.primitive.name == "transpose" and equation.outvars[0] in factors and operands[0] in weights:
             inside.append(equation)
 
     made_inside = {*jaxpr.invars, *(variable for equation in inside for variable in equation.outvars)}

@@ -198,6 +198,8 @@ class SourceAdapters(NamedTuple):
     """The names of the weights that PEFT does not train."""
     originals: tuple[tuple[str, np.ndarray], ...] = ()
     """The base model's tensors in the modules of which PEFT trains a copy."""
+    biases: tuple[str, ...] = ()
+    """The names of those that PEFT trains in place."""
 
 
 class CallSignature(NamedTuple):

@@ -15,6 +15,7 @@ from flax.nnx.module import ModuleMeta
 from jaxtyping import Array
 
 from converters.common.ties import members_of
+from converters.layers.qwix_weights import value_of, with_qwix_adapter
 
 
 class Wrapper(nnx.Module):
@@ -25,14 +26,19 @@ class Wrapper(nnx.Module):
 
     def effective_weight(self, variable: nnx.Variable) -> Array:
         """What code that reads one of the layer's weights, without calling the layer, should get."""
-        return variable.get_value()
+        return value_of(variable)
 
 
 def weight_of(layer: Any) -> Array:
     """The `kernel`, `embedding` or `weight` that a layer computes with, which includes its LoRA adapter."""
     name = next(name for name in ("kernel", "embedding", "weight") if hasattr(layer, name))
+    return effective_weight(layer, name)
+
+
+def effective_weight(layer: Any, name: str) -> Array:
     variable = getattr(layer, name)
-    return layer.effective_weight(variable) if isinstance(layer, Wrapper) else variable.get_value()
+    weight = layer.effective_weight(variable) if isinstance(layer, Wrapper) else value_of(variable)
+    return with_qwix_adapter(layer, name, weight)
 
 
 class _MadeOnDemand(ModuleMeta):

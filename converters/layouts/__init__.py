@@ -7,8 +7,10 @@ from typing import Any
 import jax
 from flax import nnx
 
+from converters.common.errors import ConversionError
 from converters.common.frameworks import Framework
 from converters.common.trees import walk
+from converters.layers.qwix_weights import is_boxed
 from converters.layouts import mmdnn as mmdnn  # adds its layers to the table
 from converters.layouts.namings import Naming, namings_of
 from converters.layouts.slots import Slot
@@ -21,7 +23,12 @@ def is_abstract(variable: nnx.Variable) -> bool:
 
 def module_slots(module: nnx.Module, framework: Framework) -> list[Slot]:
     """Every slot of `module`, named by its path. A Variable that is tied has a slot for each of its paths."""
-    nodes = [(prefix, node) for prefix, node in walk(module) if isinstance(node, nnx.Module | nnx.Variable)]
+    nodes = [(prefix, x) for prefix, x in walk(module) if isinstance(x, nnx.Module | nnx.Variable) or is_boxed(x)]
+    if any(is_boxed(node) for _, node in nodes):
+        raise ConversionError(
+            "Qwix has quantised this model's weights. Do this before you quantise them, or make them floats again with "
+            "`merge_lora`."
+        )
     by_path = dict(nodes)
     slots: list[Slot] = []
     claimed: set[tuple[str, int]] = set()  # by a layer: its prefix, and the Variable

@@ -1,6 +1,7 @@
 """Turns the LoRA adapters of Hugging Face's PEFT into ours. The model is converted without them, and then gets them."""
 
 import dataclasses
+import json
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -13,9 +14,10 @@ from converters.adapters.adding import attach, placed
 from converters.adapters.layers import Adapter
 from converters.adapters.targets import sites_of_tensors
 from converters.export.baseline import remember_baseline
-from converters.graph.provenance import SourceAdapter, SourceAdapters
+from converters.graph.provenance import Pretrained, SourceAdapter, SourceAdapters
 from converters.graph.variables import origin_of
-from converters.model.entries import entries, names_by_variable
+from converters.model.entries import entries, names_by_variable, unused_tensors
+from converters.model.interface import set_source, source_of
 from converters.model.sites import Site
 from converters.model.views import keep_original
 
@@ -31,6 +33,8 @@ def split_off_adapters(module: Any) -> tuple[Any, SourceAdapters]:
 
 def finish_conversion(model: nnx.Module, adapters: SourceAdapters, rngs: nnx.Rngs | None) -> None:
     """Call it once the weights are placed. It notes them as the baseline, and adds the source's adapters."""
+    if adapters.by_weight:
+        _remember_what_peft_saves(model, adapters)
     remember_baseline(model)
     if not (adapters.by_weight or adapters.frozen):
         return
@@ -44,6 +48,17 @@ def finish_conversion(model: nnx.Module, adapters: SourceAdapters, rngs: nnx.Rng
     ours = [adapter for name in sites for adapter in _at_sites(adapters.by_weight[name], sites[name])]
     _keep_originals(model, dict(adapters.originals))
     attach(model, ours, nnx.Rngs(dropout=1) if rngs is None else rngs)  # the model's own streams come from seed 0
+
+
+def _remember_what_peft_saves(model: nnx.Module, adapters: SourceAdapters) -> None:
+    """What PEFT trains beside the adapters is no part of their base, even if it is not trained any further here."""
+    source, tensors = source_of(model), entries(model, "torch")
+    assert source is not None
+    shapes = {name: tensor.spec.shape for name, tensor in unused_tensors(model, "torch")}
+    shapes |= {name: entry.shape for name, entry in tensors.items() if not entry.is_constant}
+    pretrained = source.pretrained or Pretrained("{}", library="peft", shapes=json.dumps(shapes))
+    new = sorted({*pretrained.new, *adapters.biases, *dict(adapters.originals)})
+    set_source(model, dataclasses.replace(source, pretrained=pretrained._replace(new=tuple(new))))
 
 
 def _at_sites(source: SourceAdapter, sites: list[Site]) -> Iterator[Adapter]:

@@ -11,6 +11,7 @@ from converters.common.ties import members_of
 from converters.common.trees import walk
 from converters.graph.stacks import Item
 from converters.layers.containers import channel_axis_of
+from converters.layers.qwix_weights import is_boxed
 from converters.layouts.namings import namings_of, set_namings
 from converters.model.interface import (
     GraphModule,
@@ -42,7 +43,11 @@ class Placed(NamedTuple):
 def children_of(module: GraphModule) -> list[str]:
     """The names of its submodules, and of the functions that have replaced some."""
     members = vars(module)
-    return [name for name in member_names(module) if name in members and not isinstance(members[name], nnx.Variable)]
+    return [name for name in member_names(module) if name in members and not _is_tensor(members[name])]
+
+
+def _is_tensor(member: Any) -> bool:
+    return isinstance(member, nnx.Variable) or is_boxed(member)
 
 
 def assign(module: GraphModule, name: str, value: Any) -> None:
@@ -78,8 +83,8 @@ def _replace_member(module: GraphModule, name: str, value: Any) -> None:
     old = members_of(module).get(name)
     if value is old:
         return
-    if isinstance(old, nnx.Variable):
-        if not isinstance(value, nnx.Variable):
+    if _is_tensor(old):
+        if not _is_tensor(value):
             raise InputError(printable(f"`{name}` is a Variable. Set its value with `module.{name}[...] = array`."))
     elif name not in used_names(module):
         raise InputError(printable(f"The model's code never uses `{name}`, so replacing it would have no effect."))
@@ -111,7 +116,7 @@ def _hand_over(old: GraphModule, new: Any) -> None:
 
 
 def _store(module: GraphModule, name: str, value: Any) -> None:
-    is_data = isinstance(value, nnx.Pytree | nnx.Variable)
+    is_data = isinstance(value, nnx.Pytree) or _is_tensor(value)
     nnx.Pytree.__setattr__(module, name, nnx.data(value) if is_data else nnx.static(value))
 
 

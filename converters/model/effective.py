@@ -4,7 +4,7 @@ from flax import nnx
 from jaxtyping import Array
 
 from converters.common.trees import Path, follow
-from converters.layers.wrappers import Wrapper
+from converters.layers.wrappers import effective_weight
 
 
 def weight_at(module: nnx.Module, path: Path) -> tuple[nnx.Variable, Array]:
@@ -16,7 +16,7 @@ def weight_at(module: nnx.Module, path: Path) -> tuple[nnx.Variable, Array]:
         lora, layer = layer, layer.base_module
 
     variable = follow(layer, (name,))
-    value = layer.effective_weight(variable) if isinstance(layer, Wrapper) else variable.get_value()
+    value = effective_weight(layer, name)
     if lora is not None and name == "kernel":
         value = value + lora.lora_a[...] @ lora.lora_b[...]
     return variable, value

@@ -9,6 +9,7 @@ from typing import Any
 from flax import nnx
 
 from converters.common.ties import lend
+from converters.layers.qwix_weights import is_under_qwix
 from converters.model import editing
 from converters.model.config import config_of
 from converters.model.display.tree import tree
@@ -38,7 +39,7 @@ class Model(GraphModule):
     """
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._run("forward", *args, **kwargs)
+        return self._run(kwargs.pop("_method", "forward"), *args, **kwargs)
 
     def _run(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         return run_method(self, method, args, kwargs)
@@ -72,7 +73,8 @@ class Model(GraphModule):
 
     def __getattr__(self, name: str) -> Any:
         if name in stored_graphs(self):
-            return functools.partial(self._run, name)
+            # Qwix sees only what goes through `__call__`.
+            return functools.partial(self, _method=name) if is_under_qwix(self) else functools.partial(self._run, name)
         if name == "config" and (source := source_of(self)) and source.pretrained:
             return config_of(source.pretrained)
         if name in (values := self._source_values()):

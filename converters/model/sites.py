@@ -11,6 +11,7 @@ from converters.graph.dataflow import argument
 from converters.graph.nodes import Argument, Graph, Node, Ref
 from converters.graph.variables import Member
 from converters.layers import TiedLinear
+from converters.layers.qwix_weights import is_boxed
 from converters.model.interface import GraphModule
 
 
@@ -31,7 +32,8 @@ class Site(NamedTuple):
         return cls(layer, "kernel")
 
     @property
-    def weight(self) -> nnx.Param:
+    def weight(self) -> Any:
+        """A Variable, or the box that Qwix has put in its place."""
         return getattr(self.owner, self.name)
 
     @property
@@ -85,11 +87,12 @@ def product_of(module: nnx.Module, node: Node, graph: Graph) -> Product | None:
     if not isinstance(member, Member):
         return None
 
-    weight = follow_or_none(module, member.path)  # the user may have replaced its module
+    weight: Any = follow_or_none(module, member.path)  # the user may have replaced its module
     # A graph may reach a tied weight of its own module through the other layer that has it.
     path = member.path[-1:] if members_of(module).get(member.path[-1]) is weight else member.path
     site = Site(follow_or_none(module, path[:-1]), path[-1], transposed, is_table=kind == "lookup")
-    if not (isinstance(site.owner, GraphModule) and isinstance(weight, nnx.Param) and weight.ndim == rank):
+    is_trained = isinstance(weight, nnx.Param) or is_boxed(weight)
+    if not (isinstance(site.owner, GraphModule) and is_trained and weight.ndim == rank):
         return None
     extra = {"lookup": ["padding_idx"], "grouped": ["offs"]}.get(kind, [])
     return Product(site, path, kind, (x, *(argument(node, name) for name in extra)))

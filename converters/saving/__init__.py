@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from converters.adapters.from_qwix import has_qwix
 from converters.common.errors import ConversionError, printable
 from converters.common.lazy import LazyArray
 from converters.common.processes import gather, write_tensors_once
@@ -46,6 +47,11 @@ def save_model(model: Model, folder: str | os.PathLike[str]) -> None:
         raise ConversionError(
             f"`save_model` stores a model from `load_model`, but this is a {type(model).__name__}. Keep the code that "
             "builds it, and save `nnx.state(model)` with Orbax."
+        )
+    if has_qwix(model):
+        raise ConversionError(
+            "`save_model` cannot store the rules of Qwix. Save `nnx.state(model)` with Orbax, write the adapters with "
+            "`save_pretrained`, or first call `merge_lora`, which leaves a plain model with float weights."
         )
     encoder = Encoder()
     encoder.encode(model)

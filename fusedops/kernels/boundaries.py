@@ -10,6 +10,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
+from fusedops.kernels.interception import hidden
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -34,9 +36,10 @@ def offer(kernel: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Any
 
 
 def boundary(kernel: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Lets an exporter replace the calls of `kernel`."""
+    """Lets an exporter replace the calls of `kernel`. Qwix does not see the products in it."""
 
     @functools.wraps(kernel)
+    @hidden()
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         result = offer(call, *args, **kwargs)
         return kernel(*args, **kwargs) if result is NotImplemented else result

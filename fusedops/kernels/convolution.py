@@ -14,6 +14,7 @@ from fusedops.kernels import backends, native
 from fusedops.kernels.dense import dense
 from fusedops.kernels.depthwise import depthwise
 from fusedops.kernels.devices import accumulator, on_one_cpu
+from fusedops.kernels.interception import can_convolve, current_rule, hidden
 from fusedops.kernels.linear import project_in_xla
 from fusedops.kernels.windows import Geometry, Image, shifted_slices
 
@@ -26,7 +27,7 @@ LARGE_IMAGE = 400
 
 def convolve(
     x: Float[Array, "batch *space inputs"],
-    kernel: Float[Array, "*window inputs_per_group outputs"],
+    kernel: Any,  # `[*window, inputs_per_group, outputs]`, which Qwix may have quantised
     window_strides: Sequence[int],
     padding: str | Sequence[tuple[int, int]],
     lhs_dilation: Sequence[int] | None = None,
@@ -37,8 +38,22 @@ def convolve(
     **rest: Any,
 ) -> Float[Array, "batch *new_space outputs"]:
     """`lax.conv_general_dilated`, channels last by default. `nnx.Conv` takes it as its `conv_general_dilated`."""
-    implementation = backends.resolve(None)
     layout = lax.conv_dimension_numbers(x.shape, kernel.shape, dimension_numbers or _channels_last(x.ndim))
+    rule = current_rule("conv_general_dilated")
+    run = lax.conv_general_dilated if rule and can_convolve(rule, feature_group_count) else _convolve
+    return run(
+        x, kernel, window_strides, padding, lhs_dilation, rhs_dilation, layout, feature_group_count,
+        precision=precision, **rest,
+    )  # fmt: skip
+
+
+@hidden()
+def _convolve(
+    x: Array, kernel: Float[Array, "*window inputs_per_group outputs"], window_strides: Sequence[int], padding: Any,
+    lhs_dilation: Sequence[int] | None, rhs_dilation: Sequence[int] | None, layout: Any,
+    feature_group_count: int, precision: PrecisionLike, **rest: Any,
+) -> Array:  # fmt: skip
+    implementation = backends.resolve(None)
     is_plain = layout == _channels_last(x.ndim) and all(option is None for option in rest.values())
     fits = x.shape[-1] == kernel.shape[-2] * feature_group_count and kernel.shape[-1] % feature_group_count == 0
     if implementation != "reference" and is_plain and fits and x.size:

@@ -17,6 +17,7 @@ from jaxtyping import Array, Float, Int
 
 from fusedops.kernels import backends, native
 from fusedops.kernels.devices import on_cpu
+from fusedops.kernels.interception import hidden
 from fusedops.kernels.native.kernel import Arrays, Kernel
 
 _LARGEST_TILE = 256
@@ -28,6 +29,7 @@ class _Tiles(NamedTuple):
     """The row in each place. Padding has an index past the last row."""
 
 
+@hidden()
 def grouped_product(
     x: Float[Array, "rows inputs"], matrices: Float[Array, "groups inputs outputs"], ends: Int[Array, " groups"]
 ) -> Float[Array, "rows outputs"]:

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from fusedops.kernels import backends, native
 from fusedops.kernels.devices import on_cpu, on_one_cpu
+from fusedops.kernels.interception import current_rule, hidden
 from fusedops.ragged import Ragged
 
 _SHORTEST_SIDE = 8
@@ -26,6 +27,7 @@ def materialize(x: Array) -> Array:
     return lax.optimization_barrier(x) if on_cpu() else x
 
 
+@hidden()
 def project(
     x: Float[Array, "*batch inputs"], kernel: Float[Array, "_inputs _outputs"], precision: PrecisionLike, *,
     is_transposed: bool = False, needed: Bool[Array, "*batch"] | None = None,
@@ -115,9 +117,12 @@ def _matmul_jvp(precision: PrecisionLike, primals: tuple, tangents: tuple) -> tu
 
 
 def linear_dot_general(
-    x: Array, kernel: Array, dimension_numbers: Any, precision: PrecisionLike = None, out_sharding: Any = None
+    x: Array, kernel: Any, dimension_numbers: Any, precision: PrecisionLike = None, out_sharding: Any = None
 ) -> Array:
-    """`project` in the form that `nnx.Linear` takes as its `dot_general`."""
+    """`project` in the form that `nnx.Linear` takes as its `dot_general`. Qwix may have quantised the kernel."""
+    if current_rule("dot_general"):
+        y = lax.dot_general(x, kernel, dimension_numbers, precision, out_sharding=out_sharding)
+        return y.astype(jnp.result_type(x, kernel.dtype))  # Qwix's adapter may be wider
     if out_sharding is None:
         return project(x, kernel, precision)
     return lax.dot_general(x, kernel, dimension_numbers, precision, out_sharding=out_sharding)

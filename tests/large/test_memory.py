@@ -24,7 +24,7 @@ from converters import (
     read_checkpoint,
     save_model,
 )
-from converters.export.checksums import checksum
+from converters.common.checksums import checksum
 from converters.formats import mapping
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="files are not mapped there")

@@ -70,7 +70,7 @@ def test_a_peft_model_trains_here_and_goes_home(tmp_path, rng, kind, options):
     assert_close(to_numpy(call(home, inputs).logits), expected)
 
 
-def test_a_peft_model_around_any_module(rng):
+def test_a_peft_model_around_any_module(rng, tmp_path):
     class Net(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -85,6 +85,8 @@ def test_a_peft_model_around_any_module(rng):
     model = load_model(source, torch.tensor(x))
     assert_close(model(x), to_numpy(source(torch.tensor(x))))
     assert sum(x.size for x in jax.tree.leaves(nnx.state(model, trainable))) == source.get_nb_trainable_parameters()[0]
+    save_pretrained(model, tmp_path, adapter=True)
+    torch.testing.assert_close(peft.load_peft_weights(tmp_path), peft.get_peft_model_state_dict(source))
     merged = {name: to_numpy(weight) for name, weight in source.merge_and_unload().state_dict().items()}
     assert_close(export_weights(model, "torch"), merged)
 

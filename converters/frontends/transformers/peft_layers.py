@@ -84,7 +84,8 @@ def split(module: Any) -> tuple[Any, SourceAdapters]:
     weights = dict(plain.named_parameters(remove_duplicate=False))
     adapters = _join_or_untie(plain, weights, layers)
     frozen_names = frozenset(name for name, x in weights.items() if id(x) in frozen)
-    return plain, SourceAdapters(adapters, frozen_names, tuple(originals))
+    biases = [name for name in weights if frozen_names and name.endswith("bias") and name not in frozen_names]
+    return plain, SourceAdapters(adapters, frozen_names, tuple(originals), tuple(biases))
 
 
 def _unwrapped(module: Any) -> Any:

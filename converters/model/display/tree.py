@@ -36,7 +36,7 @@ def _describe(node: Any) -> str:
         if (value := fields.get(name)) is not None and set(value if isinstance(value, tuple) else [value]) != {plain}
     ]
     if "lora_b" in fields:
-        options.append(f"rank={fields['lora_b'].shape[0]}")
+        options.append(f"rank={fields['lora_b'].shape[-2]}")
     return f"{type(node).__name__}({', '.join(sizes + options)})"
 
 

@@ -23,6 +23,7 @@ from converters.model.runtime.signature import FORWARD
 from converters.ops.scores import from_argument
 from converters.ops.spelled_attention import MATMUL, SOFTMAXES, Step
 from fusedops import MultiHeadAttention
+from fusedops.kernels.interception import shown
 from fusedops.stochastic import draw_dropout
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ def _call(frame: "Frame", callee: Callee, args: tuple, kwargs: dict[str, Any]) -
         function = module if FORWARD.fullmatch(callee.method) else _method(module, callee.method)
         if function is module and callee.method != "forward" and not isinstance(module, GraphModule):
             function = getattr(module, callee.method, module)  # written source has a method for each way it is called
-        with _calling_from(frame.run):
+        with _calling_from(frame.run), shown():
             if callee.channel_axis is not None:
                 result = Handle(layout.call_layer(function, args[0].stored(), callee.channel_axis))
             elif isinstance(module, GraphModule):

@@ -14,7 +14,9 @@ from converters.common.trees import Path, follow
 from converters.graph.nodes import Argument, Callee, Graph, Items, Literal, Node, Rate, Ref, Target, Training
 from converters.graph.provenance import Pretrained
 from converters.graph.variables import Member, Weight
+from converters.layers.qwix_weights import is_changed, is_under_qwix
 from converters.layers.recording import call_and_record
+from converters.layouts.slots import SAME
 from converters.model.effective import weight_at
 from converters.model.interface import GraphModule, back_end_of, graphs_of, source_of, stored_graphs
 from converters.model.runtime import derivatives, skipping, wide_integers
@@ -28,6 +30,7 @@ from converters.model.runtime.handles import Handle, wrap
 from converters.model.runtime.magnitudes import mark_int32
 from converters.model.runtime.meshes import call_on_auto_axes
 from converters.model.runtime.padding import Call, call_and_check_padding
+from converters.model.runtime.qwix_setup import prepare_for_qwix
 from converters.model.runtime.remat import REMAT, run_remat, with_remat_nodes
 from converters.model.runtime.run import Run, to_arrays, to_inputs, write_weight
 from converters.model.runtime.signature import (
@@ -40,6 +43,7 @@ from converters.model.runtime.signature import (
 )
 from converters.model.runtime.statements import STATEMENTS
 from fusedops.kernels.backends import preferring
+from fusedops.kernels.interception import hidden
 
 CONTROL = {
     "call": run_call,
@@ -65,7 +69,10 @@ def run_method(module: GraphModule, method: str, args: tuple, kwargs: dict[str, 
         call = functools.partial(_with_chosen_outputs, call, source.pretrained, flags) if flags else call
     if source:  # a whole model
         call = functools.partial(skipping.call_and_skip, call)
-    return call_on_auto_axes(functools.partial(call_and_check_padding, call), module, inputs)
+    with hidden() as is_in_qwix:
+        if is_under_qwix(module):
+            prepare_for_qwix(module, is_in_qwix)
+        return call_on_auto_axes(functools.partial(call_and_check_padding, call), module, inputs)
 
 
 def _with_chosen_outputs(
@@ -180,6 +187,8 @@ class Frame:
                 return self.values[name]
             case tuple():
                 return (list if isinstance(argument, Items) else tuple)(map(self.evaluate, argument))
+            case Member(path) if is_under_qwix(self.module) and is_changed(self.follow(path[:-1]), path[-1]):
+                return self.evaluate(Weight((path,), SAME, 0))
             case Member(path):
                 return self.run.open(self.follow(path), self.module.dtype)
             case Weight(paths, layout, axis):

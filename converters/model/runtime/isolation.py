@@ -6,6 +6,7 @@ from flax import nnx
 
 from converters.common.trees import walk
 from converters.graph.nodes import CACHED, Graph
+from converters.layers.qwix_weights import is_being_set_up
 from converters.layers.watching import is_watched
 from converters.model.interface import stored_graphs
 from converters.ops.draws import Rehearsal
@@ -16,11 +17,15 @@ _KNOWN_PACKAGES = ("converters", "fusedops", "flax", "jax", "numpy")
 
 
 def can_trace_apart(module: nnx.Module) -> bool:
+    if is_being_set_up(module):
+        return False
     parts = [part for _, part in walk(module)]
     if is_watched(module) or any(isinstance(part, Rehearsal) for part in parts):  # `verify` notes each draw
         return False
     modules = [part for part in parts if isinstance(part, nnx.Module)]
-    classes = {cls for own in set(map(type, modules)) for cls in own.__mro__ if issubclass(cls, nnx.Module)}
+    # Qwix makes a subclass for the model that it returns.
+    own_classes = {getattr(cls, "_unquantized_type", cls) for cls in map(type, modules)}
+    classes = {cls for own in own_classes for cls in own.__mro__ if issubclass(cls, nnx.Module)}
     code = (*classes, *(part for part in parts if callable(part) and not isinstance(part, nnx.Module | nnx.Variable)))
     if not all(str(getattr(each, "__module__", "")).partition(".")[0] in _KNOWN_PACKAGES for each in code):
         return False

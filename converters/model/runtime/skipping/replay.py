@@ -18,6 +18,7 @@ from converters.model.runtime.skipping.losses import is_loss, output_layer_of
 from converters.model.runtime.skipping.needs import NEVER, Need, Term, is_everything
 from converters.model.runtime.skipping.unrounded import Unrounded
 from fusedops.kernels import native
+from fusedops.kernels.interception import hidden
 
 
 class Replay:
@@ -48,6 +49,7 @@ class Replay:
             )
         return rows
 
+    @hidden()  # the trace has all that Qwix does
     def run(self, jaxpr: Jaxpr, plan: Plan, constants: Sequence[Any], *inputs: Any) -> list[Any]:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
         parts, producers = dict(plan), dict[Any, JaxprEqn]()
