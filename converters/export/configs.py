@@ -25,7 +25,7 @@ Config = dict[str, Any]
 _MAY_CHANGE = {
     "peft": "the values of the weights",
     "transformers": "the number of labels, that of the tokens in all layers, and the number and order of the blocks",
-    "timm": "the number of classes",
+    "timm": "the number of classes, which a model without a head gets from `num_classes=` in `from_pretrained`,",
     "diffusers": "the number of channels of the input and of the output",
 }
 _WAY_OUT = "Keep this model with `save_model`, or load `export_weights` into a PyTorch model with the same changes."
@@ -94,7 +94,7 @@ def config_for(shapes: Mapping[str, tuple[int, ...]], pretrained: Pretrained) ->
 
 
 def _misfit(paths: Sequence[str], library: Library) -> ConversionError:
-    names = listed([f"`{path}`" for path in paths])
+    names = listed([f"`{path}`" if path else "the model's own code" for path in paths])
     return ConversionError(
         printable(
             f"An edit has changed {names}, so the weights no longer fit the config, and {library} would build "

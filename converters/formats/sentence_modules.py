@@ -6,6 +6,9 @@ MODULES = "modules.json"
 HEAD = "sentence_head"
 """The submodule that has all the modules after the encoder."""
 
+EMBEDDING = "sentence_embedding"
+"""The output that has its result."""
+
 TOKENIZER_CONFIG = "tokenizer_config.json"
 TOKENIZER_FILES = ("tokenizer.json", TOKENIZER_CONFIG, "special_tokens_map.json")
 OLDER_TOKENIZER_FILES = (

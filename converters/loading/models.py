@@ -1,6 +1,7 @@
 """`load_model`: a file or a live module goes through a front end and the passes, and is assembled."""
 
 import dataclasses
+import functools
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -274,15 +275,14 @@ def _capture(
         if repository := vars(source).get(REPOSITORY):
             add_head(root, source, repository)
         return root
-    if library := library_of(source):
-        from converters.frontends import libraries
-
-        return libraries.capture(library, source, args, kwargs, dynamic_shapes, methods)
     if framework_of(source) == "torch":
+        from converters.frontends import libraries
         from converters.frontends.torch import live
         from converters.frontends.torch.live.stopping import capture_until
 
-        return capture_until(outputs, source, lambda: live.capture(source, args, kwargs, dynamic_shapes, methods))
+        library = library_of(source)
+        capture_live = functools.partial(libraries.capture, library) if library else live.capture
+        return capture_until(outputs, source, lambda: capture_live(source, args, kwargs, dynamic_shapes, methods))
     if framework_of(source) == "paddle":
         from converters.frontends.paddle.live import capture
         from converters.frontends.paddle.rates import note_learning_rates

@@ -12,14 +12,15 @@ from flax import nnx
 
 from converters.adapters.merging import with_merged_adapters
 from converters.common.errors import ConversionError, InputError
-from converters.common.frameworks import framework_of
+from converters.common.frameworks import framework_of, is_from_transformers
 from converters.formats import paddle_model
 from converters.formats.blame import blaming
+from converters.formats.sentence_modules import EMBEDDING, HEAD
 from converters.formats.unpacking import located
 from converters.layouts import is_abstract
 from converters.loading.models import load_model
 from converters.loading.weights.sources import as_checkpoint
-from converters.model.interface import graphs_of, source_of
+from converters.model.interface import graphs_of, member_names, source_of
 from converters.verification import flax_run, parameters, recordings
 from converters.verification.report import VerifyReport, compare
 from converters.verification.results import Results
@@ -94,6 +95,14 @@ def verify(
     else:
         theirs = _run_source(source, inputs, keywords, model, train)
 
+    if (
+        call is None
+        and is_from_transformers(source)
+        and HEAD in member_names(model)
+        and not _returns_inner_values(model)
+    ):
+        call = _as_encoder
+
     # A model from `outputs=` does not return what its source does, so only its layers can be compared.
     only_layers = arrays is None and call is None and _returns_inner_values(model)
     if only_layers and train:
@@ -112,7 +121,8 @@ def verify(
         recordings.check_paths(theirs, ours, model)
     report = compare(ours, theirs, inputs, tolerance, is_recorded=arrays is not None)
     # A port may rightly have other parameters, such as one bias for a recurrent layer's two.
-    if theirs.framework and theirs.parameters is not None and source_of(model) and not only_layers:
+    is_whole = not only_layers and call is not _as_encoder
+    if theirs.framework and theirs.parameters is not None and source_of(model) and is_whole:
         report = dataclasses.replace(report, parameters=parameters.count(model, theirs.framework, theirs.parameters))
     if only_layers and not report.layers:
         raise ConversionError(
@@ -120,6 +130,11 @@ def verify(
             "whole model, or pass the values that you expect as `recorded`."
         )
     return report
+
+
+def _as_encoder(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The source is only the encoder of this model of sentence-transformers."""
+    return model(*args, **kwargs).updated({EMBEDDING: None})
 
 
 def _returns_inner_values(model: nnx.Module) -> bool:

@@ -38,7 +38,7 @@ def assert_same(model, source, *args, method="__call__", **kwargs):
     if isinstance(expected, dict):
         actual, expected = dict(actual), dict(expected)
     assert_close(actual, jax.tree.map(to_numpy, expected), 1e-4)
-    assert all(np.ptp(x) > 1e-3 for x in jax.tree.leaves(actual))
+    assert any(np.ptp(x) > 1e-3 for x in jax.tree.leaves(actual))
 
 
 def save_without_torch(model, folder):

@@ -56,6 +56,7 @@ def inputs(rng):
 def test_a_part_of_a_pipeline_needs_no_example(model, source, inputs, pipeline_folder):
     assert_same(model, source, *inputs)
     assert_same(model, source, inputs[0], np.float32([0.5, 20.25, 700.75]), encoder_hidden_states=inputs[2])
+    assert_close(model(inputs[0], 5, inputs[2]), model(inputs[0], np.full(3, 5), inputs[2]))
     assert_close(model(*inputs, return_dict=False), [model(*inputs).sample])
     with pytest.raises(ConversionError, match=r"is a pipeline. Pass one of \['unet', 'vae'\]"):
         converters.from_pretrained(pipeline_folder)

@@ -66,7 +66,9 @@ def model(converted):
 
 def test_it_has_the_embedding_beside_the_encoders_outputs(model, folder, rng, tmp_path):
     source, ids = assert_embeds_alike(model, folder), rng.integers(5, 12, (3, 7))
-    outputs, expected = model(ids), transformers.AutoModel.from_pretrained(folder)(torch.tensor(ids))
+    encoder = transformers.AutoModel.from_pretrained(folder)
+    outputs, expected = model(ids), encoder(torch.tensor(ids))
+    assert converters.verify(encoder, ids, model=model).ok
     assert_close([outputs[0], outputs[1]], [to_numpy(expected.last_hidden_state), to_numpy(expected.pooler_output)])
     assert_close(outputs.sentence_embedding, model(ids, np.ones_like(ids)).sentence_embedding)
     with jax.numpy_rank_promotion("allow"):

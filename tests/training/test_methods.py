@@ -168,6 +168,14 @@ def test_each_method_may_have_inputs_of_its_own(rng):
         del model.blocks[0]
 
 
+def test_an_option_keeps_the_default_of_the_source(rng):
+    source, z = build(), normal(rng, 3, 2)
+    model = converters.load_model(source, methods={"decode": (z, 2.0)})
+    assert_close(model.decode(z, scale=2.0), to_numpy(source.decode(torch.tensor(z), 2.0)))
+    with pytest.raises(ConversionError, match=r"`scale` fixed at 2\.0, but got 1\.0"):
+        model.decode(z)
+
+
 def test_a_method_whose_training_cannot_be_captured_keeps_its_dropout(rng):
     class Changing(nn.Module):
         def __init__(self):

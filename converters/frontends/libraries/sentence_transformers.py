@@ -17,7 +17,14 @@ from converters.common.caveats import Caveat
 from converters.common.errors import ConversionError
 from converters.formats import read_checkpoint
 from converters.formats.hub import CONFIG, Repository
-from converters.formats.sentence_modules import HEAD, MODULES, OLDER_TOKENIZER_FILES, TOKENIZER_FILES, member_in
+from converters.formats.sentence_modules import (
+    EMBEDDING,
+    HEAD,
+    MODULES,
+    OLDER_TOKENIZER_FILES,
+    TOKENIZER_FILES,
+    member_in,
+)
 from converters.frontends.torch import live
 from converters.frontends.torch.live.inputs import to_torch
 from converters.graph.builder import Builder
@@ -28,7 +35,6 @@ from converters.graph.units import Unit
 REPOSITORY = "_sentence_repository"
 """The attribute in which `from_pretrained` notes where a module's sentence modules lie."""
 
-_OUTPUT = "sentence_embedding"
 _SETTINGS_FILES = ("sentence_bert_config.json", "config_sentence_transformers.json")
 _MODES_OF_FLAGS = {
     "cls_token": "cls", "max_tokens": "max", "mean_tokens": "mean", "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
@@ -142,7 +148,7 @@ def add_head(root: Unit, module: Any, repository: Repository) -> None:
         cause = str(error).partition("\n")[0].removesuffix(".")
         text = (
             f"the modules of sentence-transformers after its encoder are left out ({cause}), so it has no "
-            f"`{_OUTPUT}`, and `save_pretrained` writes only the encoder. Compute the embedding from its outputs."
+            f"`{EMBEDDING}`, and `save_pretrained` writes only the encoder. Compute the embedding from its outputs."
         )
         root.caveats.append(Caveat(("",), text))
         return
@@ -167,7 +173,7 @@ def _read(repository: Repository) -> tuple[SentenceHead, dict[str, bytes], bool]
         if not (build and step["type"].startswith("sentence_transformers.") and re.fullmatch(r"[\w-]+", path)):
             raise ValueError(f"{step['type']} in {path!r} is not supported in that place")
         configs.append(config := repository.read_json(f"{path}/{CONFIG}") or {})
-        if {config.get("module_input_name"), config.get("module_output_name")} - {None, _OUTPUT}:
+        if {config.get("module_input_name"), config.get("module_output_name")} - {None, EMBEDDING}:
             raise ValueError(f"{path!r} works on something other than the sentence's embedding")
         if position == 1 and not config:
             raise ValueError(f"{path!r} has no config")
@@ -197,5 +203,5 @@ def _with_embedding(graph: Graph, head: Unit) -> Graph:
     unpadded = ones.graph((), ones.full(Items(ones.size(tokens, axis) for axis in (0, 1)), 1, dtype="int64"))
     given = Ref("attention_mask") if "attention_mask" in graph.inputs else None
     mask = b.emit("if", b.emit("__is__", given, None), unpadded, Graph((), (), given))
-    output = b.fields((*pairs, (_OUTPUT, b.call(Callee(head), tokens, mask))), *declared)
+    output = b.fields((*pairs, (EMBEDDING, b.call(Callee(head), tokens, mask))), *declared)
     return graph.replace(nodes=tuple(b.nodes), output=output)

@@ -129,7 +129,7 @@ def _candidates(module: Any, name: str, example: Example) -> Iterator[Inputs]:
         try_out(module, "forward", Inputs(example.args, example.kwargs))
     for args, kwargs in spy.call_args_list[:1]:
         passed = signature.bind(*args, **kwargs)
-        # An option such as `return_dict=False` would become the default of the converted method.
+        # An option such as `return_dict=False` would be the only value that the converted method takes.
         for key, parameter in parameters.items():
             if parameter.default is not parameter.empty and not tensors_of(passed.arguments.get(key)):
                 passed.arguments.pop(key, None)
@@ -139,13 +139,16 @@ def _candidates(module: Any, name: str, example: Example) -> Iterator[Inputs]:
 def with_all_parameters(graph: Graph, signature: inspect.Signature, example: Example) -> Graph:
     """Adds the parameters that the example left out. They keep their places, and take only their defaults."""
     parameters = signature.parameters
-    left_out = {
+    defaults = {
         name: p.default if isinstance(p.default, int | float | str) else None
         for name, p in parameters.items()
-        if p.default is not p.empty and name not in example.by_name
+        if p.default is not p.empty
     }
+    left_out = {name: default for name, default in defaults.items() if name not in example.by_name}
     by_keyword = [name for name in parameters if name in example.kwargs or name in left_out]
     captured = dict(zip(example.by_name, graph.inputs, strict=True))
     order = dict.fromkeys([*example.names, *by_keyword, *example.kwargs])
     inputs = tuple(captured.get(name, name) for name in order)
-    return graph.replace(inputs=inputs, defaults={**graph.defaults, **left_out}, fixed=left_out)
+    # A call that leaves out an option means the source's default, and not the example's value.
+    constants = {name: defaults.get(name, value) for name, value in graph.defaults.items()}
+    return graph.replace(inputs=inputs, defaults=constants | left_out, fixed=left_out)
