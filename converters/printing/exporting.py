@@ -92,7 +92,7 @@ def export_flax(model: nnx.Module, folder: str | os.PathLike[str]) -> None:
     merged, path = _converted(model), Path(folder).expanduser()
     classes = _classes(merged)
     restore = statement(
-        "return converters.restore_flax(top, Path(__file__).parent)", top=Global(OWN, classes[-1].name).node
+        "return converters.restore_flax(top, __file__)", top=Global(OWN, classes[-1].name).node
     )
     load = function("load", [], [ast.Expr(ast.Constant("Returns the model with its weights, in eval mode.")), restore])
     source = as_text([*classes, load]).encode()

@@ -12,23 +12,45 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from converters.printing.syntax import OWN, Global, code, identifier, is_number, mapped, nodes_in
+from converters.printing.code.blocks import as_choice
+from converters.printing.syntax import OWN, Global, assign, code, function, identifier, is_number, mapped, nodes_in, statement
 
 LINE_LENGTH = 120
 _ALIASES = {"jax.numpy": "jnp", "numpy": "np"}
 _ITEM = re.compile(r"( +)[^\s)\]}#][^#]*,")
+_HELPERS = {
+    "rotate_half": ("half = x.shape[-1] // 2", "return jnp.concatenate([-x[..., half:], x[..., :half]], axis=-1)"),
+}
+"""The functions of `x` that a file defines for itself if it needs them."""
 _LOWEST = {float(jnp.finfo(dtype).min): dtype for dtype in ("float32", "bfloat16", "float64")}
 
 
 def as_text(definitions: list[Any]) -> str:
-    definitions = mapped(definitions, _plain_number)
+    definitions = mapped([*_helpers(definitions), *definitions], _plain_number)
     names = _global_names(definitions)
 
     def rename(node: ast.AST) -> Any:
         return ast.Name(names[_global_of(node)]) if isinstance(node, ast.Name) and ":" in node.id else None
 
-    text = *_imports(names), ast.unparse(ast.Module(_shortened(mapped(definitions, rename), 0), []))
+    statements = _shortened(mapped(mapped(definitions, rename), _bare_generator), 0)
+    text = *_imports(names), ast.unparse(ast.Module(statements, []))
     return _packed(_formatted("\n\n".join(filter(None, text)) + "\n"))
+
+
+def _helpers(definitions: list[Any]) -> Iterator[ast.FunctionDef]:
+    used = {node.id for node in nodes_in(definitions) if isinstance(node, ast.Name)}
+    for name, templates in _HELPERS.items():
+        if Global(OWN, name).node.id in used:
+            names = {name: ast.Name(name) for name in ("x", "half")}
+            yield function(name, ["x"], [statement(template, **names) for template in templates])
+
+
+def _bare_generator(node: ast.AST) -> Any:
+    """`ast.unparse` gives it parentheses of its own, even inside those of a call."""
+    match node:
+        case ast.Call(callee, [ast.GeneratorExp() as generator], []):
+            return ast.Call(callee, [ast.Name(ast.unparse(generator)[1:-1])], [])
+    return None
 
 
 def _plain_number(node: ast.AST) -> Any:
@@ -55,8 +77,8 @@ def _functions(definitions: list[Any]) -> Iterator[ast.AST]:
 def _global_names(definitions: list[Any]) -> dict[Global, str]:
     """An import gets another name if a class has its own, or a function that uses it has an argument so named."""
     hidden = collections.defaultdict[Global, set[str]](set)
-    for function in _functions(definitions):
-        nodes = list(nodes_in(function))
+    for part in _functions(definitions):
+        nodes = list(nodes_in(part))
         own = {node.arg for node in nodes if isinstance(node, ast.arg)}
         own |= {node.id for node in nodes if isinstance(node, ast.Name) and ":" not in node.id}
         for node in nodes:
@@ -113,9 +135,9 @@ def _shortened(statements: list[Any], depth: int) -> list[Any]:
         match each:
             case ast.If(test, [ast.If(inner, body, [])], []):
                 each = ast.If(ast.BoolOp(ast.And(), [test, inner]), body, [])
-            case ast.If(test, [ast.Assign([ast.Name(name)], first)], [ast.Assign([ast.Name(other)], second)]):
-                choice = ast.Assign([ast.Name(name)], ast.IfExp(test, first, second), lineno=0)
-                each = choice if name == other and 4 * depth + len(ast.unparse(choice)) <= LINE_LENGTH + 2 else each
+            case ast.If(_, [ast.Assign([target])]) if value := as_choice(each):
+                choice = assign(target, value)
+                each = choice if 4 * depth + len(ast.unparse(choice)) <= LINE_LENGTH + 2 else each
         result.append(each)
     return result
 

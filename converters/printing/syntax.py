@@ -5,6 +5,7 @@ A template is always our own text. Whatever comes from a model enters a tree as 
 """
 
 import ast
+import copy
 import functools
 import keyword
 import re
@@ -17,6 +18,10 @@ from converters.common.errors import ConversionError, printable
 
 LONGEST_EXPRESSION = 96
 """A value that would make an expression longer than this gets a name."""
+
+
+ANY: Any = type("Any", (), {"__repr__": lambda self: "ANY"})()
+"""The value of a constant for a module that does not use it."""
 
 
 class Unwritable(ConversionError):
@@ -38,14 +43,13 @@ class Global(NamedTuple):
 OWN = "own"
 """The module of a `Global` that the file itself defines."""
 FUNCTIONAL, LAYERS = "converters.functional", "converters.layers"
-_PREFIXES = {"F": FUNCTIONAL, "L": LAYERS}
+_PREFIXES = {"F": FUNCTIONAL, "L": LAYERS, "H": OWN}
 _IMPORTED = {
     **{name: Global(name) for name in ("converters", "fusedops", "itertools", "jax", "math")},
     "jnp": Global("jax.numpy"),
     "np": Global("numpy"),
     "nnx": Global("flax", "nnx"),
     "partial": Global("functools", "partial"),
-    "Path": Global("pathlib", "Path"),
 }
 _LOCAL = ("self", "rngs", "i", "_", "__file__")
 
@@ -84,7 +88,7 @@ def _parsed(template: str) -> ast.stmt:
 
 
 def statement(template: str, /, **values: Any) -> Any:
-    """The template with `values` for its names. `F.name` is an operator, and `L.name` one of our layers."""
+    """The template with `values` for its names. `F.name` is an operator, `L.name` a layer, and `H.name` a helper."""
 
     def change(node: ast.AST) -> Any:
         match node:
@@ -125,7 +129,7 @@ def size_literal(node: Any, role: str) -> Any:
     def change(inner: ast.AST) -> Any:
         if not (isinstance(inner, ast.Constant) and type(inner.value) is int):
             return None if isinstance(inner, ast.Tuple | ast.List | ast.Slice) else inner
-        marked = ast.Constant(inner.value)
+        marked = copy.copy(inner)
         marked.role = role  # type: ignore[attr-defined]
         return marked
 
@@ -197,14 +201,10 @@ def is_number(node: ast.AST) -> bool:
     return isinstance(node, ast.Constant) and type(node.value) in (int, float)
 
 
-def outline(node: ast.AST) -> str:
-    """Its text without its numbers. Code that differs only in those can be shared."""
-    return ast.unparse(mapped(node, lambda inner: ast.Name("###") if is_number(inner) else None))
-
-
 def width(node: ast.AST) -> int:
     """About how long it will be, once its values have names."""
-    return len(re.sub(r"%\d+", "x" * 10, re.sub(r"[\w.]+:(?=\w)|(?<=\w):", "", outline(node))))
+    text = ast.unparse(mapped(node, lambda inner: ast.Name("###") if is_number(inner) else None))
+    return len(re.sub(r"%[\w.]*\d", "x" * 10, re.sub(r"[\w.]+:(?=\w)|(?<=\w):", "", text)))
 
 
 def refusal(path: tuple[str, ...], reason: Any) -> ConversionError:

@@ -103,7 +103,7 @@ def restore_flax(build: Callable[..., Module], folder: str | os.PathLike[str]) -
 
     Args:
       build: a class or a function, which is called as `build(rngs=...)`.
-      folder: the folder from `export_flax`.
+      folder: the folder from `export_flax`, or a file in it.
 
     Warns:
       ConversionWarning: if the module has weights that the file lacks, which keep their initial values, or the reverse.
@@ -119,7 +119,8 @@ def restore_flax(build: Callable[..., Module], folder: str | os.PathLike[str]) -
       >>> converters.restore_flax(runpy.run_path("written/model.py")["Model"], "written")(np.ones((3, 4))).shape
       (3, 8)
     """
-    path = Path(folder).expanduser() / WEIGHTS
+    given = Path(folder).expanduser()
+    path = (given.parent if given.is_file() else given) / WEIGHTS
     with blaming(path):
         tensors = dict(safetensors_file.read(path))
         if (records := records_in(path)) is None or records["version"] > _VERSION:

@@ -7,13 +7,18 @@ import re
 from typing import Any
 
 from converters.common.trees import Path
+from converters.graph.nodes import reads
+from converters.printing.classes.aligning import Variant
 from converters.printing.classes.constructors import Joiner
 from converters.printing.classes.members import ITEMS, Members, Share
-from converters.printing.classes.merging import Merger, Variant, count_differences
+from converters.printing.classes.merging import Merger, count_differences
 from converters.printing.classes.methods import method_of, variants_of
 from converters.printing.classes.parameters import Parameters, Vocabulary
 from converters.printing.classes.specs import SIZES, Build, Code, Constant, Spec
+from converters.printing.code.blocks import tidied
 from converters.printing.code.calls import Signature
+from converters.printing.code.naming import with_names
+from converters.printing.code.statements import Body
 from converters.printing.lowering.methods import Key, Lowering
 from converters.printing.parts import Part, blamed_on
 from converters.printing.syntax import (
@@ -25,6 +30,7 @@ from converters.printing.syntax import (
     function,
     identifier,
     literal,
+    mapped,
     nodes_in,
     statement,
 )
@@ -32,7 +38,7 @@ from converters.saving.parts import MODE_FLAGS
 
 _NAMELESS = ("Module", "ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential", "LayerList")
 """A module of one of these kinds is named after its attribute."""
-_MOST_OTHER_STATEMENTS, _MOST_OTHER_MEMBERS = 24, 4
+_MOST_OTHER_STEPS, _MOST_OTHER_MEMBERS = 72, 4
 """Modules that differ by more get a class each."""
 
 
@@ -51,10 +57,10 @@ class _Module:
         if len(self.members.keys() ^ other.members.keys()) > _MOST_OTHER_MEMBERS * (not is_nameless):
             return False
         pairs = [[next(iter(each.methods[name].values())) for each in (self, other)] for name in self.methods]
-        differences = sum(count_differences(first.keys, second.keys) for first, second in pairs)
-        orders = [[list(variant.parameters.values()) for variant in pair] for pair in pairs]
+        differences = sum(count_differences(*pair) for pair in pairs)
+        orders = [[list(variant.graph.inputs) for variant in pair] for pair in pairs]
         agree = all(_positions_agree(*order) for order in orders)
-        return agree and differences <= _MOST_OTHER_STATEMENTS * (not is_nameless)
+        return agree and differences <= _MOST_OTHER_STEPS * (not is_nameless)
 
     def _outline(self) -> Any:
         return list(self.methods), list(self.corrections), self.shares, self.part.container, self.part.module.precision
@@ -114,19 +120,24 @@ class Classes:
             for variant in (variant for variants in module.methods.values() for variant in variants.values()):
                 variant.module = position
 
-        # The first pass finds the sizes that the source has no name for.
-        self._contents(modules, parameters)
-        parameters.name_the_rest()
-        assignments, bodies = self._contents(modules, parameters)
+        written = {name: self._statements(modules, name) for name in first.methods}
 
-        methods = [self._method(modules, name, statements) for name, statements in bodies.items()]
+        # The first pass finds the sizes that the source has no name for.
+        for is_first in (True, False):
+            bodies = {name: mapped(statements, parameters.in_method) for name, (statements, _) in written.items()}
+            assignments = self._assignments(modules, parameters)
+            if is_first:
+                parameters.name_the_rest()
+
+        methods = [self._method(modules, name, body, written[name][1]) for name, body in bodies.items()]
         flags = [flag for flag in MODE_FLAGS if any(getattr(node, "attr", "") == flag for node in nodes_in(methods))]
-        assignments += [assign_attribute(code("self"), name, ast.Name(name)) for name in parameters.stored]
+        assignments += [assign_attribute(code("self"), own, ast.Name(name)) for name, own in parameters.stored.items()]
         assignments += [assign_attribute(code("self"), flag, literal(False)) for flag in flags]
-        read = {node.id for node in nodes_in(assignments) if isinstance(node, ast.Name)}
-        found = {name: parameter for name, parameter in parameters.found.items() if name in read}
+        read = dict.fromkeys(node.id for node in nodes_in(assignments) if isinstance(node, ast.Name))
+        found = {name: parameters.found[name] for name in read if name in parameters.found}
         order = sorted(found, key=lambda name: found[name].role not in SIZES)
-        constructor = function("__init__", ["self", *order], assignments, [found[name].default for name in order])
+        defaults = {name: parameters.defaults()[name] for name in order}
+        constructor = function("__init__", ["self", *order], assignments, list(defaults.values()))
         constructor.args.kwonlyargs = [ast.arg("rngs")]
         constructor.args.kw_defaults = [None if "rngs" in read else literal(None)]
 
@@ -137,16 +148,21 @@ class Classes:
         body = [constructor, *_set_view(flags), *methods]
         self.definitions.append(ast.ClassDef(name, [code(base)], [], body, []))
 
-        defaults = {each: found[each].default for each in order}
-        sizes = sum(found[each].role in SIZES for each in order)
         for position, module in enumerate(modules):
             given = {each: Constant(found[each].values[position], found[each].role, each, True) for each in order}
-            self.builds[module.part] = Build(Global(OWN, name), given, defaults, sizes, "rngs" in read)
+            self.builds[module.part] = Build(Global(OWN, name), given, defaults, len(order), "rngs" in read)
 
-    def _contents(
-        self, modules: list[_Module], parameters: Parameters
-    ) -> tuple[list[ast.stmt], dict[str, list[ast.stmt]]]:
-        """The statements of the constructor, and those of each method."""
+    def _statements(self, modules: list[_Module], name: str) -> tuple[list[ast.stmt], set[str]]:
+        """Those of a method, and the names that they read."""
+        variants = [variant for module in modules for variant in module.methods[name].values()]
+        parts, has_state = [module.part for module in modules], self.lowering.has_state
+        members = [set(module.members) - {"rngs"} for module in modules]
+        merged = Merger(variants, members, [part.attributes for part in parts], has_state)
+        body = Body(self.tree, parts, merged.graph, merged.types, has_state)
+        return tidied(with_names(body, body.write())), set(reads(merged.graph))
+
+    def _assignments(self, modules: list[_Module], parameters: Parameters) -> list[ast.stmt]:
+        """The statements of the constructor."""
         first, assignments = modules[0], list[ast.stmt]()
         for name in dict.fromkeys(name for module in modules for name in module.members):
             specs = [module.members.get(name, Constant(None, hint=name)) for module in modules]
@@ -169,13 +185,7 @@ class Classes:
                 assignments.append(statement("self.tie(path, to=owner)", path=".".join(path), owner=".".join(owner)))
             else:
                 assignments.append(self._assignment(first.part, path, self.tree.access(first.part, owner)))
-
-        members = [set(module.members) - {"rngs"} for module in modules]
-        bodies = {}
-        for name in first.methods:
-            variants = [variant for module in modules for variant in module.methods[name].values()]
-            bodies[name] = Merger(variants, members, parameters).statements()
-        return assignments, bodies
+        return assignments
 
     def _assignment(self, part: Part, path: Path, value: ast.expr) -> ast.stmt:
         target = self.tree.access(part, path)
@@ -183,11 +193,14 @@ class Classes:
             return assign_attribute(self.tree.access(part, path[:-1]), path[-1], value)
         return assign(target, value)
 
-    def _method(self, modules: list[_Module], name: str, statements: list[ast.stmt]) -> ast.FunctionDef:
+    def _method(self, modules: list[_Module], name: str, statements: list[ast.stmt], read: set[str]) -> ast.FunctionDef:
         variants = {(module.part, graph): each for module in modules for graph, each in module.methods[name].items()}
         fewest = max((len(node.args) - 1 for key in variants for _, node in self.lowering.calls[key]), default=0)
         top = modules[0].part if modules[0].part is self.tree.top else None
-        definition, signatures = method_of(name, list(variants.values()), statements, fewest, top)
+        definition, signatures = method_of(name, list(variants.values()), statements, read, fewest, top)
+        if top is not None and (precision := top.module.precision) is not None:
+            precision = str(getattr(precision, "name", precision)).lower()
+            definition.decorator_list.append(code("jax.default_matmul_precision(name)", name=precision))
         self.signatures.update(zip(variants, signatures, strict=True))
         return definition
 

@@ -6,12 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from converters.printing.classes.parameters import Parameters, Use, known_of, varies
-from converters.printing.classes.specs import ANY, Build, Code, Constant, Layers, Spec
+from converters.printing.classes.specs import SIZES, Build, Code, Constant, Layers, Spec
 from converters.printing.parts import SEQUENTIAL
-from converters.printing.syntax import Global, Symbol, call, code, literal, negated
+from converters.printing.syntax import ANY, Global, Symbol, call, code, literal, negated
 
 _FEWEST_IN_A_LOOP = 3
 """Fewer layers than this are written one by one, unless they are equal."""
+
+
+_ABSENT = Constant(..., hint="absent")
+"""In a list, the place of a layer that only other modules have."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +70,22 @@ def _is_uniform(spec: Any) -> bool:
     return isinstance(items[0], Build | Code) and len(set(map(_form, items))) == 1 and "Layers" not in repr(items[0])
 
 
+def _of_one_length(specs: Sequence[Any]) -> list[Any] | None:
+    """The lists with `_ABSENT` in their gaps, if each is the longest without some layers."""
+    lists = known_of(tuple(specs))
+    if not all(isinstance(spec, Layers) and spec.is_numbered for spec in lists):
+        return None
+    longest, filled = max(lists, key=lambda spec: len(spec.items)), {}
+    for spec in lists:
+        own, items = list(spec.items.values()), {}
+        for name, layer in longest.items.items():
+            items[name] = own.pop(0) if own and _form(own[0]) == _form(layer) else _ABSENT
+        filled[id(spec)] = dataclasses.replace(spec, items=items)
+        if own or _form(filled[id(spec)]) != _form(longest):
+            return None
+    return [filled.get(id(spec), spec) for spec in specs]
+
+
 class Joiner:
     def __init__(self, parameters: Parameters, member: str) -> None:
         self.parameters, self.member = parameters, member
@@ -78,12 +98,17 @@ class Joiner:
         forms = list(dict.fromkeys(map(_form, sorted(known, key=lambda spec: isinstance(spec, Constant)))))
         if len(forms) == 1:
             return self._of_one_form(known[0], specs)
+        if (padded := _of_one_length(specs)) is not None:
+            return self.expression(padded)
         chosen = tuple(spec if spec is ANY else _form(spec) == forms[0] for spec in specs)
         sides = [
             self.expression([s if flag is side else ANY for s, flag in zip(specs, chosen, strict=True)])
             for side in (True, False)
         ]
-        return ast.IfExp(self.parameters.flag(chosen, f"has_{self.member}"), *sides)
+        test = self.parameters.flag(chosen, f"has_{self.member}")
+        if _ABSENT in known:
+            return ast.Starred(ast.IfExp(test, ast.List(sides[:1]), ast.List([])))
+        return ast.IfExp(negated(test), *sides[::-1]) if isinstance(test, ast.UnaryOp) else ast.IfExp(test, *sides)
 
     def _with_loops(self, specs: Sequence[Any]) -> list[Any]:
         lists = [spec for spec in specs if isinstance(spec, Layers)]
@@ -139,9 +164,12 @@ class Joiner:
             if value is None:
                 continue
             is_default = name in first.defaults and ast.dump(value) == ast.dump(literal(first.defaults[name]))
-            if is_default and not (position == 0 and first.positional > 1):
+            is_size = getattr(getattr(first.arguments[name], "constant", first.arguments[name]), "role", "") in SIZES
+            if is_default and not (position == 0 and is_size and len(first.arguments) > 1):
                 continue
-            if position == len(args) < first.positional:
+            # A written class takes sizes by position, and whatever has the name of its parameter.
+            is_clear = not isinstance(first.function, Global) or getattr(value, "id", "") == name or is_size
+            if position == len(args) < first.positional and is_clear:
                 args.append(value)
             else:
                 keywords[name] = value

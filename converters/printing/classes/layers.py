@@ -80,15 +80,20 @@ def _parameters(cls: type) -> dict[str, inspect.Parameter]:
         found |= {p.name: p for p in own if p.name not in found and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         if not any(p.kind is p.VAR_KEYWORD for p in own):
             break
-    return found
+    return dict(sorted(found.items(), key=lambda item: item[1].kind))
 
 
 def _arguments(layer: Any) -> tuple[type, dict[str, Any]]:
     """The public class, and its arguments."""
     cls, given = _FASTER.get(type(layer), type(layer)), _constructor_of(layer).arguments_of(layer)
     given = {name: value for name, value in given.items() if name not in _KERNELS}
-    if cls is layers.Embed and layer.padding_idx is None and layer.dtype is None and "embedding" in vars(layer):
+    if isinstance(layer, nnx.Embed) and layer.dtype == layer.param_dtype:
+        given["dtype"] = None
+    is_plain = given.get("padding_idx") is None and given.get("dtype") is None and "embedding" in vars(layer)
+    if cls is layers.Embed and is_plain and layer.embedding.dtype == jnp.float32:
         cls, given = nnx.Embed, {name: value for name, value in given.items() if name != "padding_idx"}
+    if cls is fusedops.Conv and set(layer.kernel_size) == {1} and _plain("padding", layer.padding) == 0:
+        given["padding"] = "SAME"  # the default, which adds nothing here
     if cls in (layers.LayerNorm, layers.RMSNorm) and layer.reduction_axes == layer.feature_axes == -1:
         del given["use_fast_variance"]  # our kernel has no such choice
     if cls is fusedops.MultiHeadAttention:
@@ -177,7 +182,8 @@ def corrections(layer: Any, built: Any = None) -> Iterator[tuple[Path, Spec]]:
 
 
 def _shape(shape: tuple[int, ...], name: str) -> Spec:
-    sizes = tuple(Constant(size, "shape" if len(shape) > 1 else "features", f"{name}_size") for size in shape)
+    role, hints = ("shape", ("rows", "columns")) if len(shape) == 2 else ("features", ("size",) * len(shape))
+    sizes = tuple(Constant(size, role, f"{name}_{hint}") for size, hint in zip(shape, hints, strict=True))
     return sizes[0] if len(sizes) == 1 else sizes
 
 

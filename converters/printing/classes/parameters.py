@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 from flax import nnx
 
 from converters.model.interface import source_of
-from converters.printing.classes.specs import ANY, SIZES, Constant
+from converters.printing.classes.specs import SIZES, Constant
+from converters.printing.lowering.types import Varying
 from converters.printing.parts import Part, Tree
-from converters.printing.syntax import code, identifier, is_identifier, literal
+from converters.printing.syntax import ANY, code, identifier, is_identifier, is_number, literal, negated
 
 Values = tuple[Any, ...]
 """One for each module of the class."""
@@ -26,7 +27,7 @@ _HEAD_SIZE = r"head_(dim|size)|^d_kv$|key_value_proj_dim"
 _HEADS = r"heads?(_kv)?$"
 _FEATURES = r"(size|dim|features|channels|width|labels|classes|experts|bins|inner|embd)$|^d_(model|ff|kv)$"
 _NOT_FEATURES = r"patch|image|kernel|window|batch|max_|chunk|type_vocab|group|shift|stride|seq_len|_pad|^(start|end)_"
-_ROWS = r"vocab|position|bucket|num_embeddings|_len"
+_ROWS = r"vocab|position|bucket|num_embeddings|_len$"
 _NAMES = {
     "features": _FEATURES,
     "rows": _ROWS,
@@ -82,7 +83,7 @@ def varies(values: Values) -> bool:
 
 def _words(text: str) -> set[str]:
     words = (word.lower().removesuffix("s") for word in re.findall(r"[A-Z]?[a-z]+", text))
-    return {_SAME_WORDS.get(word, word) for word in words} - {"size", "dim", "num", "embedding", "attention", "max"}
+    return {_SAME_WORDS.get(word, word) for word in words} - {"size", "dim", "num", "embed", "embedding", "attention", "max"}
 
 
 @dataclasses.dataclass
@@ -92,23 +93,41 @@ class Parameter:
     is_sources: bool = False
     """Its name is the source's."""
 
-    @property
-    def default(self) -> Any:
-        return known_of(self.values)[0]
 
 
 class Parameters:
     """Those of one class."""
 
-    def __init__(self, parts: Sequence[Part], vocabulary: Vocabulary, taken: set[str]) -> None:
+    def __init__(self, parts: Sequence[Part], vocabulary: Vocabulary, members: set[str]) -> None:
         self.parts, self.vocabulary = parts, vocabulary
-        self.taken = {*taken, *dir(nnx.Module), "self", "rngs", "i", "deterministic", "use_running_average"}
+        self.members = members
+        self.taken = {*dir(nnx.Module), "self", "rngs", "i", "deterministic", "use_running_average"}
         self.attributes = [part.attributes for part in parts]
         self.found: dict[str, Parameter] = {}
-        self.stored: dict[str, None] = {}
-        """Those that methods read, which the constructor therefore keeps as attributes."""
+        self.stored: dict[str, str] = {}
+        """Those that methods read, each with the name of the attribute that keeps it."""
         self.unnamed: list[Use] | None = []
         """The sizes for which the source has no name. It is None once `name_the_rest` has seen them all."""
+
+    def defaults(self) -> dict[str, Any]:
+        """Those of the first module that has the commonest settings."""
+        columns = [parameter.values for parameter in self.found.values() if parameter.role not in SIZES]
+        settings = [repr([values[at] for values in columns]) for at in range(len(self.parts))]
+        usual = settings.index(max(settings, key=settings.count))
+        return {name: known_of((p.values[usual], *p.values))[0] for name, p in self.found.items()}
+
+    def in_method(self, node: ast.AST) -> Any:
+        """What takes the place of a constant in the code of a method, or None for any other node."""
+        if (varying := getattr(node, "varying", None)) is None:
+            if not is_number(node):
+                return None
+            varying = Varying((node.value,) * len(self.parts))  # type: ignore[attr-defined]
+        if varying.name:
+            return self._setting(varying.name, varying.values)
+        if not is_number(node):
+            return self.flag(varying.values, "is_variant", in_method=True)
+        role = getattr(node, "role", "")
+        return self.expression(Use(varying.values, Constant(None, role, "size" if role else "constant")))
 
     def expression(self, use: Use) -> Any:
         """A literal, or an expression of the parameters."""
@@ -117,8 +136,12 @@ class Parameters:
         is_size = constant.role in SIZES and all(type(value) is int for value in known)
         if is_size and (named := self._size(use)) is not None:
             return named
+        if not member and all(type(x) is float and 1e-3 < x < 1e3 for x in known) and (root := self._by_root(use)) is not None:
+            return root
         if not is_size and not member and (name := self._own_attribute(use)):
             return self._read(self._bind(name, values, "", is_sources=True), use)
+        if not member and not is_size and not isinstance(known[0], bool) and (choice := self._by_setting(values)) is not None:
+            return choice
         if constant.role == "count":
             return self._read(self._bind(constant.hint, values, "count"), use)
         is_free = is_size and max(known) > 1 and (bool(member) or varies(values))
@@ -151,13 +174,38 @@ class Parameters:
                 pairs = zip(self.found[first].values, self.found[second].values, strict=True)
                 if _agree(tuple(a != b for a, b in pairs), values):
                     return code("a != b", a=self._read(first, use), b=self._read(second, use))
+        opposite = use._replace(values=tuple(value if value is ANY else not value for value in values))
+        if not self._own_attribute(use) and self._own_attribute(opposite):
+            return negated(self.expression(opposite))
         return self.expression(use)
 
     def table(self, values: Values, hint: str) -> Any:
         """A tuple with a value for each layer of a list."""
         return ast.Name(self._bind(hint, values, "", is_sources=True))
 
-    def setting(self, name: str, values: Values) -> Any:
+    def _by_root(self, use: Use) -> Any:
+        """A scale that is the square root of a size, or one over that, follows the size."""
+        for power in (0.5, -0.5):
+            sizes = tuple(value if value is ANY else round(value ** (1 / power)) for value in use.values)
+            pairs = zip(known_of(sizes), known_of(use.values), strict=True)
+            is_named = self._own_attribute(use) or not float(4 * known_of(use.values)[0]).is_integer()
+            if is_named and all(size >= _SMALL and size**power == value for size, value in pairs):
+                size = use._replace(values=sizes, constant=Constant(None, "features"))
+                if name := next(self._names_for(size, sizes, _FEATURES), None):
+                    read = self._read(self._bind(name, sizes, "features", is_sources=True), use)
+                    return code("size**power", size=read, power=power)
+        return None
+
+    def _by_setting(self, values: Values) -> Any:
+        """One of two numbers, if a flag that a method reads anyway tells which."""
+        for name in self.stored if varies(values) else ():
+            flags = self.found[name].values
+            sides = [tuple(x for x, flag in zip(values, flags, strict=True) if flag is side) for side in (True, False)]
+            if all(isinstance(flag, bool) for flag in flags) and not any(map(varies, sides)):
+                return ast.IfExp(self._setting(name, flags), *(literal(known_of(side)[0]) for side in sides))
+        return None
+
+    def _setting(self, name: str, values: Values) -> Any:
         """An attribute of the source, for a condition in a method."""
         return self._read(self._bind(name, values, "", is_sources=True), Use(values, Constant(None)))
 
@@ -189,8 +237,8 @@ class Parameters:
     def _read(self, name: str, use: Use) -> Any:
         if use.member:
             return ast.Name(name)
-        self.stored[name] = None
-        return ast.Attribute(code("self"), name)
+        own = self.stored.setdefault(name, identifier(name, self.members | set(self.stored.values())))
+        return ast.Attribute(code("self"), own)
 
     def _own_attribute(self, use: Use) -> str | None:
         """One that has these values, if they are too particular for that to be by chance."""
@@ -217,13 +265,16 @@ class Parameters:
         if use.member or min(known) >= _SMALL:
             names |= {name for name, found in everywhere.items() if known <= found}
         words, usual = _words(use.member + "_" + self.parts[0].kind * (role == "count")), _USUAL.split()
+        words = _words(use.constant.hint) if use.constant.is_passed_on and self._has_synonym(use) else words
 
         def rank(name: str) -> tuple:
             is_setting = bool(self.vocabulary.settings.get(name))
             is_head = bool(re.search(_HEAD_SIZE, name)) == bool(use.member)
             position = usual.index(name) if name in usual else len(usual)
-            is_hinted = name == use.constant.hint
-            return not is_hinted, -len(words & _words(name)), is_head, not is_setting, position, len(name), name
+            is_hinted = name == use.constant.hint and not self._has_synonym(use)
+            shared = [-len(each & _words(name)) for each in (words, _words(self.parts[0].kind))]
+            is_new = name not in self.found
+            return not is_hinted, shared[0], is_head, is_new, not is_setting, position, shared[1], len(name), name
 
         fitting = (name for name in names if re.search(pattern, name) and self._is_free(name, values))
         is_for_rows = role in ("rows", "count") or pattern == _HEADS
@@ -248,13 +299,19 @@ class Parameters:
             return tuple(value if value is ANY else (value * factor - offset) // divisor for value in values)
 
         pattern = _NAMES[constant.role]
-        if constant.is_passed_on and (found := named(values, f"^{re.escape(constant.hint)}$")):
+        keeps_name = constant.is_passed_on and not self._has_synonym(use)
+        if keeps_name and (found := named(values, f"^{re.escape(constant.hint)}$")):
             return found
         if max(known_of(values)) <= 1 and not re.search("label|layer|head|channels", constant.hint + member):
             return None
         if constant.role == "bound" and (found := named(scaled(2) or (), _HEAD_SIZE)):
             return code("size // 2", size=found)
+        is_one_head = any(re.search(_HEAD_SIZE, name) for name in list(self._names_for(use, values, pattern))[:1])
+        if is_one_head and member and (product := self._by_heads(use)) is not None:
+            return product
         if max(known_of(values)) >= 1 and (found := named(values, pattern)):
+            return found
+        if constant.hint == "features" and (found := named(values, _HEADS)):  # a table of biases for attention
             return found
         if not member or constant.role == "count" or constant.is_passed_on:
             return None
@@ -270,6 +327,11 @@ class Parameters:
             if (part := scaled(1, factor)) and min(known_of(part)) >= _SMALL and (found := named(part, _FEATURES)):
                 return code("factor * size", factor=factor, size=found)
         return None
+
+    def _has_synonym(self, use: Use) -> bool:
+        """Whether the config has another name for a submodule's attribute, as `num_local_experts` for `num_experts`."""
+        hint, settings, known = use.constant.hint, self.vocabulary.settings, set(known_of(use.values))
+        return not settings.get(hint) and any(_words(hint) & _words(name) for name in settings if settings[name] == known)
 
     def _by_heads(self, use: Use) -> Any:
         """The width of a projection in attention."""

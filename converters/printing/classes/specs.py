@@ -4,9 +4,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-ANY: Any = type("Any", (), {"__repr__": lambda self: "ANY"})()
-"""The value of an argument for a module that does not use it."""
-
 SIZES = ("features", "rows", "count", "shape", "bound")
 """The roles of constants that are sizes: of a layer, of a table, of a list, in a shape, and of a slice."""
 

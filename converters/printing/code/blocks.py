@@ -23,6 +23,23 @@ def _branch(body: "Body", node: Node) -> None:
     body.add(ast.If(test, *(body.block(block, names(node.target)) for block in node.blocks)))
 
 
+def as_choice(branch: ast.stmt) -> ast.expr | None:
+    """The value that a branch assigns, if each side does nothing else."""
+    match branch:
+        case ast.If(test, [ast.Assign([ast.Name(name)], first)], [ast.Assign([ast.Name(other)], second)]) if (
+            name == other
+        ):
+            if _is_negative(test):
+                test, first, second = negated(test), second, first
+            is_flag = isinstance(test, ast.Compare) or isinstance(getattr(test, "value", None), bool)
+            if is_flag and getattr(second, "value", None) is False and not hasattr(second, "varying"):
+                return ast.BoolOp(ast.And(), [test, first])
+            if is_flag and getattr(first, "value", None) is True and not hasattr(first, "varying"):
+                return ast.BoolOp(ast.Or(), [test, second])
+            return ast.IfExp(test, first, second)
+    return None
+
+
 def returning_branch(body: "Body", node: Node) -> None:
     """The shorter side returns early."""
     test = body.fitted(lambda: body.value(node.args[0]))
@@ -34,7 +51,7 @@ def returning_branch(body: "Body", node: Node) -> None:
 
 
 def _local_function(body: "Body", name: str, parameters: list[str], block: Graph) -> ast.Name:
-    """`naming.py` gives it the part of its name after the colon."""
+    """`naming.py` gives it the part of its name after the slash."""
     name = f"%{len(body.uses)}{id(block)}/{name}"
     body.statements.append(function(name, parameters, body.block(block, returns=True)))
     return ast.Name(name)
@@ -82,7 +99,8 @@ def _for_each(body: "Body", node: Node) -> None:
         is_endless = any(isinstance(column, ast.Call) for column in columns)
         layers = call(Symbol("zip"), layers, *columns, strict=not is_endless)
     body.add()
-    outer, body.layer = body.layer, ast.Name(f"%{id(node)}/{'block' if 'block' in stack.module[-1] else 'layer'}")
+    item = next((word for word in ("block", "stage", "expert") if word in stack.module[-1]), "layer")
+    outer, body.layer = body.layer, ast.Name(f"%{id(node)}/{item}")
     target = ast.Tuple([body.layer, *map(ast.Name, given)]) if given else body.layer
     body.add(ast.For(target, layers, body.block(block, carried), [], lineno=0))
     body.layer = outer

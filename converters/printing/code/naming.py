@@ -7,44 +7,52 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from converters.graph.nodes import Argument, Node, Ref, leaves, names, reads
+from converters.graph.nodes import Argument, Graph, Node, Ref, leaves, names
 from converters.graph.stacks import FOR_EACH
-from converters.printing.code.calls import signatures_for
 from converters.printing.code.statements import Body
 from converters.printing.syntax import identifier, mapped, nodes_in
 
-_STREAM = re.compile(r"x|h|y|out|input|inputs|hidden_states?|features|src|tgt|inputs_embeds|query|key|value")
-"""The names of parameters that may stand for what becomes of them."""
+_STREAM = re.compile(r"[xyzh]|out|input|inputs|hidden_states?|features|src|tgt|inputs_embeds|query|key|value")
+"""The names that may stand for whatever becomes of their values."""
 _VAGUE = re.compile(r"(x|input|argument|arg)_?\d*")
 _SAME_MEANING = ("reshape", "astype", "subscript", "permute", "padded", "set_at", "flatten", "broadcast_to", "detach")
+_UPDATING = ("add", "sub", "neg", "abs", "where", "minimum", "maximum", "cat", "if", "cond")
+"""Their result may keep the name of their first operand, as in `total = total + x`."""
 _BY_OPERATOR = {
     **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge", "__and__", "__or__", "logical_not", "logical_and"), "mask"),
     **dict.fromkeys(("cross_entropy_loss", "linear_cross_entropy", "mse_loss", "ctc_loss"), "loss"),
-    "cat": "joined", "stack": "stacked", "softmax": "probabilities", "sub": "difference", "abs": "distance",
-    "cumsum": "counts", "list": "outputs", "dict": "kept", "filled": "start", "rand": "noise",
-    "embedding": "embeddings",
-    "mean": "mean", "sum": "total", "sigmoid": "gate", "matmul": "product", "bmm": "product", "take_at": "selected",
+    **dict.fromkeys(("histc", "bincount"), "counts"),
+    **dict.fromkeys(("rand", "randn", "rand_like", "randn_like", "fusedops.bernoulli"), "noise"),
+    "softmax": "probabilities", "cumsum": "offsets", "list": "outputs", "dict": "kept", 
+    "window": "mask", "embedding": "embeddings", "mean": "mean", "sum": "total", "sigmoid": "gate", "format": "message",
 }  # fmt: skip
 _OF_RESULTS = {"sort": ("values", "order"), "topk": ("values", "indices"), "position_embeddings": ("cos", "sin")}
+_OF_RESULTS |= dict.fromkeys(("equal_parts", "chunk", "split", "unbind"), ("first", "second", "third", "fourth"))
+_OF_RESULTS |= dict.fromkeys(("hx", "lstm_cell"), ("h", "c"))
 _OF_SIZES = {2: ("batch", "length"), 3: ("batch", "length", "width"), 4: ("batch", "channels", "height", "width")}
+_SPARE = {
+    "tensor": ("x", "y", "z", "h", "u", "v", "w"),
+    "int": ("count", "size", "length", "position", "start", "end"),
+    "float": ("factor", "rate", "amount"),
+    "bool": ("flag", "condition"),
+}
+"""For a value of which nothing else is known."""
 
 
-def with_names(body: Body, statements: list[ast.stmt], parameters: Mapping[str, str]) -> list[ast.stmt]:
-    """`parameters` has the written name of each input."""
-    liveness = _Liveness(statements, set(parameters))
-    wishes = _Wishes(body, parameters)
+def with_names(body: Body, statements: list[ast.stmt]) -> list[ast.stmt]:
+    liveness, wishes = _Liveness(statements, set(body.graph.inputs)), _Wishes(body)
     imported = {
         node.id.rpartition(":")[2] or node.id.partition(".")[0] for node in _names_in(statements) if ":" in node.id
     }
     reserved = {"self", "_", "jnp", "np", *(name.rstrip(":") for name in imported)}
-    chosen = dict(parameters)
+    chosen = {name: name for name in body.graph.inputs}
     for value in liveness.order:
         if value not in chosen:
             taken = reserved | {chosen[other] for other in liveness.conflicts[value] if other in chosen}
             partners = (chosen[other] for other in liveness.moves[value] if other in chosen)
             candidates = list(itertools.chain(partners, wishes.for_value(value, liveness, chosen)))
             free = (name for name in candidates if identifier(name, taken) == name)
-            chosen[value] = next(free, None) or identifier(candidates[-1], taken)
+            chosen[value] = next(free, None) or identifier(candidates[0], taken)
 
     def rename(node: ast.AST) -> Any:
         if isinstance(node, ast.FunctionDef):
@@ -128,8 +136,8 @@ class _Liveness:
 class _Wishes:
     """The names that suit each value: what its users call it, what it is made of, and what makes it."""
 
-    def __init__(self, body: Body, parameters: Mapping[str, str]) -> None:
-        self.body, self.parameters = body, parameters
+    def __init__(self, body: Body) -> None:
+        self.body = body
         self.by_user: dict[str, str] = {}
         self.origins: dict[str, Argument] = {}
         """For what a block takes: the value outside it."""
@@ -141,21 +149,19 @@ class _Wishes:
                 self.origins |= dict(zip(block.inputs[node.op != FOR_EACH :], initial, strict=False))
             if node.op == "custom_gradient":
                 self.origins |= dict(zip(node.args[3].inputs[len(node.args[0]) :], node.args[2], strict=True))
-        self.stream = "hidden_states" if any("_" in name for name in parameters.values()) else "x"
+        self.is_wordy = any(name.endswith(("_ids", "_states", "_mask", "_values")) for name in body.graph.inputs)
 
     def _roles(self, node: Node) -> Iterator[tuple[str, Argument]]:
         if node.op == "dot_product_attention":
             yield from zip(("query", "key", "value"), node.args, strict=True)
-            yield from ((name, node.kwargs[name]) for name in ("bias", "mask") if name in node.kwargs)
+            yield from ((name, node.kwargs[name]) for name in ("bias", "mask", "is_causal"))
         elif node.op == "linear_cross_entropy":
             yield "labels", node.args[2]
         elif node.op == "fields":
             yield from ((key, value) for key, value in node.args[0] if key != "last_hidden_state")
         elif node.op == "call":
-            signature = next(iter(signatures_for(self.body.tree, self.body.part, node, self.body.signatures)), None)
-            written = [name for _, name in signature.parameters] if signature else []
-            given = (*zip(written, node.args[1:], strict=False), *node.kwargs.items())
-            yield from ((name, value) for name, value in given if not _VAGUE.fullmatch(name))
+            given = *zip([node.args[0].first], node.args[1:], strict=False), *node.kwargs.items()
+            yield from ((name, value) for name, value in given if name and not _VAGUE.fullmatch(name))
 
     def _note(self, argument: Argument, name: str) -> None:
         """The name also suits what the value is only a later form of."""
@@ -170,78 +176,94 @@ class _Wishes:
                 self._note(next(iter(self._operands(made)), None), name)
 
     def _operands(self, node: Node) -> list[Ref]:
-        given = leaves(
-            tuple(node.args[1:2] if node.op == "call" else node.args[1:] if node.op == "where" else node.args)
-        )
+        given = leaves(node.args[1:] if node.op == "where" else node.args)
+        if node.op == "call":
+            given = leaves((*node.args[1:], *node.kwargs.values())[:1])
+        elif node.blocks:
+            given = leaves(tuple(arg for arg in node.args if not isinstance(arg, Graph)))
         return [x for x in given if isinstance(x, Ref) and self.body.type(x).kind not in ("number", "list")]
 
     def for_value(self, value: str, liveness: _Liveness, chosen: Mapping[str, str]) -> Iterator[str]:
+        """The best first."""
         if "/" in value:
             yield value.partition("/")[2]
             return
         made, type = self.body.makers.get(value), self.body.type(Ref(value))
         related = [value, *liveness.moves[value]]
+        yield from filter(None, (self.body.type(Ref(each)).label for each in related))
         yield from (self.by_user[each] for each in related if each in self.by_user)
         if value in self.origins:
             yield from self._ancestors(self.origins[value], type.dtype, chosen, keeps_meaning=True)
         if made is not None and made.op == "size" and len(made.args) == 2:
-            known = _OF_SIZES.get(self.body.type(made.args[0]).rank or 3, ("batch",))
-            axis = made.args[1]
-            yield known[axis] if isinstance(axis, int) and 0 <= axis < len(known) else "size"
-            return
-        if type.kind in ("fields", "number"):
-            yield type.name or ("outputs" if type.kind == "fields" else "flag" if type.dtype == "bool" else "count")
-            return
-        position = names(made.target).index(value) if made else 0
-        if made is not None and made.op == "identity":
-            source = self.body.maker(made.args[0])
-            known = _OF_RESULTS.get(source.op if source else getattr(made.args[0], "name", ""), ())
-            yield from known[position : position + 1]
+            known, axis = _OF_SIZES.get(self.body.type(made.args[0]).rank or 3, ("batch",)), made.args[1]
+            yield from known[axis : axis + 1] if isinstance(axis, int) and axis >= 0 else ()
+        if type.kind == "fields":
+            yield "outputs"
+        elif type.kind == "number":
+            yield from ("index", "i", "j", "k") if type.name == "index" else _SPARE.get(str(type.dtype), _SPARE["int"])
+        else:
+            yield from self._for_tensor(Ref(value), made, chosen)
+
+    def _for_tensor(self, value: Ref, made: Node | None, chosen: Mapping[str, str]) -> Iterator[str]:
+        type, position = self.body.type(value), names(made.target).index(value.name) if made else 0
+        origin = made
+        while origin and origin.op in (*_SAME_MEANING, "identity") and self.body.maker(origin.args[0]):
+            origin = self.body.maker(origin.args[0])
+        if made is not None and made.op == "identity" and isinstance(made.target, tuple) and origin is not None:
+            whole = getattr(origin.args[0], "name", "") if origin is made else origin.op
+            yield from _OF_RESULTS.get(whole, ())[position : position + 1]
+
+        if made is not None and made.op in _SAME_MEANING:
+            yield from self._ancestors(value, type.dtype, chosen, keeps_meaning=True)
+        if type.name and not (type.name in self.body.graph.inputs or _VAGUE.fullmatch(type.name)):
+            yield type.name.replace("last_hidden_state", "hidden_states")
+        if origin is not None and origin.op in _BY_OPERATOR:
+            yield _BY_OPERATOR[origin.op]
+        while origin and origin.op in ("add", "mul") and self.body.maker(origin.args[0]):
+            origin = self.body.maker(origin.args[0])
+        member = _member_of(origin)
+        if "embed" in member or member in ("wte", "wpe"):
+            yield "embeddings"
         if made is not None and not position:
-            yield from self._ancestors(Ref(value), type.dtype, chosen, keeps_meaning=True)
-        yield from self._by_maker(made, type.name, position)
+            yield from self._ancestors(value, type.dtype, chosen, keeps_meaning=True)
+        if type.name:
+            yield type.name
+        if self.is_wordy and not position and self._follows_a_call(value):
+            yield "hidden_states"
+        if member and (position or self.is_wordy):
+            yield member + ("_state" if position else "_output")
+        yield from _SPARE["tensor"]
+
+    def _follows_a_call(self, value: Argument) -> bool:
+        while (made := self.body.maker(value)) and made.op != "call" and not made.blocks:
+            value = next(iter(self._operands(made)), None)
+        return made is not None
 
     def _ancestors(
         self, value: Argument, dtype: str | None, chosen: Mapping[str, str], keeps_meaning: bool
     ) -> Iterator[str]:
-        """The names of the nearest values that it is made of, if they are of its sort."""
+        """The names of the nearest values that it is made of, if they suit it too."""
         if not isinstance(value, Ref):
             return
         own = self.body.type(value).dtype
         if value.name in chosen:
-            name = chosen[value.name]
             is_alike = own is None or dtype is None or ("float" in own) == ("float" in dtype)
-            is_its_own = value.name not in self.parameters and name not in _OF_RESULTS["position_embeddings"]
-            if is_alike and (keeps_meaning or _STREAM.fullmatch(name) or is_its_own):
-                yield name
-        elif (made := self.body.maker(value)) and made.op not in ("output_field", "size"):
-            sources = (
-                [block.output[0] for block in made.blocks if block.output]
-                if made.op in ("if", "cond")
-                else self._operands(made)
-            )
-            for operand in sources:
-                yield from self._ancestors(operand, dtype, chosen, keeps_meaning and made.op in _SAME_MEANING)
+            if is_alike and (keeps_meaning or _STREAM.fullmatch(chosen[value.name])):
+                yield chosen[value.name]
+        elif (made := self.body.maker(value)) and made.op not in ("output_field", "size", "dot_product_attention"):
+            sources = self._operands(made)
+            if made.op in ("if", "cond"):
+                results = (block.output[names(made.target).index(value.name)] for block in made.blocks)
+                sources = [result for result in results if result != value]
+            for at, operand in enumerate(sources):
+                is_update = made.op in _UPDATING and not at and getattr(operand, "name", "%").startswith("%")
+                goes_on = made.op in _SAME_MEANING or is_update
+                yield from self._ancestors(operand, dtype, chosen, keeps_meaning and goes_on)
 
-    def _by_maker(self, made: Node | None, own: str, position: int) -> Iterator[str]:
-        while made is not None and made.op in (*_SAME_MEANING, "identity") and self.body.maker(made.args[0]):
-            made = self.body.maker(made.args[0])
-        if own == "last_hidden_state":
-            yield "hidden_states"
-        elif own:
-            yield own
-        if made is None:
-            yield own or self.stream
-        elif made.op == "call":
-            member = next((name for name in reversed(made.args[0].module) if not name.isdecimal()), "layer")
-            if "embed" in member or member in ("wte", "wpe"):
-                yield "embeddings"
-            if not position:
-                yield from [self.stream] if self.stream != "x" else ["x", "y"]
-            yield re.sub(r"^self_(?=.)|_?\d+$", "", member) + ("_state" if position else "_output")
-        elif made.op in ("equal_parts", "chunk", "split", "unbind", "split_with_sizes"):
-            yield ("first", "second", "third", "fourth")[position] if position < 4 else "part"
-        elif not own:
-            fallback = made.op if made.op.isalpha() and made.op not in ("add", "mul", "div", "if", "where") else "y"
-            is_vague = fallback in (*_SAME_MEANING, "identity", "cond", "loop") or (not reads(made) and fallback == "y")
-            yield _BY_OPERATOR.get(made.op, "y" if is_vague else fallback)
+
+def _member_of(call: Node | None) -> str:
+    """The name of the module that a node calls, without its number."""
+    if call is None or call.op != "call":
+        return ""
+    member = next((name for name in reversed(call.args[0].module) if not name.isdecimal()), "layer")
+    return re.sub(r"^self_(?=.)|_?\d+$", "", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", member).lower())

@@ -40,7 +40,8 @@ SYMBOLS = {
     "item": "a.item()", "t": "a.T", "numpy_T": "a.T", "mT": "a.mT", "transpose": "a.swapaxes(b, c)",
     "view_as": "a.reshape(b.shape)", "reshape_as": "a.reshape(b.shape)", "ravel": "a.ravel()",
     "append": "a.append(b)", "extend": "a.extend(b)", "extended": "(*a, *b)", "is_known_true": "F.is_known_true(a)",
-    "has_sizes": "a.shape[b:c] == d", "detached": "F.detached(a)",
+    "has_sizes": "a.shape[b:c] == d", "detached": "F.detached(a)", "rotate_half": "H.rotate_half(a)",
+    "count_values": "(a.reshape(-1, 1) == jnp.arange(b)).sum(axis=0)",
 }  # fmt: skip
 """For a node that has just these arguments. They hold for NumPy's arrays and for Python's numbers too."""
 
@@ -54,7 +55,7 @@ FUNCTIONS = {
 }  # fmt: skip
 """JAX's functions that take the same arguments by position, and give the same values and gradients."""
 
-_SIZED = {"broadcast_to": 1, "repeat": 1, "has_sizes": 3}
+_SIZED = {"broadcast_to": 1, "repeat": 1, "has_sizes": 3, "count_values": 1}
 """The position of an argument that holds sizes."""
 _PYTHON_FUNCTIONS = {"min": "min", "max": "max", "abs": "abs", "sqrt": "math.sqrt", "floor": "math.floor"}
 _PYTHON_FUNCTIONS |= {"ceil": "math.ceil", "log": "math.log", "exp": "math.exp", "pow": "math.pow"}
@@ -221,6 +222,15 @@ def _getitem(body: "Body", container: Argument, key: Argument) -> Any:
     return ast.Subscript(body.value(container), _item(body, key))
 
 
+@writes("format")
+def _format(body: "Body", template: Argument, *values: Argument) -> Any:
+    """Only the script's own `{}` are fields."""
+    if not isinstance(template, str) or len(pieces := template.split("{}", len(values))) <= len(values):
+        return None
+    text = "{}".join(piece.replace("{", "{{").replace("}", "}}") for piece in pieces)
+    return code("text.format(values)", text=text, values=list(map(body.value, values)))
+
+
 @writes("isinstance")
 def _isinstance(body: "Body", value: Argument, kinds: tuple) -> Any:
     classes = Symbol(" | ".join(_CLASSES[kind] for kind in kinds if kind in _CLASSES) or "()")
@@ -356,12 +366,13 @@ writes("unbind")(_joining("jnp.unstack"))
 
 @writes("equal_parts")
 def _equal_parts(body: "Body", x: Argument, count: int, axis: int) -> Any:
-    return call(Symbol("jnp.split"), body.value(x), count, axis=axis)
+    return call(Symbol("jnp.split"), body.value(x), body.value(count), axis=body.value(axis))
 
 
 @writes("padded")
 def _padded(body: "Body", x: Argument, widths: tuple, value: Argument) -> Any:
-    return call(Symbol("jnp.pad"), body.value(x), widths, **({"constant_values": value} if value else {}))
+    options = {"constant_values": body.value(value)} if value else {}
+    return call(Symbol("jnp.pad"), body.value(x), body.value(widths), **options)
 
 
 @writes("where")
@@ -439,6 +450,7 @@ def _einsum(body: "Body", equation: Argument, tensors: Argument, *, path: Argume
 def _attention(body: "Body", query: Argument, key: Argument, value: Argument, **options: Argument) -> Any:
     heads = [body.named(x) for x in (query, key, value)]
     either = options.pop("mask_or_bias", None)
+    options = {name: value for name, value in options.items() if value is not None and value is not False}
     result = call(Symbol("fusedops.dot_product_attention"), *heads, **{k: body.value(v) for k, v in options.items()})
     if either is not None:
         result.keywords.append(ast.keyword(None, code("F.mask_or_bias(mask)", mask=body.value(either))))

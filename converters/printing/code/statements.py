@@ -2,34 +2,32 @@
 
 import ast
 import collections
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flax import nnx
 
-from converters.common.trees import Path, walk
+from converters.common.trees import Path, follow_or_none, walk
 from converters.graph.dataflow import is_random
 from converters.graph.nodes import Argument, Callee, Graph, Items, Literal, Node, Rate, Ref, Training, names, reads
 from converters.graph.variables import Member
 from converters.layers import TiedLinear
-from converters.model.runtime.signature import FORWARD
 from converters.ops.dtypes import to_dtype
+from converters.ops.python import UNDEFINED
 from converters.printing.code import blocks
-from converters.printing.code.calls import Signature, signatures_for
+from converters.printing.code.calls import CALL, Bound
 from converters.printing.code.operators import expression
-from converters.printing.lowering.methods import Key
 from converters.printing.lowering.rewriter import has_effect
-from converters.printing.lowering.types import Type
-from converters.printing.parts import Each, Part, Tree
+from converters.printing.lowering.types import Type, Varying
+from converters.printing.parts import Part, Tree
 from converters.printing.syntax import (
+    ANY,
     LONGEST_EXPRESSION,
-    Unwritable,
     assign,
     attribute,
     call,
     code,
     dtype_symbol,
-    is_identifier,
     literal,
     negated,
     statement,
@@ -53,10 +51,10 @@ class Body:
     """The statements of one method. Until `naming.py` has run, values have their names in the graph."""
 
     def __init__(
-        self, tree: Tree, part: Part, graph: Graph, types: Mapping[str, Type], signatures: Mapping[Key, Signature],
-        has_state: bool,
-    ) -> None:  # fmt: skip
-        self.tree, self.part, self.graph, self.types, self.signatures = tree, part, graph, types, signatures
+        self, tree: Tree, parts: Sequence[Part], graph: Graph, types: Mapping[str, Type], has_state: bool
+    ) -> None:
+        """`parts` are the modules of the class."""
+        self.tree, self.parts, self.graph, self.types = tree, parts, graph, types
         self.has_state = has_state
         self.makers = {name: node for node in graph.walk() for name in names(node.target)}
         self.uses = collections.Counter(reads(graph))
@@ -78,6 +76,7 @@ class Body:
             return self.types.get(argument.name, Type())
         if isinstance(argument, Member | Literal):
             return Type("tensor")
+        argument = _example_of(argument) if isinstance(argument, Varying) else argument
         return Type("number", type(argument).__name__) if isinstance(argument, int | float) else Type()
 
     def maker(self, argument: Argument) -> Node | None:
@@ -97,8 +96,14 @@ class Body:
                 pending += reads(self.makers[name])
         return found
 
+    def _holder_of(self, path: Path) -> Part:
+        return next((part for part in self.parts if follow_or_none(part.module, path) is not None), self.parts[0])
+
+    def at(self, path: Path) -> Any:
+        return self.tree.at(self._holder_of(path), path)
+
     def access(self, path: Path) -> Any:
-        return self.tree.access(self.part, path)
+        return self.tree.access(self._holder_of(path), path)
 
     def value(self, argument: Argument) -> Any:
         match argument:
@@ -108,15 +113,19 @@ class Body:
             case Ref(name):
                 made = self.makers.get(name)
                 return expression(self, made, False) if made and self._is_test(made) else ast.Name(name)
-            case Each():
+            case Bound(is_each=True):
                 return self.layer
             case Callee(path):
                 return self.access(path)
             case Member(path):
                 is_weight = path[-1] in ("kernel", "embedding", "weight")
-                if is_weight and isinstance(self.tree.at(self.part, path[:-1]), _WITH_ADAPTERS):
+                if is_weight and isinstance(self.at(path[:-1]), _WITH_ADAPTERS):
                     return code("L.weight_of(layer)", layer=self.access(path[:-1]))
                 return code("variable[...]", variable=self.access(path))
+            case Varying():
+                constant = literal(_example_of(argument))
+                constant.varying = argument
+                return constant
             case Rate(path):
                 return attribute(self.access(path), "rate")
             case Training(flag):
@@ -165,20 +174,18 @@ class Body:
         nodes, has_returned = list(graph.nodes), False
         while nodes:
             self.node = node = nodes.pop(0)
-            if (
-                node.op == "if"
-                and returns
-                and not nodes
-                and len(node.target) == 1
-                and graph.output == Ref(str(node.target[0]))
-            ):
+            if node.op == "if" and returns and not nodes and (graph.output,) == tuple(map(Ref, node.target)):
                 blocks.returning_branch(self, node)
                 has_returned = True
             elif node.blocks:
                 blocks.BLOCKS[node.op](self, node)
+                if self._is_short_choice(node, direct):
+                    self.pending[str(node.target[0])] = blocks.as_choice(self.statements.pop())
             elif node.op == "size" and len(sizes := self._sizes_beside(node, nodes, direct)) > 1:
                 nodes = [other for other in nodes if other not in sizes]
                 self._write_sizes(sizes)
+            elif self._is_single(node, direct) and nodes and _unpacks(nodes[0], node):
+                self._write(node.replace(target=nodes.pop(0).target), is_single=False)
             else:
                 self._write(node, is_single=self._is_single(node, direct))
         if returns and not has_returned:
@@ -193,9 +200,9 @@ class Body:
 
     def move(self, targets: Sequence[str], values: tuple) -> None:
         """Assigns all at once, as the next turn of a loop needs."""
-        if targets:
-            value = self.fitted(lambda: self.value(tuple(values) if len(targets) > 1 else values[0]))
-            self.add(assign(self.target(tuple(targets) if len(targets) > 1 else targets[0], True), value))
+        if pairs := [pair for pair in zip(targets, values, strict=True) if pair[1] is not UNDEFINED]:
+            target, value = zip(*pairs, strict=True) if len(pairs) > 1 else pairs[0]
+            self.add(assign(self.target(target, is_used=True), self.fitted(lambda: self.value(value))))
 
     def target(self, target: Any, is_used: bool = False) -> ast.expr:
         if isinstance(target, str):
@@ -204,6 +211,13 @@ class Body:
 
     def _is_single(self, node: Node, direct: Mapping[str, int]) -> bool:
         return isinstance(node.target, str) and self.uses[node.target] == direct.get(node.target, 0) == 1
+
+    def _is_short_choice(self, node: Node, direct: Mapping[str, int]) -> bool:
+        """Whether the branch just written only chooses a number, which is used once."""
+        if node.op != "if" or len(node.target) != 1 or has_effect(node) or self.type(Ref(node.target[0])).kind != "number":
+            return False
+        choice = blocks.as_choice(self.statements[-1])
+        return choice is not None and self._is_single(node.replace(target=node.target[0]), direct)
 
     def _sizes_beside(self, node: Node, later: list[Node], direct: Mapping[str, int]) -> list[Node]:
         """The sizes of one tensor that get names, if their axes are neighbours."""
@@ -228,7 +242,7 @@ class Body:
             return node, "rngs"
         if node.op != "call":
             return None
-        variables = (x for _, x in walk(self.tree.at(self.part, node.args[0].module)))
+        variables = (x for _, x in walk(self.at(node.args[0].module)))
         return (
             (node, node.args[0].module) if any(isinstance(x, nnx.RngState | nnx.BatchStat) for x in variables) else None
         )
@@ -249,12 +263,16 @@ class Body:
         value = self.fitted(lambda: self._expression(node))
         if node.op == "append" and self.uses[str(node.target)]:  # it gives the list
             self.add(ast.Expr(value), assign(self.target(node.target), value.func.value))
-        elif is_single and self._may_wait(node):
+        elif is_single and self._may_wait(node) and not self._is_long_call(node):
             self.pending[str(node.target)] = value
         elif any(self.uses[name] for name in names(node.target)):
             self.add(assign(self.target(node.target), value))
         else:
             self.add(ast.Expr(value))
+
+    def _is_long_call(self, node: Node) -> bool:
+        """One of which a field is read. That would hide the field at the end of several lines."""
+        return node.op == "call" and self.type(Ref(str(node.target))).kind == "fields" and len(set(reads(node))) > 3
 
     def _statement(self, node: Node) -> ast.stmt | None:
         if node.op in _STATEMENTS:
@@ -275,21 +293,18 @@ class Body:
             self.named(node.args[0])
         if node.op != "call":
             return expression(self, node, self.must_stay_known)
-        callee, *args = node.args
-        methods = set(self._methods(node))
-        if len(methods) > 1:
-            raise Unwritable(f"the layers of `{'.'.join(callee.module)}` are called in different ways")
-        function, method = self.value(callee), next(iter(methods), "__call__")
-        function = function if method == "__call__" else attribute(function, method)
-        return call(function, *map(self.value, args), **{name: self.value(x) for name, x in node.kwargs.items()})
+        callee = node.args[0]
+        args, kwargs = callee.shortest(node.args[1:], node.kwargs)
+        function = self.value(callee) if callee.method == CALL else attribute(self.value(callee), callee.method)
+        return call(function, *map(self.value, args), **{name: self.value(x) for name, x in kwargs.items()})
 
-    def _methods(self, node: Node) -> Iterator[str]:
-        method = node.args[0].method
-        is_public = FORWARD.fullmatch(method) or (is_identifier(method) and not method.startswith("_"))
-        if not is_public and None in signatures_for(self.tree, self.part, node, self.signatures):
-            raise Unwritable(f"it calls the method {method!r}")
-        for signature in signatures_for(self.tree, self.part, node, self.signatures):
-            yield signature.method if signature else "__call__" if FORWARD.fullmatch(method) else method
+
+def _unpacks(node: Node, maker: Node) -> bool:
+    return node.op == "identity" and isinstance(node.target, tuple) and node.args == (Ref(str(maker.target)),)
+
+
+def _example_of(constant: Varying) -> Any:
+    return next(value for value in constant.values if value is not ANY)
 
 
 _WITH_ADAPTERS = nnx.Linear | nnx.Conv | nnx.Embed | TiedLinear

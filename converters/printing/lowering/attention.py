@@ -68,7 +68,8 @@ def _attend(b: Rewriter, query: Argument, key: Argument, value: Argument, **opti
     depth = (b.type(query).shape or (None,))[-1]
     if isinstance(depth, int) and isinstance(scale := options.get("scale"), float) and math.isclose(scale, depth**-0.5):
         del options["scale"]
-    given = {name: value for name, value in options.items() if value is not None and value is not False}
+    given = {"bias": None, "mask": None, "is_causal": False}  # so that calls with and without a mask are alike
+    given |= {name: value for name, value in options.items() if value is not None}
     heads = [b.emit("permute", x, _HEADS) for x in (query, key, value)]
     return b.emit("permute", b.add("dot_product_attention", *heads, **given), _HEADS)
 

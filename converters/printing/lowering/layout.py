@@ -137,10 +137,24 @@ def subscript(b: Rewriter, x: Argument, key: tuple) -> Argument:
 @rule("cat", "concat", "concatenate")
 def cat(b: Rewriter, tensors: Argument, dim: Argument = 0) -> Argument:
     if not (isinstance(tensors, tuple) and isinstance(dim, int) and (found := _all_before(b, tensors))):
-        return b.add("cat", tensors, dim)
+        return _rotated(b, tensors, dim) or b.add("cat", tensors, dim)
     parts, order = found
     axis = -1 if order[dim] == len(order) - 1 else order[dim]
     return b.emit("permute", b.emit("cat", Items(parts), axis), order)
+
+
+def _rotated(b: Rewriter, tensors: Argument, dim: Argument) -> Argument:
+    """The halves of the last axis change places, and one its sign, as rotary positions have it. Otherwise None."""
+    negated = b.maker(tensors[0], "neg") if isinstance(tensors, tuple) and len(tensors) == 2 else None
+    second, first = (b.maker(x, "subscript") for x in ((negated.args[0], tensors[1]) if negated else (None, None)))
+    if first is None or second is None or first.args[0] != second.args[0]:
+        return None
+    x = first.args[0]
+    *others, depth = b.type(x).shape or (None,)
+    if not isinstance(depth, int) or dim not in (-1, len(others)):
+        return None
+    halves = [(*[WHOLE] * len(others), span) for span in ((None, depth // 2, None), (depth // 2, None, None))]
+    return b.add("rotate_half", x) if [first.args[1], second.args[1]] == halves else None
 
 
 @rule("mean")

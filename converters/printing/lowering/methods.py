@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -39,6 +40,8 @@ from converters.printing.lowering.types import COMPARISONS, Type, joined, result
 from converters.printing.lowering.writes import is_write, slices_to
 from converters.printing.parts import SEQUENTIAL, Each, Part, Tree, blamed_on
 from converters.printing.syntax import Unwritable
+from fusedops import MultiHeadAttention
+from fusedops.recurrent import Recurrent
 
 Key = tuple[Part, str]
 """A module, and the name of one of its graphs."""
@@ -131,6 +134,13 @@ class Lowering:
         return all(isinstance(target, str) and self.is_unused(caller, target) for caller, target in targets)
 
 
+def _label_of(name: str) -> str:
+    """The name of a script's variable. An export or a Paddle program names a value after its operator."""
+    label = re.sub(r"(\.\d+|_?\d+)+$", "", stem(name))
+    is_generated = pure_form(label) in OPERATORS or label in PYTHON or not re.fullmatch(r"[a-z][a-z_]*", label)
+    return "" if is_generated or label in ("input", "sym_size_int", "takes", "returns", "ret") else label
+
+
 def _may_share(node: Node) -> bool:
     """A write to a value that only this graph has is no state."""
     return not is_write(node) or node.op == "add_" or _changes_state(node)
@@ -156,7 +166,7 @@ class Method:
     def run(self, given: dict[str, Type]) -> Lowered:
         b = self.b
         for name in self.graph.inputs:
-            b.types[name] = self._input_type(name, given[name])
+            b.types[name] = self._input_type(name, given[name]).replace(name=stem(name))
             self.values[name] = Ref(name)
         for name in self.graph.inputs if self.source else ():
             if name in self.graph.fixed:
@@ -196,8 +206,12 @@ class Method:
             n.args[0] for n in takers if next(iter(OPERATORS[n.op].signature.parameters)) == "x" and "." not in n.op
         ]
         calls = (n for n in self.graph.walk() if n.op == "call" and len(n.args) == 2)
-        firsts += [n.args[1] for n in calls if result_of_layer(self.tree.at(self.part, n.args[0].module), Type()).kind]
+        firsts += [n.args[1] for n in calls if self._takes_a_tensor(self.tree.at(self.part, n.args[0].module))]
         return {value.name for value in firsts if isinstance(value, Ref)}
+
+    @staticmethod
+    def _takes_a_tensor(layer: Any) -> bool:
+        return result_of_layer(layer, Type()).kind == "tensor"
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[list[Node]]:
@@ -227,7 +241,9 @@ class Method:
     def _bind(self, target: Target, value: Argument) -> None:
         if isinstance(target, str):
             is_shared = self.b.has_state and isinstance(value, Items)
-            self.values[target] = self.b.add("list", value) if is_shared else value
+            self.values[target] = value = self.b.add("list", value) if is_shared else value
+            if isinstance(value, Ref) and value.name not in self.graph.inputs and (label := _label_of(target)):
+                self.b.types[value.name] = self.b.type(value).replace(label=label)
         elif target:
             items = self.b.unpack(value, len(target)) if value is not None else [None] * len(target)
             for name, item in zip(target, items, strict=True):
@@ -344,6 +360,9 @@ class Method:
             return layout.with_channels_last(b, args[0], callee.channel_axis, functools.partial(self._call, plain))
 
         inner = self.tree.part_of(targets[0]) if len(targets) == 1 and not isinstance(callee, Each) else None
+        if len(targets) == 1 and isinstance(targets[0], MultiHeadAttention | Recurrent):  # None is each default
+            args = args[:1] if args[1:] in ((None,), args[:1] * 2) else args
+            kwargs = {name: value for name, value in kwargs.items() if value is not None}
         if inner and (inner.function or inner.container):
             args, kwargs, plain = (*args, *kwargs.values()), {}, Callee(callee.module)
         if inner and inner.function and (found := layout.transposed(b, args[0])):
@@ -373,7 +392,7 @@ class Method:
             self.lowering.dense_masks.update(*(type.all_masks() for type in (*args, *kwargs.values())))
         x = (*args, *kwargs.values(), Type())[0]
         if inner is None:
-            return result_of_layer(target, x)
+            return result_of_layer(target, x, kwargs)
         if inner.container == SEQUENTIAL:
             for layer in inner.members.values():
                 x = self._result_of(layer, "forward", [x], {})

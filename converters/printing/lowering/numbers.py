@@ -7,7 +7,7 @@ import numpy as np
 
 from converters.graph.builder import KEEP
 from converters.graph.dataflow import is_constant
-from converters.graph.nodes import Argument, Items, Literal, Node, leaves
+from converters.graph.nodes import Argument, Items, Literal, Node, Ref, leaves
 from converters.ops.dtypes import narrow
 from converters.ops.python import PYTHON
 from converters.ops.registry import OPERATORS
@@ -56,6 +56,8 @@ def size(b: Rewriter, x: Argument, dim: Argument = None) -> Argument:
         b.needs_dense(x)
         return b.add("size", x, dim, gives=Type("number", "int"))
     axis = dim % len(type.shape)
+    if (made := b.maker(x, "permute")) and isinstance(made.args[1], tuple) and isinstance(made.args[1][axis], int):
+        return b.emit("size", made.args[0], made.args[1][axis])
     if axis not in (0, len(type.shape) - 1):
         b.needs_dense(x)
     if (symbol := type.shape[axis]) in b.known:
@@ -140,6 +142,20 @@ def conjunction(b: Rewriter, conditions: Argument) -> Argument:
     return open_ones[0] if len(open_ones) == 1 else b.add("and", *open_ones)
 
 
+@rule("fusedops.has_shapes")
+def has_shapes(b: Rewriter, tensors: tuple, patterns: tuple) -> Argument:
+    """A name in a pattern stands for any size, but for the same one each time."""
+    named: dict[Any, Any] = {}
+    for x, pattern in zip(tensors, patterns, strict=True):
+        if b.type(x).rank != len(pattern):
+            return KEEP
+        for axis, (own, wanted) in enumerate(zip(b.type(x).shape or (), pattern, strict=True)):
+            own = (x, axis) if own is None else own
+            if own != (wanted if isinstance(wanted, int) else named.setdefault(wanted, own)):
+                return KEEP
+    return True
+
+
 @rule("isinstance")
 def is_instance(b: Rewriter, value: Argument, kinds: Argument) -> Argument:
     own = {"tensor": "Tensor", "none": "NoneType"}.get(b.type(value).kind)
@@ -200,6 +216,11 @@ def plus_zero(b: Rewriter, x: Argument, other: Argument, alpha: Argument = 1) ->
     return x if _is_neutral(b, x, other, 0) else KEEP
 
 
+@rule("add")
+def plus_negative(b: Rewriter, x: Argument, other: Argument) -> Argument:
+    return b.emit("sub", x, -other) if type(other) in (int, float) and other < 0 and b.type(x).is_float else KEEP
+
+
 @rule("mul")
 def times_one(b: Rewriter, x: Argument, other: Argument) -> Argument:
     return x if _is_neutral(b, x, other, 1) else KEEP
@@ -214,6 +235,8 @@ def _is_neutral(b: Rewriter, x: Argument, other: Argument, neutral: int) -> bool
 def constant(b: Rewriter, node: Node) -> Argument:
     """Computes what depends on no input."""
     given = list(leaves(node))
+    if node.op in ("eq", "ne") and isinstance(node.args[0], int) and isinstance(node.args[1], Ref):
+        return b.emit(node.op, *node.args[::-1])
     if node.op in _FOLDED and is_constant(*given):
         try:
             result = PYTHON[node.op](*node.args, **node.kwargs)

@@ -9,7 +9,8 @@ Besides the operators of `ops/`, the nodes have these, which are nearer to JAX:
 | `subscript(x, key)`, `take_at(x, key)` | `x[key]`. Only the key of the second has arrays with axes. |
 | `set_at(x, key, value)` | `x.at[key].set(value)` |
 | `window(queries, keys, first, last)` | The keys that each query sees |
-| `read(member)`, `assign(member, value)`, `assert(condition)` | What they say |
+| `rotate_half(x)`, `count_values(x, count)` | The step of rotary positions, and how often each integer occurs |
+| `assign(member, value)`, `assert(condition)` | What they say |
 """
 
 import collections

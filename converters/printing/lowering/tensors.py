@@ -10,7 +10,7 @@ from converters.graph.nodes import Argument, Items, Literal, Node
 from converters.ops.dtypes import CODES, has_64_bits, to_dtype
 from converters.printing.lowering.numbers import number_in, plain, tensor_behind
 from converters.printing.lowering.rewriter import Rewriter, rule, rule_for_any
-from converters.printing.lowering.types import WHOLE, Span, Type
+from converters.printing.lowering.types import WHOLE, Span, Type, tensor
 from converters.printing.syntax import Unwritable
 
 LARGEST_INDEX = 2**31 - 1
@@ -295,6 +295,24 @@ def _in_parts(b: Rewriter, x: Argument, count: int, dim: int) -> Argument:
     part = b.type(x).replace(shape=tuple(shape), name="")
     axis = -1 if dim == len(shape) - 1 else dim
     return b.add("equal_parts", x, count, axis, gives=Type("list", items=((..., part),)))
+
+
+@rule("histc")
+def count_values(b: Rewriter, x: Argument, bins: Argument = 100, min: Argument = 0, max: Argument = 0) -> Argument:
+    """With a bin for each integer, as a mixture of experts counts its tokens."""
+    made = b.maker(x, "astype")
+    if made is None or not (b.type(made.args[0]).is_integer and isinstance(bins, int) and 0 == min < max == bins - 1):
+        return KEEP
+    counts = b.add("count_values", made.args[0], bins, gives=tensor(int, (bins,), name="counts"))
+    return b.emit("astype", counts, x)
+
+
+@rule("cumsum")
+def cumsum(b: Rewriter, x: Argument, dim: Argument, *, dtype: Argument) -> Argument:
+    made = b.maker(x, "astype")
+    x = made.args[0] if made and b.maker(made.args[0], "count_values") else x
+    name = dtype_of(b, dtype)
+    return b.add("cumsum", b.emit("astype", x, name), dim) if name in ("int32", "int64", "float32") else KEEP
 
 
 @rule("squeeze")

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,8 @@ from converters.layers.containers import channel_axis_of
 from converters.ops.dtypes import to_dtype
 from converters.ops.python import PYTHON
 from converters.ops.registry import OPERATORS
+from fusedops import MultiHeadAttention
+from fusedops.recurrent import Recurrent
 
 Size = int | str | None
 """A number, a symbol that stands for the same size throughout one graph, or unknown."""
@@ -27,6 +29,7 @@ ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "neg", "floordiv", "floor_divi
 _LOGICAL = ("logical_not", "logical_and", "logical_or", "logical_xor", "isnan", "isinf", "isfinite")
 _PROMOTING = ("minimum", "maximum", "abs", "pow", "bitwise_not", "__and__", "__or__", "clamp", "fusedops.clamp")
 _KEEPING = ("flip", "roll", "tril", "triu", "detach", "softmax", "log_softmax", "layer_norm", "rms_norm", "set_at")
+_KEEPING += ("rotate_half", "dropout", "fusedops.dropout")
 """Their result has the shape and the dtype of their first argument."""
 
 
@@ -35,6 +38,15 @@ class Span(tuple):
 
 
 WHOLE = Span((None, None, None))
+
+
+@dataclasses.dataclass(frozen=True)
+class Varying:
+    """A constant with a value for each module of a class. It becomes an attribute."""
+
+    values: tuple
+    name: str = ""
+    """The source's, if it is one of its attributes."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,8 +64,10 @@ class Type:
     """It is a tensor that follows from sizes and constants alone."""
     masks: frozenset[int] = frozenset()
     """The masks of padding that it was computed from, and that were not broadcast over the queries."""
-    name: str = ""
+    name: str = dataclasses.field(default="", compare=False)
     """What to call it, if nothing better is found."""
+    label: str = dataclasses.field(default="", compare=False)
+    """What a script calls it."""
 
     @property
     def rank(self) -> int | None:
@@ -80,7 +94,7 @@ class Type:
     def for_another_graph(self) -> "Type":
         shape = self.shape and tuple(size if isinstance(size, int) else None for size in self.shape)
         items = tuple((key, item.for_another_graph()) for key, item in self.items)
-        return self.replace(shape=shape, size=None, items=items, is_host=False)
+        return self.replace(shape=shape, size=None, items=items, is_host=False, label="")
 
 
 TypeOf = Callable[[Argument], Type]
@@ -93,24 +107,33 @@ def tensor(dtype: Any = None, shape: Sequence[Size] | None = None, **known: Any)
 
 def joined(first: Type, second: Type) -> Type:
     """What holds for both. Code that gets None does not read it, so that adds nothing."""
-    if first == second or "none" in (first.kind, second.kind):
+    if "none" in (first.kind, second.kind):
         return second if first.kind == "none" else first
-    masks = first.masks | second.masks
+    names = {"name": first.name or second.name, "label": first.label or second.label}
     if first.kind != second.kind or dict(first.items).keys() != dict(second.items).keys():
-        return Type(masks=first.all_masks() | second.all_masks())
+        return Type(masks=first.all_masks() | second.all_masks()).replace(**names)
     shape = None
     if first.shape is not None and second.shape is not None and first.rank == second.rank:
         shape = tuple(a if a == b else None for a, b in zip(first.shape, second.shape, strict=True))
     items = tuple((key, joined(item, dict(second.items)[key])) for key, item in first.items)
     dtype = first.dtype if first.dtype == second.dtype else None
-    return Type(first.kind, dtype, shape, None, items, first.is_host and second.is_host, masks, first.name)
+    size = first.size if first.size == second.size else None
+    is_host, masks = first.is_host and second.is_host, first.masks | second.masks
+    return Type(first.kind, dtype, shape, size, items, is_host, masks, **names)
 
 
-def result_of_layer(layer: Any, x: Type) -> Type:
+def result_of_layer(layer: Any, x: Type, options: Collection[str] = ()) -> Type:
     """For an input that has its channels last."""
     is_norm = isinstance(layer, nnx.LayerNorm | nnx.RMSNorm) or channel_axis_of(layer) == 1
     if isinstance(layer, nnx.Dropout):
         return tensor(x.dtype, x.shape)
+    if isinstance(layer, MultiHeadAttention) and "return_weights" not in options:
+        width = getattr(layer.out_proj, "out_features", None)
+        dtype = result_of_layer(layer.q_proj, x).dtype
+        return tensor(dtype, x.shape and (*x.shape[:-1], width), name="attn_output")
+    if isinstance(layer, Recurrent):
+        sequence = Type() if x.kind != "tensor" else tensor(None, x.shape and (*x.shape[:-1], None))
+        return Type("tuple", items=((0, sequence), (1, Type(name="state"))))
     if not (is_norm or isinstance(layer, nnx.Linear | TiedLinear | nnx.Embed | nnx.Conv | nnx.ConvTranspose)):
         return Type()
     dtype = layer.dtype or getattr(layer, "param_dtype", jnp.float32)
@@ -262,7 +285,7 @@ def _of_tensors(node: Node, operands: list[Type], type_of: TypeOf) -> Type:
         case "permute" if sizes(args[1]) and all(type(axis) is int for axis in args[1]):
             return tensor(x.dtype, [x.shape[axis] if x.shape else None for axis in args[1]], name=x.name)
         case "reshape" | "broadcast_to":
-            return tensor(x.dtype, _reshaped(x, sizes(args[1])) if isinstance(args[1], tuple) else None)
+            return tensor(x.dtype, _reshaped(x, sizes(args[1])) if isinstance(args[1], tuple) else None, name=x.name)
         case "flatten" if x.shape and all(type(axis) is int for axis in args[1:]):
             start, end = (arguments(node)[name] % len(x.shape) for name in ("start_dim", "end_dim"))
             return tensor(x.dtype, (*x.shape[:start], None, *x.shape[end + 1 :]))
@@ -288,6 +311,13 @@ def _of_tensors(node: Node, operands: list[Type], type_of: TypeOf) -> Type:
         case "chunk" | "split" | "unbind":
             of_each = None if x.shape is None else (None,) * (len(x.shape) - (op == "unbind"))
             return Type("list", items=((..., tensor(x.dtype, of_each)),))
+        case "sort" | "topk":
+            ranked = x.shape and (None,) * len(x.shape)
+            return Type("tuple", items=((0, tensor(x.dtype, ranked)), (1, tensor(int, ranked))))
+        case "unflatten" if x.shape and type(args[1]) is int and isinstance(args[2], tuple):
+            axis = args[1] % len(x.shape)
+            parts = _reshaped(x.replace(shape=x.shape[axis : axis + 1]), sizes(args[2]))
+            return tensor(x.dtype, (*x.shape[:axis], *parts, *x.shape[axis + 1 :]))
         case "sum" | "mean" | "amax" | "amin" | "argmax" | "cumsum":
             given = arguments(node)
             dtype = "int64" if op == "argmax" or x.dtype in ("bool", "int32") else x.dtype if x.is_float else None
