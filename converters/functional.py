@@ -1,4 +1,4 @@
-"""Every operator as a plain function of arrays, for the source that `flax_source` writes.
+"""What the source from `flax_source` imports: every operator as a plain function of arrays, and a few helpers.
 
 An operator has its name in PyTorch's ATen, and takes the same arguments: `from converters.functional import histc`.
 Leading underscores and `fusedops.` are left out, and any other dot becomes an underscore, as in `ragged_pool`. A dtype
@@ -16,16 +16,23 @@ from flax import nnx
 
 from converters.common.trees import nested_map
 from converters.graph.variables import from_state, to_state
-from converters.ops.arguments import is_symbolic
+from converters.int8.layers import InputRange as InputRange
+from converters.int8.layers import IntegerRange as IntegerRange
+from converters.int8.layers import make_rounded
+from converters.model.runtime.applying import apply_to_arrays
+from converters.model.runtime.handles import Handle, unwrap, wrap
+from converters.model.runtime.packing import PACKING
+from converters.model.runtime.padding import call_and_check_padding
+from converters.model.runtime.skipping import call_and_skip
 from converters.ops.custom_gradient import with_custom_vjp as with_custom_vjp
 from converters.ops.deferred import Deferred
 from converters.ops.dtypes import narrow as _narrow  # `narrow` is an operator too
 from converters.ops.python import PYTHON, Fields
-from converters.ops.registry import OPERATORS, Updates
-from fusedops.kernels.boundaries import offer
+from converters.ops.registry import OPERATORS
+from converters.ops.rounding import WeightRounding as WeightRounding
+from converters.ops.rounding import straight_through as straight_through
 
-_LARGEST_KNOWN = 4096
-"""A result of at most this many integers may hold sizes, so it stays known under `jit` if its operands are."""
+Method = Callable[..., Any]
 
 
 class ModelOutput(Fields):
@@ -33,6 +40,38 @@ class ModelOutput(Fields):
 
     def __new__(cls, **fields: Any) -> Any:
         return Fields({name: value for name, value in fields.items() if value is not None}, tuple(fields))
+
+
+def _around(method: Method, run: Callable[..., Any], **options: Any) -> Method:
+    @functools.wraps(method)
+    def call(self: nnx.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return run(lambda model, inputs: method(model, *inputs[0], **inputs[1]), self, (args, kwargs), **options)
+
+    return call
+
+
+def skip_unused_rows(method: Method) -> Method:
+    """Makes a model's `__call__` leave out, under `jit`, the rows on which no result depends. It changes no result.
+
+    The call is traced by itself, so a value can leave it only as a result, in a Variable or through `nnx.capture`.
+    """
+    return _around(method, call_and_skip, skips_padding=False, is_written=True)
+
+
+def skip_padding(method: Method) -> Method:
+    """As `skip_unused_rows`, but the results at padded positions are arbitrary too, as with `skip_padding=True`."""
+    return _around(method, call_and_skip, skips_padding=True, is_written=True)
+
+
+def check_padding(method: Method) -> Method:
+    """Makes a model's `__call__` raise if it reads the steps that `pad_packed_sequence` cannot trim under `jit`."""
+    return _around(method, lambda *call: unwrap(call_and_check_padding(*call)))
+
+
+def rounded(layer: nnx.Module, input_range: type[InputRange] | None = None) -> nnx.Module:
+    """Makes a layer round its weights to int8. With a class for the range, it rounds its input to that too."""
+    make_rounded(layer, input_range and input_range(jnp.array([-1.0, 1.0])))
+    return layer
 
 
 def mask_or_bias(mask: Any) -> dict[str, Any]:
@@ -98,10 +137,11 @@ def public_name(op: str) -> str:
 
 
 def _operators() -> dict[str, str]:
-    return {public_name(op): op for op in (*OPERATORS, *PYTHON)}
+    return {public_name(op): op for op in (*OPERATORS, *PYTHON, *PACKING)}
 
 
 def _operand(value: Any) -> Any:
+    value = value.read() if isinstance(value, Handle) else value
     if isinstance(value, nnx.Variable):
         return value.get_value()
     if isinstance(value, np.ndarray | np.generic):
@@ -110,30 +150,15 @@ def _operand(value: Any) -> Any:
 
 
 def _apply(op: str, /, *args: Any, **kwargs: Any) -> Any:
-    has_array = any(isinstance(arg, jax.Array | np.ndarray | np.generic) for arg in args)
+    if op in PACKING:  # a packed sequence stays in its subclass of `Handle`, which has the padded batch
+        return unwrap(PACKING[op](*wrap(args)), lambda result: result.read() if type(result) is Handle else result)
+    has_array = any(isinstance(arg, jax.Array | np.ndarray | np.generic | Handle) for arg in args)
     if op in PYTHON and not (op in OPERATORS and has_array):
         return PYTHON[op](*args, **kwargs)
-    operator = OPERATORS[op]
+    given = dict(zip(OPERATORS[op].positions, args, strict=False)) | kwargs
     arrays, options = nested_map(_operand, (args, kwargs))
-    if (result := offer(op, *arrays, **options)) is NotImplemented:
-        result = operator.function(*arrays, **options)
-
-    if isinstance(result, Updates):
-        given = dict(zip(operator.positions, args, strict=False)) | kwargs
-        for name, array in result.arguments.items():
-            given[name][...] = array
-        result = result.result
-    is_known = not any(isinstance(x, jax.Array) or is_symbolic(x) for x in jax.tree.leaves((arrays, options)))
-    if is_known and not operator.is_random and _may_hold_sizes(result):
-        with jax.ensure_compile_time_eval():
-            return np.asarray(operator.function(*arrays, **options))
+    result = apply_to_arrays(op, arrays, options, lambda name, array: given[name].__setitem__(..., array))
     return nested_map(lambda leaf: leaf.compute() if isinstance(leaf, Deferred) else leaf, result)
-
-
-def _may_hold_sizes(result: Any) -> bool:
-    if not isinstance(result, jax.Array):
-        return False
-    return result.size <= (1 if jnp.issubdtype(result.dtype, jnp.inexact) else _LARGEST_KNOWN)
 
 
 @functools.cache  # a function in a module's attribute must be the same each time, or `jit` would compile again
@@ -155,5 +180,4 @@ def __getattr__(name: str) -> Callable[..., Any]:
 
 
 def __dir__() -> list[str]:
-    helpers = "ModelOutput as_state detached get_state is_known_true mask_or_bias while_loop with_custom_vjp"
-    return [*helpers.split(), *_operators()]
+    return [*(name for name in globals() if not name.startswith("_")), *_operators()]

@@ -61,8 +61,8 @@ def linear_cross_entropy(
     _check_operands(x, labels, transposed, *weights)
     # Derivatives trace the layer again, after the settings that are in force now may have ended.
     layer = _OutputLayer(transposed, soft_cap, native.resolve_precision(precision), backends.resolve(None))
-    with jax.named_scope("linear_cross_entropy"):
-        return _loss(layer, reduction, ignore_index, label_smoothing or None, labels, x, *weights)
+    labels = labels.astype(jnp.result_type(labels, jnp.int32))  # a narrow one could not hold `ignore_index`
+    return _linear_cross_entropy(layer, reduction, x, labels, labels != ignore_index, label_smoothing or None, *weights)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,13 +80,12 @@ class _OutputLayer:
         return logits if self.soft_cap is None else self.soft_cap * jnp.tanh(logits / self.soft_cap)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))  # so that a call outside `jit` compiles its loop only once
-def _loss(
-    layer: _OutputLayer, reduction: str, ignore_index: int, smoothing: Array | None, labels: Array, x: Array,
+# A call outside `jit` then compiles its loop only once, and a rewrite of a traced model finds the loss by this name.
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _linear_cross_entropy(
+    layer: _OutputLayer, reduction: str, x: Array, labels: Array, counts: Array, smoothing: Array | None,
     *weights: Array,
 ) -> Array:  # fmt: skip
-    labels = labels.astype(jnp.result_type(labels, jnp.int32))  # a narrow one could not hold `ignore_index`
-    counts = labels != ignore_index
     if cross_entropy.can_chunk(x):
         in_chunks = cross_entropy.chunked_losses if reduction == "none" else cross_entropy.chunked_sum
         losses = in_chunks(layer, labels.ravel(), counts.ravel(), smoothing, x.reshape(-1, x.shape[-1]), *weights)

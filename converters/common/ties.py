@@ -38,6 +38,17 @@ class Borrower(nnx.Module):
         return variable
 
 
+class Lender(Borrower):
+    """A module that may hold a `Tie`."""
+
+    def __getattribute__(self, name: str) -> Any:
+        value = object.__getattribute__(self, name)
+        # NNX reads the second whenever it goes through a module, as in `nnx.iter_modules`.
+        if isinstance(value, nnx.Module) or name == "_pytree__nodes":
+            lend(self)
+        return value
+
+
 def borrowed_by(layer: Any) -> dict[str, nnx.Variable]:
     variable = _LENT.get(layer) if isinstance(layer, Borrower) else None
     name = vars(layer).get("_borrows") if variable is not None else None

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
-from converters.common.ties import Borrower, Tie, lend, set_ties, ties_of
+from converters.common.ties import Lender, Tie, set_ties, ties_of
 from converters.common.trees import follow
 from fusedops.batchnorm import Normalization
 
@@ -88,7 +88,7 @@ class Sequential(ModuleList):
         return x
 
 
-class TiedModule(Borrower):
+class TiedModule(Lender):
     """An `nnx.Module` in which a shared weight is listed under the layer that owns it.
 
     NNX would list it under the path that comes first in the alphabet, such as `lm_head` for an embedding.
@@ -99,10 +99,3 @@ class TiedModule(Borrower):
         owner, borrower = tuple(to.split(".")), tuple(path.split("."))
         setattr(follow(self, borrower[:-1]), borrower[-1], follow(self, owner))
         set_ties(self, (*ties_of(self), Tie(owner, borrower)))
-
-    def __getattribute__(self, name: str) -> Any:
-        value = object.__getattribute__(self, name)
-        # NNX reads the second whenever it goes through a module, as in `nnx.iter_modules`.
-        if isinstance(value, nnx.Module) or name == "_pytree__nodes":
-            lend(self)
-        return value

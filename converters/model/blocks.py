@@ -99,8 +99,9 @@ def _repeated_layers(module: GraphModule, here: Path) -> Iterator[Block]:
     for graph in graphs_of(module).values():
         layers = _weighted_layers(module, graph)
         shapes = [_weight_shapes(follow(module, path)) for path in layers]
-        for start, stop in _repeats(shapes):
-            yield tuple(here + path for path in layers[start:stop])
+        for first, period, count in repeats_in(shapes):
+            for start in range(first, first + period * count, period):
+                yield tuple(here + path for path in layers[start : start + period])
 
 
 def _weighted_layers(module: GraphModule, graph: Graph) -> list[Path]:
@@ -109,8 +110,8 @@ def _weighted_layers(module: GraphModule, graph: Graph) -> list[Path]:
     return [path for path, member in members.items() if _weight_shapes(member) and not isinstance(member, GraphModule)]
 
 
-def _repeats(items: list[Any]) -> Iterator[tuple[int, int]]:
-    """The start and the end of each period. From left to right, it takes the period that repeats over most items."""
+def repeats_in(items: list[Any]) -> Iterator[tuple[int, int, int]]:
+    """The start, the period and the count of each. From left to right, it takes the period that covers most items."""
     start = 0
     while start < len(items):
         periods = range(1, min(_LONGEST_PERIOD, (len(items) - start) // 2) + 1)
@@ -119,9 +120,8 @@ def _repeats(items: list[Any]) -> Iterator[tuple[int, int]]:
             start += 1
             continue
         period = max(covered, key=covered.__getitem__)
-        stop = start + covered[period]
-        yield from ((first, first + period) for first in range(start, stop, period))
-        start = stop
+        yield start, period, covered[period] // period
+        start += covered[period]
 
 
 def _count(items: list[Any], start: int, period: int) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 from flax import nnx
 
 from converters.common.errors import ConversionError, printable
-from converters.common.ties import Borrower
+from converters.common.ties import Lender
 from converters.common.trees import Path, follow
 from converters.graph.nodes import CACHED, Graph
 from converters.graph.provenance import Attributes, LoadRecord, Source, UnusedTensor
@@ -27,7 +27,7 @@ Block = tuple[Path, ...]
 """A repeated part of a model: the path of a submodule or, in a flat graph, those of several layers."""
 
 
-class GraphModule(Borrower):
+class GraphModule(Lender):
     """A module that computes by running graphs. `Model` is the only subclass; it adds what users call.
 
     Args:

@@ -8,7 +8,6 @@ from typing import Any
 
 from flax import nnx
 
-from converters.common.ties import lend
 from converters.layers.qwix_weights import is_under_qwix
 from converters.model import editing
 from converters.model.config import config_of
@@ -63,13 +62,6 @@ class Model(GraphModule):
             self.use_running_average = use_running_average
         if use_adapters is not None:
             switch_weights(self, use_adapters)
-
-    def __getattribute__(self, name: str) -> Any:
-        value = object.__getattribute__(self, name)
-        # NNX reads the second whenever it goes through a module, as in `nnx.iter_modules`.
-        if isinstance(value, nnx.Module) or name == "_pytree__nodes":
-            lend(self)
-        return value
 
     def __getattr__(self, name: str) -> Any:
         if name in stored_graphs(self):

@@ -20,6 +20,7 @@ from converters.printing import weights
 from converters.printing.classes.building import Classes
 from converters.printing.formatting import as_text
 from converters.printing.lowering import lower
+from converters.printing.lowering.activations import pass_activations_up
 from converters.printing.parts import Tree
 from converters.printing.syntax import OWN, Global, function, statement
 
@@ -91,9 +92,7 @@ def export_flax(model: nnx.Module, folder: str | os.PathLike[str]) -> None:
     """
     merged, path = _converted(model), Path(folder).expanduser()
     classes = _classes(merged)
-    restore = statement(
-        "return converters.restore_flax(top, __file__)", top=Global(OWN, classes[-1].name).node
-    )
+    restore = statement("return converters.restore_flax(top, __file__)", top=Global(OWN, classes[-1].name).node)
     load = function("load", [], [ast.Expr(ast.Constant("Returns the model with its weights, in eval mode.")), restore])
     source = as_text([*classes, load]).encode()
 
@@ -118,7 +117,9 @@ def _converted(module: Any) -> Any:
             f"Only a converted module has code to write, and this is a {type(module).__name__}. Pass a model from "
             "`load_model`, or a submodule that is not a single layer."
         )
-    return with_merged_adapters(module)
+    merged = nnx.clone(with_merged_adapters(module))
+    pass_activations_up(merged)
+    return merged
 
 
 def _classes(module: GraphModule) -> list[ast.ClassDef]:

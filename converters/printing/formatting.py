@@ -13,7 +13,18 @@ from typing import Any
 import jax.numpy as jnp
 
 from converters.printing.code.blocks import as_choice
-from converters.printing.syntax import OWN, Global, assign, code, function, identifier, is_number, mapped, nodes_in, statement
+from converters.printing.syntax import (
+    OWN,
+    Global,
+    assign,
+    code,
+    function,
+    identifier,
+    is_number,
+    mapped,
+    nodes_in,
+    statement,
+)
 
 LINE_LENGTH = 120
 _ALIASES = {"jax.numpy": "jnp", "numpy": "np"}
@@ -32,7 +43,7 @@ def as_text(definitions: list[Any]) -> str:
     def rename(node: ast.AST) -> Any:
         return ast.Name(names[_global_of(node)]) if isinstance(node, ast.Name) and ":" in node.id else None
 
-    statements = _shortened(mapped(mapped(definitions, rename), _bare_generator), 0)
+    statements = _shortened(mapped(mapped(definitions, rename), _without_parentheses), 0)
     text = *_imports(names), ast.unparse(ast.Module(statements, []))
     return _packed(_formatted("\n\n".join(filter(None, text)) + "\n"))
 
@@ -45,11 +56,13 @@ def _helpers(definitions: list[Any]) -> Iterator[ast.FunctionDef]:
             yield function(name, ["x"], [statement(template, **names) for template in templates])
 
 
-def _bare_generator(node: ast.AST) -> Any:
-    """`ast.unparse` gives it parentheses of its own, even inside those of a call."""
+def _without_parentheses(node: ast.AST) -> Any:
+    """`ast.unparse` puts needless ones around a negative exponent, and a generator that is the only argument."""
     match node:
         case ast.Call(callee, [ast.GeneratorExp() as generator], []):
             return ast.Call(callee, [ast.Name(ast.unparse(generator)[1:-1])], [])
+        case ast.BinOp(base, ast.Pow(), ast.UnaryOp(ast.USub(), ast.Constant()) as exponent):
+            return ast.BinOp(base, ast.Pow(), ast.Name(ast.unparse(exponent)))
     return None
 
 

@@ -63,6 +63,12 @@ class Part:
         return list(self.members) == [str(index) for index in range(len(self.members))]
 
     @property
+    def base(self) -> str:
+        """`LIST` or `SEQUENTIAL`, if it holds its layers as one does. It may still have code of its own."""
+        has_only_layers = not any(isinstance(member, nnx.Variable) for member in self.members.values())
+        return self.container or (LIST if self.members and self.is_numbered and has_only_layers else "")
+
+    @property
     def is_class(self) -> bool:
         if not self.path:
             return True
@@ -75,6 +81,8 @@ class Tree:
     def __init__(self, module: GraphModule) -> None:
         self.parts: dict[int, Part] = {}
         """By the id of the module, children first."""
+        graphs = (graph for _, inner in nnx.iter_modules(module) for graph in stored_graphs(inner).values())
+        self._called = {node.args[0].method for graph in graphs for node in graph.walk() if node.op == "call"}
         self.top = self._add(module, ())
         for part in self.parts.values():
             part.graphs = {name: self._with_sequentials(part, graph) for name, graph in part.graphs.items()}
@@ -93,12 +101,13 @@ class Tree:
         inner = self.part_of(member)
         return list(inner.members.values()) if inner and isinstance(callee, Each) else [member]
 
-    def access(self, part: Part, path: Path) -> Any:
-        """The expression for what lies at `path`."""
-        expression, owner = code("self"), part.module
-        for name in path:
+    def access(self, part: Part, path: Path, known: tuple[Path, Any] | None = None) -> Any:
+        """The expression for what lies at `path`. `known` is a start of that, with its expression."""
+        start, expression = known or ((), code("self"))
+        owner = follow(part.module, start)
+        for name in path[len(start) :]:
             holder = self.part_of(owner)
-            if isinstance(owner, nnx.List) or (holder and holder.container and holder.is_numbered):
+            if isinstance(owner, nnx.List) or (holder and holder.base and holder.is_numbered):
                 expression = code("owner[index]", owner=expression, index=int(name))
             else:
                 expression = attribute(expression, name)
@@ -113,6 +122,8 @@ class Tree:
             if isinstance(held[name], GraphModule) and id(held[name]) not in self.parts:
                 self._add(held[name], (*path, name))
         graphs = {name: graph for name, graph in stored_graphs(module).items() if not name.startswith(CACHED)}
+        if "__len__" not in self._called:
+            graphs.pop("__len__", None)  # a script has one for each list
         part = self.parts[id(module)] = Part(module, path, {name: held[name] for name in names}, graphs)
         if not graphs:
             part.container = LIST if names and (part.is_numbered or stack_of(module) is not None) else ""
@@ -125,7 +136,8 @@ class Tree:
     def _axes_of_chain(self, part: Part) -> list[int | None] | None:
         """The `channel_axis` of each layer, if all that the module does is call its layers in order."""
         axes: list[int | None] = []
-        for name, graph in graphs_of(part.module).items():
+        for name in part.graphs:
+            graph = graphs_of(part.module)[name]
             if not FORWARD.fullmatch(name) or len(graph.inputs) != 1 or len(graph.nodes) != len(part.members):
                 return None
             value, axes = Ref(graph.inputs[0]), []

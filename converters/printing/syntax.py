@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from converters.common.errors import ConversionError, printable
+from converters.ops.rounding import WeightRounding
 
 LONGEST_EXPRESSION = 96
 """A value that would make an expression longer than this gets a name."""
@@ -118,7 +119,10 @@ def literal(value: Any) -> Any:
         return (ast.List if isinstance(value, list) else ast.Tuple)(list(map(literal, value)))
     if isinstance(value, np.generic):
         return literal(value.item())
-    if value is None or value is ... or type(value) in (bool, int, float, complex, str):
+    if isinstance(value, WeightRounding):
+        given = {name: own for name, own in vars(value).items() if own != getattr(WeightRounding, name, None)}
+        return call(Symbol("F.WeightRounding"), **given)
+    if value is None or value is ... or type(value) in (bool, int, float, complex, str, bytes):
         return ast.Constant(value)
     raise Unwritable(f"it has a constant of the type {type(value).__name__}")
 

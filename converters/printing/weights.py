@@ -42,10 +42,14 @@ def _encode(value: Any) -> Any:
     if type(value).__name__ in _RECORDS:
         names = getattr(value, "_fields", None) or [field.name for field in dataclasses.fields(value)]
         return {"type": type(value).__name__, **{name: _encode(getattr(value, name)) for name in names}}
+    if isinstance(value, bytes):
+        return {"type": "bytes", "hex": value.hex()}
     return list(map(_encode, value)) if isinstance(value, tuple) else value
 
 
 def _decode(data: Any) -> Any:
+    if isinstance(data, dict) and data["type"] == "bytes":
+        return bytes.fromhex(data["hex"])
     if isinstance(data, dict):
         return _RECORDS[data["type"]](**{name: _decode(item) for name, item in data.items() if name != "type"})
     return tuple(map(_decode, data)) if isinstance(data, list) else data

@@ -6,30 +6,24 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from converters.common.errors import ConversionError
-from converters.common.trees import nested_map
 from converters.graph.nodes import Node
 from converters.model.runtime import layout, masks, wide_integers
+from converters.model.runtime.applying import apply_to_arrays
 from converters.model.runtime.control import operators
 from converters.model.runtime.handles import Handle, handles, unwrap, wrap
 from converters.model.runtime.magnitudes import dtype_of, noted
-from converters.model.runtime.meshes import at_trace_time
 from converters.model.runtime.packing import PACKING
-from converters.ops.arguments import is_symbolic
 from converters.ops.dtypes import narrow
 from converters.ops.python import ARITHMETIC, PYTHON
-from converters.ops.registry import OPERATORS, Operator, Updates, pure_form
+from converters.ops.registry import OPERATORS, Operator, pure_form
 from converters.ops.strides import STRIDE_QUERIES, storage_offset
 from converters.ops.tensors import QUERIES
-from fusedops.kernels.boundaries import offer
 
 if TYPE_CHECKING:
     from converters.model.runtime.executor import Frame
-
-_MAX_CONCRETE_ROWS, _MAX_CONCRETE_LENGTH = 64, 2**17
 
 
 def run_operator(frame: "Frame", node: Node) -> Any:
@@ -159,21 +153,10 @@ def _compute(name: str, operator: Operator, args: tuple, kwargs: dict[str, Any])
     arrays, options = unwrap((args, kwargs), read)
     if takes_layout:
         options["channels_last"] = channels_last
-    run = functools.partial(operator.function, *arrays, **options)
-    if (result := offer(name, *arrays, **options)) is NotImplemented:
-        result = run()
-
-    if isinstance(result, Updates):
-        given = dict(zip(operator.positions, args, strict=False)) | kwargs
-        for parameter, array in result.arguments.items():
-            given[parameter].write(Handle(array))
-        result = result.result
+    given = dict(zip(operator.positions, args, strict=False)) | kwargs
+    result = apply_to_arrays(name, arrays, options, lambda parameter, array: given[parameter].write(Handle(array)))
     if operator.passes_through and result is arrays[0]:
         return args[0]
-
-    operands = jax.tree.leaves((arrays, options))  # with the arrays in a `Ragged`
-    if "rng" not in kwargs and not any(isinstance(leaf, jax.Array) or is_symbolic(leaf) for leaf in operands):
-        result = _concretely(run, result)
     result = jax.tree.map(layout.ChannelsLast, result) if channels_last else result
     return wrap(result, reordered=_is_reordered(operator, movable, inputs, rank))
 
@@ -185,17 +168,3 @@ def _is_reordered(operator: Operator, movable: list[Handle], inputs: list[Handle
     if operator.passes_through:  # `type_as` takes only the dtype of its other tensor
         return any(handle.reordered for handle in movable)
     return any(handle.reordered for handle in inputs)
-
-
-def _concretely(run: Callable[[], Any], result: Any) -> Any:
-    """`result` as a NumPy array if it could be sizes or positions, which must stay known under `jit`."""
-    if not isinstance(result, jax.Array):
-        return nested_map(lambda leaf: np.asarray(leaf) if isinstance(leaf, np.generic) else leaf, result)
-    if jnp.issubdtype(result.dtype, jnp.inexact):
-        limit = 1
-    else:
-        limit = _MAX_CONCRETE_ROWS * min(max(result.shape, default=1), _MAX_CONCRETE_LENGTH)
-    if result.size > limit:
-        return result
-    with at_trace_time():
-        return np.asarray(run() if isinstance(result, jax.core.Tracer) else result)

@@ -18,7 +18,7 @@ from converters.layers.qwix_weights import is_changed, is_under_qwix
 from converters.layers.recording import call_and_record
 from converters.layouts.slots import SAME
 from converters.model.effective import weight_at
-from converters.model.interface import GraphModule, back_end_of, graphs_of, source_of, stored_graphs
+from converters.model.interface import GraphModule, back_end_of, graphs_of, skips_padding, source_of, stored_graphs
 from converters.model.runtime import derivatives, skipping, wide_integers
 from converters.model.runtime.blame import raise_at
 from converters.model.runtime.calls import CALLER, as_step, run_call
@@ -68,7 +68,7 @@ def run_method(module: GraphModule, method: str, args: tuple, kwargs: dict[str, 
         flags = chosen_outputs(source.pretrained, graphs_of(module)[method].inputs, kwargs)
         call = functools.partial(_with_chosen_outputs, call, source.pretrained, flags) if flags else call
     if source:  # a whole model
-        call = functools.partial(skipping.call_and_skip, call)
+        call = functools.partial(skipping.call_and_skip, call, skips_padding=skips_padding(module))
     with hidden() as is_in_qwix:
         if is_under_qwix(module):
             prepare_for_qwix(module, is_in_qwix)

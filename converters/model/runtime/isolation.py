@@ -16,7 +16,8 @@ _KNOWN_PACKAGES = ("converters", "fusedops", "flax", "jax", "numpy")
 """Other code may keep what it sees in Python objects."""
 
 
-def can_trace_apart(module: nnx.Module) -> bool:
+def can_trace_apart(module: nnx.Module, trusts_code: bool = False) -> bool:
+    """`trusts_code` says that the code of the user's in it keeps no values."""
     if is_being_set_up(module):
         return False
     parts = [part for _, part in walk(module)]
@@ -27,9 +28,8 @@ def can_trace_apart(module: nnx.Module) -> bool:
     own_classes = {getattr(cls, "_unquantized_type", cls) for cls in map(type, modules)}
     classes = {cls for own in own_classes for cls in own.__mro__ if issubclass(cls, nnx.Module)}
     code = (*classes, *(part for part in parts if callable(part) and not isinstance(part, nnx.Module | nnx.Variable)))
-    if not all(str(getattr(each, "__module__", "")).partition(".")[0] in _KNOWN_PACKAGES for each in code):
-        return False
-    return not any(map(_keeps_values, graphs_in(module)))
+    is_known = all(str(getattr(each, "__module__", "")).partition(".")[0] in _KNOWN_PACKAGES for each in code)
+    return (is_known or trusts_code) and not any(map(_keeps_values, graphs_in(module)))
 
 
 def graphs_in(module: nnx.Module) -> list[Graph]:

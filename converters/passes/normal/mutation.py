@@ -91,7 +91,7 @@ class _Rewriter:
                 continue
             name, value = write.name, self._result(b, node, substitute(node, current))
             for view in write.bases:
-                value = _put_back(b, substitute(view, current), value)
+                value = put_back(b, substitute(view, current), value)
                 name = self.first_names.get(view.args[0].name, view.args[0].name)
             latest[name] = value
             if write.bases:  # a query may still ask for its size
@@ -129,7 +129,7 @@ class _Rewriter:
         return f"{self._path(view.args[0])}.{view.op}{view.args[1:]}{view.kwargs}"
 
 
-def _put_back(b: Builder, view: Node, value: Argument) -> Argument:
+def put_back(b: Builder, view: Node, value: Argument) -> Argument:
     """The base of `view`, with `value` in the view's place."""
     base, *rest = view.args
     if view.op in ("slice", "select"):

@@ -35,15 +35,15 @@ class Variant:
 
     @property
     def keys(self) -> list[str]:
-        return [_Step(node).key for node in self.graph.walk()]
+        return [Step(node).key for node in self.graph.walk()]
 
     @functools.cached_property
     def code(self) -> str:
         """Equal for two variants that do the same."""
-        return repr(_renumbered(Graph((), self.graph.nodes, self.graph.output))[0])
+        return repr(renumbered(Graph((), self.graph.nodes, self.graph.output))[0])
 
 
-def _renumbered(part: Any) -> tuple[Any, list[str]]:
+def renumbered(part: Any) -> tuple[Any, list[str]]:
     """It with a number for each name that it defines, and those names."""
     defined: list[str] = []
     substitute(part, lambda leaf: leaf, lambda name: defined.append(name) or name)  # type: ignore[func-returns-value]
@@ -51,12 +51,12 @@ def _renumbered(part: Any) -> tuple[Any, list[str]]:
     return substitute(part, lambda x: Ref(new.get(x.name, x.name)) if isinstance(x, Ref) else x, new.get), defined
 
 
-class _Step:
+class Step:
     """A node, as the operands in which it may differ from another, and a key for all the rest."""
 
     def __init__(self, node: Node) -> None:
         self.node = node
-        plain, self.defined = _renumbered(node)
+        plain, self.defined = renumbered(node)
         self._is_operand = list(map(self._may_differ, leaves(plain)))
         self.operands = list(itertools.compress(leaves(node), self._is_operand))
         self.key = repr(self._filled(plain, itertools.repeat(...)))
@@ -78,7 +78,7 @@ class _Step:
 
 @dataclasses.dataclass(eq=False)
 class Row:
-    step: _Step
+    step: Step
     operands: dict[Variant, list[Argument]] = dataclasses.field(default_factory=dict)
     """For each variant that has it."""
     after: set["Row"] = dataclasses.field(default_factory=set)
@@ -116,8 +116,8 @@ class Alignment:
         for variant in variants:
             self._add(variant)
         for row in list(self.rows):
-            columns = zip(*row.operands.values(), strict=True)
-            row.node = row.step.with_operands(self._operand(row, dict(zip(row.operands, x, strict=True))) for x in columns)
+            columns = [dict(zip(row.operands, x, strict=True)) for x in zip(*row.operands.values(), strict=True)]
+            row.node = row.step.with_operands(self._operand(row, column) for column in columns)
 
     def _note_type(self, name: str, type: Type) -> None:
         self.types[name] = joined(self.types.get(name, type), type)
@@ -129,7 +129,7 @@ class Alignment:
         for name in graph.inputs:
             self._note_type(name, variant.types[name])
         for node in (*graph.nodes, Node(MOVE, (graph.output,), {}, RESULT)):
-            step = _Step(node)
+            step = Step(node)
             operands = [values.get(x, x) for x in step.operands]
             is_ordered = self._has_state or has_effect(node) or any(map(is_random, Graph((), (node,), ()).walk()))
             after = {self._makers[x] for x in operands if x in self._makers} | (ordered if is_ordered else set())
@@ -144,7 +144,7 @@ class Alignment:
                 values[Ref(own)] = Ref(shared)
                 self._note_type(shared, variant.types.get(own, Type()))
 
-    def _match(self, variant: Variant, step: _Step, operands: list[Argument], after: set[Row]) -> Row | None:
+    def _match(self, variant: Variant, step: Step, operands: list[Argument], after: set[Row]) -> Row | None:
         """The row that is most like this step, among those that can still run after `after`."""
         alike = [row for row in self.rows if row.step.key == step.key and variant not in row.operands]
         earlier = with_ancestors(after) if alike else set()
@@ -200,7 +200,7 @@ class Alignment:
         return choice
 
     def _move(self, choice: Ref, value: Argument, variants: list[Variant], user: Row) -> Row:
-        move = Row(_Step(Node(MOVE, (value,), {}, choice.name)), {variant: [value] for variant in variants})
+        move = Row(Step(Node(MOVE, (value,), {}, choice.name)), {variant: [value] for variant in variants})
         move.node, move.after = move.step.node, {self._makers[value]} if value in self._makers else set()
         self.rows.insert(self.rows.index(user), move)
         constant = Type("none") if value is None else Type("number", type(value).__name__)

@@ -4,28 +4,36 @@ import ast
 import collections
 import dataclasses
 import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from converters.common.trees import Path
+import jax.numpy as jnp
+from flax import nnx
+
+from converters.common.trees import Path, walk
 from converters.graph.nodes import reads
+from converters.model.interface import skips_padding, source_of
 from converters.printing.classes.aligning import Variant
 from converters.printing.classes.constructors import Joiner
 from converters.printing.classes.members import ITEMS, Members, Share
 from converters.printing.classes.merging import Merger, count_differences
 from converters.printing.classes.methods import method_of, variants_of
 from converters.printing.classes.parameters import Parameters, Vocabulary
+from converters.printing.classes.repeats import Block, with_blocks
 from converters.printing.classes.specs import SIZES, Build, Code, Constant, Spec
 from converters.printing.code.blocks import tidied
-from converters.printing.code.calls import Signature
+from converters.printing.code.calls import CALL, Signature
 from converters.printing.code.naming import with_names
 from converters.printing.code.statements import Body
 from converters.printing.lowering.methods import Key, Lowering
+from converters.printing.lowering.types import Type
 from converters.printing.parts import Part, blamed_on
 from converters.printing.syntax import (
     OWN,
     Global,
     assign,
     assign_attribute,
+    attribute,
     code,
     function,
     identifier,
@@ -35,6 +43,7 @@ from converters.printing.syntax import (
     statement,
 )
 from converters.saving.parts import MODE_FLAGS
+from fusedops import MultiHeadAttention
 
 _NAMELESS = ("Module", "ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential", "LayerList")
 """A module of one of these kinds is named after its attribute."""
@@ -63,7 +72,7 @@ class _Module:
         return agree and differences <= _MOST_OTHER_STEPS * (not is_nameless)
 
     def _outline(self) -> Any:
-        return list(self.methods), list(self.corrections), self.shares, self.part.container, self.part.module.precision
+        return list(self.methods), list(self.corrections), self.shares, self.part.base, self.part.module.precision
 
 
 def _positions_agree(first: list[str], second: list[str]) -> bool:
@@ -136,14 +145,14 @@ class Classes:
         read = dict.fromkeys(node.id for node in nodes_in(assignments) if isinstance(node, ast.Name))
         found = {name: parameters.found[name] for name in read if name in parameters.found}
         order = sorted(found, key=lambda name: found[name].role not in SIZES)
-        defaults = {name: parameters.defaults()[name] for name in order}
+        defaults = {name: found[name].default for name in order}
         constructor = function("__init__", ["self", *order], assignments, list(defaults.values()))
         constructor.args.kwonlyargs = [ast.arg("rngs")]
         constructor.args.kw_defaults = [None if "rngs" in read else literal(None)]
 
         borrows = any("_borrows" in vars(module.part.module) for module in modules)
         base = "L.TiedModule" if borrows or any(share.is_tie for share in first.shares) else "nnx.Module"
-        base = f"L.{first.part.container}" if first.part.container else base
+        base = f"L.{first.part.base}" if first.part.base else base
         name = identifier(_class_name(first.part), {each.name for each in self.definitions} | {"load"}, "Block")
         body = [constructor, *_set_view(flags), *methods]
         self.definitions.append(ast.ClassDef(name, [code(base)], [], body, []))
@@ -156,10 +165,28 @@ class Classes:
         """Those of a method, and the names that they read."""
         variants = [variant for module in modules for variant in module.methods[name].values()]
         parts, has_state = [module.part for module in modules], self.lowering.has_state
-        members = [set(module.members) - {"rngs"} for module in modules]
+        members = [set(module.members) - {"rngs", ITEMS} for module in modules]
         merged = Merger(variants, members, [part.attributes for part in parts], has_state)
-        body = Body(self.tree, parts, merged.graph, merged.types, has_state)
-        return tidied(with_names(body, body.write())), set(reads(merged.graph))
+        graph = merged.graph
+        if parts == [self.tree.top] and parts[0].kind == "Program" and not has_state:
+            graph, blocks = with_blocks(parts[0], graph, {each.name for each in self.definitions})
+            self.definitions += [self._block(block, merged.types) for block in blocks]
+        body = Body(self.tree, parts, graph, merged.types, has_state)
+        return tidied(with_names(body, body.write())), set(reads(graph))
+
+    def _block(self, block: Block, types: Mapping[str, Type]) -> ast.ClassDef:
+        """The class for a repeated block of a flat program."""
+        named = tuple(name for name in block.graph.inputs if not name.startswith("%"))
+        body = Body(self.tree, [self.tree.top], block.graph.replace(inputs=named), types, False, block.layers)
+        method = function(f"%/{CALL}", ["self", *block.graph.inputs], body.write())
+        (method,) = tidied(with_names(body, [method]))
+        method = mapped(method, lambda x: attribute(code("self"), x.varying.name) if hasattr(x, "varying") else None)
+        method.name = CALL
+        variables = {name for path, name in block.layers.items() if isinstance(body.at(path), nnx.Variable)}
+        kinds = {name: "nnx.Variable" if name in variables else "nnx.Module" for name in block.layers.values()}
+        kinds |= dict.fromkeys(block.constants, "float")
+        fields = [ast.AnnAssign(ast.Name(name), code(kind), None, 1) for name, kind in kinds.items()]
+        return ast.ClassDef(block.name, [Global("typing", "NamedTuple").node], [], [*fields, method], [])
 
     def _assignments(self, modules: list[_Module], parameters: Parameters) -> list[ast.stmt]:
         """The statements of the constructor."""
@@ -168,9 +195,9 @@ class Classes:
             specs = [module.members.get(name, Constant(None, hint=name)) for module in modules]
             value = Joiner(parameters, name or "layers").expression(specs)
             assignments += [_comment(spec.comment) for spec in specs if isinstance(spec, Code) and spec.comment][:1]
-            if name == ITEMS and first.part.container and isinstance(value, ast.Call):
+            if name == ITEMS and first.part.base and isinstance(value, ast.Call):
                 assignments.append(ast.Expr(ast.Call(code("super().__init__"), value.args, value.keywords)))
-            elif name == ITEMS and first.part.container:
+            elif name == ITEMS and first.part.base:
                 assignments += [
                     assign(ast.Name("_"), value),
                     statement("super().__init__(*_, channels_first=_.channels_first)"),
@@ -181,7 +208,7 @@ class Classes:
             value = Joiner(parameters, path[-1]).expression([module.corrections[path] for module in modules])
             assignments.append(self._assignment(first.part, path, value))
         for path, owner, is_tie in first.shares:
-            if is_tie and not first.part.container and not any("." in name for name in (*path, *owner)):
+            if is_tie and not first.part.base and not any("." in name for name in (*path, *owner)):
                 assignments.append(statement("self.tie(path, to=owner)", path=".".join(path), owner=".".join(owner)))
             else:
                 assignments.append(self._assignment(first.part, path, self.tree.access(first.part, owner)))
@@ -198,11 +225,26 @@ class Classes:
         fewest = max((len(node.args) - 1 for key in variants for _, node in self.lowering.calls[key]), default=0)
         top = modules[0].part if modules[0].part is self.tree.top else None
         definition, signatures = method_of(name, list(variants.values()), statements, read, fewest, top)
-        if top is not None and (precision := top.module.precision) is not None:
-            precision = str(getattr(precision, "name", precision)).lower()
-            definition.decorator_list.append(code("jax.default_matmul_precision(name)", name=precision))
+        definition.decorator_list = list(self._decorators()) if top else []
         self.signatures.update(zip(variants, signatures, strict=True))
         return definition
+
+    def _decorators(self) -> Iterator[ast.expr]:
+        """What the converted model does around each of its calls."""
+        top = self.tree.top.module
+        if top.precision is not None:
+            name = str(getattr(top.precision, "name", top.precision)).lower()
+            yield code("jax.default_matmul_precision(name)", name=name)
+        if source_of(top) is None:
+            return
+        ops = {node.op for lowered in self.lowering.lowered.values() for node in lowered.graph.walk()}
+        if "_pad_packed_sequence" in ops:
+            yield code("F.check_padding")
+        layers = [layer for _, layer in walk(top) if isinstance(layer, nnx.Module)]
+        has_attention = "dot_product_attention" in ops or any(isinstance(x, MultiHeadAttention) for x in layers)
+        is_narrow = any(isinstance(x, nnx.Conv) and jnp.dtype(x.dtype or x.kernel.dtype).itemsize < 4 for x in layers)
+        if has_attention or is_narrow:
+            yield code("F.skip_padding" if skips_padding(top) else "F.skip_unused_rows")
 
 
 def _class_name(part: Part) -> str:

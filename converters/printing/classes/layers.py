@@ -17,7 +17,7 @@ from converters.common.ties import members_of
 from converters.common.trees import Path
 from converters.functional import get_state
 from converters.graph.variables import Static
-from converters.int8.layers import Rounded
+from converters.int8.layers import Rounded, make_float
 from converters.printing.classes.specs import Build, Code, Constant, Spec
 from converters.printing.syntax import Symbol, Unwritable, dtype_symbol
 from converters.saving.constructors import CONSTRUCTORS, Constructor
@@ -44,8 +44,6 @@ def _public_name(cls: type) -> str | None:
 
 
 def _constructor_of(layer: Any) -> Constructor:
-    if isinstance(layer, Rounded):
-        raise Unwritable("it has a quantised layer. Write the model before you quantise it")
     if type(layer) not in _CONSTRUCTORS or not (_public_name(type(layer)) or isinstance(layer, CellParams)):
         raise Unwritable(f"it holds a {type(layer).__name__}, whose code is not ours")
     if isinstance(layer, nnx.Sequential | nnx.LoRA | nnx.LoRALinear):
@@ -114,6 +112,10 @@ def _arguments(layer: Any) -> tuple[type, dict[str, Any]]:
 def layer_spec(layer: Any) -> Spec:
     if not isinstance(layer, nnx.Module):
         return Constant(_function_symbol(layer), hint="activation")
+    if isinstance(layer, Rounded):
+        kind = None if layer.input_range is None else Symbol(f"F.{type(layer.input_range).__name__}")
+        parts = {"layer": layer_spec(_unrounded(layer)), "input_range": Constant(kind, hint="input_range")}
+        return Build(Symbol("F.rounded"), parts, {"input_range": None}, positional=2, takes_rngs=False)
     cls, given = _arguments(layer)
     parameters = _parameters(cls)
     arguments: dict[str, Spec] = {}
@@ -130,6 +132,12 @@ def layer_spec(layer: Any) -> Spec:
     leading = [p for p in parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty]
     takes_rngs = "rngs" in parameters and not isinstance(layer, fusedops.BatchNorm | fusedops.StaticBatchNorm)
     return Build(Symbol(str(_public_name(cls))), arguments, defaults, len(leading), takes_rngs)
+
+
+def _unrounded(layer: Any) -> Any:
+    if isinstance(layer, Rounded):
+        make_float(layer := nnx.clone(layer))
+    return layer
 
 
 def _function_symbol(function: Any) -> Symbol:
@@ -155,6 +163,7 @@ def _abstract(layer: Any) -> Any:
 
 def corrections(layer: Any, built: Any = None) -> Iterator[tuple[Path, Spec]]:
     """What must be assigned inside a layer once it is built, such as a projection without a bias in attention."""
+    layer = _unrounded(layer)
     members = members_of(layer) if isinstance(layer, nnx.Module) else {}
     is_simple = not any(isinstance(x, nnx.Module | layers.Buffer) for x in members.values())
     if is_simple and not isinstance(layer, fusedops.MultiHeadAttention):
@@ -229,7 +238,7 @@ def _formula(array: np.ndarray, dtype: str, shape: Spec) -> tuple[str, dict[str,
     if array.ndim == 1 and array.dtype == np.float32 and flat.size > 1 and 0 < flat[1] < flat[0] == 1:
         base = float(f"{np.float64(flat[-1]) ** (flat.size / (1 - flat.size)):.4g}") if flat[-1] > 0 else 1.0
         if np.allclose(flat, base ** -(np.arange(flat.size) / flat.size), rtol=1e-5, atol=0):
-            return "base ** -(jnp.arange(length) / length)", {"base": Constant(base, hint="base"), "length": length}
+            return "1 / base ** (jnp.arange(length) / length)", {"base": Constant(base, hint="base"), "length": length}
     if flat.size <= _MOST_WRITTEN and array.dtype.kind in "biuf":
         return f"jnp.array(values{dtype})", {"values": Constant(_nested(array), hint="values")}
     return None

@@ -14,7 +14,7 @@ from converters.ops.registry import OPERATORS
 from converters.printing.classes.layers import corrections, layer_spec, variable_spec
 from converters.printing.classes.specs import Build, Code, Constant, Layers, Spec
 from converters.printing.code.operators import FUNCTIONS, options_of
-from converters.printing.parts import Part, Tree
+from converters.printing.parts import LIST, Part, Tree
 from converters.printing.syntax import Symbol, Unwritable, is_identifier
 
 ITEMS = ""
@@ -42,6 +42,8 @@ class Members:
         shared = {share.path for share in self.shares[part]}
         specs = {name: self._spec(name, member) for name, member in part.members.items() if (name,) not in shared}
         specs = {name: spec for name, spec in specs.items() if spec != Constant(None)}
+        if part.base:
+            specs = {ITEMS: Layers(LIST, {name: self._spec(name, x) for name, x in part.members.items()}, True)}
         if part.module.rngs is not None:
             specs["rngs"] = Code("rngs.dropout.fork()")
         return specs

@@ -9,9 +9,10 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from converters.graph.nodes import Argument, Callee, Graph, Node, Ref, names, substitute
+from converters.graph.nodes import Argument, Callee, Graph, Node, Ref, names
 from converters.ops.python import UNDEFINED
 from converters.printing.classes.aligning import MOVE, RESULT, Alignment, Row, Variant, with_ancestors
+from converters.printing.lowering.preparing import replaced
 from converters.printing.lowering.pruning import pruned
 from converters.printing.lowering.types import Type, Varying
 from converters.printing.syntax import ANY, Unwritable
@@ -66,7 +67,7 @@ class Merger:
                 waiting = {row: None for row in waiting if row not in taken}
                 continue
             del waiting[row]
-            node = substitute(row.node, lambda leaf: values.get(leaf.name, leaf) if isinstance(leaf, Ref) else leaf)
+            node = replaced(row.node, values)
             if node.op == MOVE:
                 values[str(node.target)] = node.args[0]
             else:

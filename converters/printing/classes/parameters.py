@@ -83,7 +83,15 @@ def varies(values: Values) -> bool:
 
 def _words(text: str) -> set[str]:
     words = (word.lower().removesuffix("s") for word in re.findall(r"[A-Z]?[a-z]+", text))
-    return {_SAME_WORDS.get(word, word) for word in words} - {"size", "dim", "num", "embed", "embedding", "attention", "max"}
+    return {_SAME_WORDS.get(word, word) for word in words} - {
+        "size",
+        "dim",
+        "num",
+        "embed",
+        "embedding",
+        "attention",
+        "max",
+    }
 
 
 @dataclasses.dataclass
@@ -93,6 +101,9 @@ class Parameter:
     is_sources: bool = False
     """Its name is the source's."""
 
+    @property
+    def default(self) -> Any:
+        return known_of(self.values)[0]
 
 
 class Parameters:
@@ -108,13 +119,6 @@ class Parameters:
         """Those that methods read, each with the name of the attribute that keeps it."""
         self.unnamed: list[Use] | None = []
         """The sizes for which the source has no name. It is None once `name_the_rest` has seen them all."""
-
-    def defaults(self) -> dict[str, Any]:
-        """Those of the first module that has the commonest settings."""
-        columns = [parameter.values for parameter in self.found.values() if parameter.role not in SIZES]
-        settings = [repr([values[at] for values in columns]) for at in range(len(self.parts))]
-        usual = settings.index(max(settings, key=settings.count))
-        return {name: known_of((p.values[usual], *p.values))[0] for name, p in self.found.items()}
 
     def in_method(self, node: ast.AST) -> Any:
         """What takes the place of a constant in the code of a method, or None for any other node."""
@@ -136,12 +140,8 @@ class Parameters:
         is_size = constant.role in SIZES and all(type(value) is int for value in known)
         if is_size and (named := self._size(use)) is not None:
             return named
-        if not member and all(type(x) is float and 1e-3 < x < 1e3 for x in known) and (root := self._by_root(use)) is not None:
-            return root
-        if not is_size and not member and (name := self._own_attribute(use)):
-            return self._read(self._bind(name, values, "", is_sources=True), use)
-        if not member and not is_size and not isinstance(known[0], bool) and (choice := self._by_setting(values)) is not None:
-            return choice
+        if not is_size and not member and (found := self._by_root(use) or self._by_attribute(use)):
+            return found
         if constant.role == "count":
             return self._read(self._bind(constant.hint, values, "count"), use)
         is_free = is_size and max(known) > 1 and (bool(member) or varies(values))
@@ -185,7 +185,7 @@ class Parameters:
 
     def _by_root(self, use: Use) -> Any:
         """A scale that is the square root of a size, or one over that, follows the size."""
-        for power in (0.5, -0.5):
+        for power in (0.5, -0.5) if all(type(x) is float and 1e-3 < x < 1e3 for x in known_of(use.values)) else ():
             sizes = tuple(value if value is ANY else round(value ** (1 / power)) for value in use.values)
             pairs = zip(known_of(sizes), known_of(use.values), strict=True)
             is_named = self._own_attribute(use) or not float(4 * known_of(use.values)[0]).is_integer()
@@ -196,14 +196,10 @@ class Parameters:
                     return code("size**power", size=read, power=power)
         return None
 
-    def _by_setting(self, values: Values) -> Any:
-        """One of two numbers, if a flag that a method reads anyway tells which."""
-        for name in self.stored if varies(values) else ():
-            flags = self.found[name].values
-            sides = [tuple(x for x, flag in zip(values, flags, strict=True) if flag is side) for side in (True, False)]
-            if all(isinstance(flag, bool) for flag in flags) and not any(map(varies, sides)):
-                return ast.IfExp(self._setting(name, flags), *(literal(known_of(side)[0]) for side in sides))
-        return None
+    def _by_attribute(self, use: Use) -> Any:
+        """For a constant in a method: the source's attribute that has it."""
+        name = self._own_attribute(use)
+        return name and self._read(self._bind(name, use.values, "", is_sources=True), use)
 
     def _setting(self, name: str, values: Values) -> Any:
         """An attribute of the source, for a condition in a method."""
@@ -331,7 +327,9 @@ class Parameters:
     def _has_synonym(self, use: Use) -> bool:
         """Whether the config has another name for a submodule's attribute, as `num_local_experts` for `num_experts`."""
         hint, settings, known = use.constant.hint, self.vocabulary.settings, set(known_of(use.values))
-        return not settings.get(hint) and any(_words(hint) & _words(name) for name in settings if settings[name] == known)
+        return not settings.get(hint) and any(
+            _words(hint) & _words(name) for name in settings if settings[name] == known
+        )
 
     def _by_heads(self, use: Use) -> Any:
         """The width of a projection in attention."""

@@ -32,10 +32,12 @@ def as_choice(branch: ast.stmt) -> ast.expr | None:
             if _is_negative(test):
                 test, first, second = negated(test), second, first
             is_flag = isinstance(test, ast.Compare) or isinstance(getattr(test, "value", None), bool)
-            if is_flag and getattr(second, "value", None) is False and not hasattr(second, "varying"):
-                return ast.BoolOp(ast.And(), [test, first])
-            if is_flag and getattr(first, "value", None) is True and not hasattr(first, "varying"):
-                return ast.BoolOp(ast.Or(), [test, second])
+            for condition, chosen, otherwise in ((test, first, second), (negated(test), second, first)):
+                is_plain = is_flag and not hasattr(otherwise, "varying")
+                if is_plain and getattr(otherwise, "value", None) is False:
+                    return ast.BoolOp(ast.And(), [condition, chosen])
+                if is_plain and getattr(otherwise, "value", None) is True:
+                    return ast.BoolOp(ast.Or(), [negated(condition), chosen])
             return ast.IfExp(test, first, second)
     return None
 

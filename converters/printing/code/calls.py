@@ -46,6 +46,14 @@ class Bound(Callee):
         return positional, named
 
 
+@dataclasses.dataclass(frozen=True)
+class Instance(Bound):
+    """A block of a flat program, which is made where it is called."""
+
+    name: str = ""
+    fields: tuple[Argument, ...] = ()
+
+
 def with_bound_calls(graph: Graph, tree: Tree, part: Part, signatures: Mapping[Key, Signature]) -> Graph:
     def visit(node: Node) -> Node:
         if node.op == "call":

@@ -23,7 +23,7 @@ _BY_OPERATOR = {
     **dict.fromkeys(("cross_entropy_loss", "linear_cross_entropy", "mse_loss", "ctc_loss"), "loss"),
     **dict.fromkeys(("histc", "bincount"), "counts"),
     **dict.fromkeys(("rand", "randn", "rand_like", "randn_like", "fusedops.bernoulli"), "noise"),
-    "softmax": "probabilities", "cumsum": "offsets", "list": "outputs", "dict": "kept", 
+    "softmax": "probabilities", "cumsum": "offsets", "list": "outputs", "dict": "kept",
     "window": "mask", "embedding": "embeddings", "mean": "mean", "sum": "total", "sigmoid": "gate", "format": "message",
 }  # fmt: skip
 _OF_RESULTS = {"sort": ("values", "order"), "topk": ("values", "indices"), "position_embeddings": ("cos", "sin")}
@@ -44,7 +44,7 @@ def with_names(body: Body, statements: list[ast.stmt]) -> list[ast.stmt]:
     imported = {
         node.id.rpartition(":")[2] or node.id.partition(".")[0] for node in _names_in(statements) if ":" in node.id
     }
-    reserved = {"self", "_", "jnp", "np", *(name.rstrip(":") for name in imported)}
+    reserved = {"self", "_", "i", "jnp", "np", *(name.rstrip(":") for name in imported)}
     chosen = {name: name for name in body.graph.inputs}
     for value in liveness.order:
         if value not in chosen:
@@ -200,7 +200,7 @@ class _Wishes:
         if type.kind == "fields":
             yield "outputs"
         elif type.kind == "number":
-            yield from ("index", "i", "j", "k") if type.name == "index" else _SPARE.get(str(type.dtype), _SPARE["int"])
+            yield from ("index", "j", "k") if type.name == "index" else _SPARE.get(str(type.dtype), _SPARE["int"])
         else:
             yield from self._for_tensor(Ref(value), made, chosen)
 

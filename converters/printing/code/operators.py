@@ -40,7 +40,10 @@ SYMBOLS = {
     "item": "a.item()", "t": "a.T", "numpy_T": "a.T", "mT": "a.mT", "transpose": "a.swapaxes(b, c)",
     "view_as": "a.reshape(b.shape)", "reshape_as": "a.reshape(b.shape)", "ravel": "a.ravel()",
     "append": "a.append(b)", "extend": "a.extend(b)", "extended": "(*a, *b)", "is_known_true": "F.is_known_true(a)",
+    "__range_length": "len(range(a, b, c))", "__derive_index": "b + a * c",
     "has_sizes": "a.shape[b:c] == d", "detached": "F.detached(a)", "rotate_half": "H.rotate_half(a)",
+    "straight_through": "F.straight_through(a, b)", "packed_rows": "a.read()", "packed_shape": "a.shape_and_dtype()",
+    "strides": "[math.prod(a.shape[i + 1 :]) for i in range(a.ndim)]",
     "count_values": "(a.reshape(-1, 1) == jnp.arange(b)).sum(axis=0)",
 }  # fmt: skip
 """For a node that has just these arguments. They hold for NumPy's arrays and for Python's numbers too."""
@@ -95,6 +98,8 @@ def expression(body: "Body", node: Node, must_stay_known: bool) -> Any:
     if node.kwargs or any(isinstance(arg, str) for arg in args[:1]):
         return imported(body, node)
 
+    if op == "strides":
+        body.named(args[0])
     values = [_sizes(body, arg) if _SIZED.get(op) == at else body.value(arg) for at, arg in enumerate(args)]
     if op in SYMBOLS and len(args) == _count_names(SYMBOLS[op]):
         return _without_none(code(SYMBOLS[op], **dict(zip("abcd", values, strict=False))))

@@ -15,7 +15,7 @@ from converters.layers import TiedLinear
 from converters.ops.dtypes import to_dtype
 from converters.ops.python import UNDEFINED
 from converters.printing.code import blocks
-from converters.printing.code.calls import CALL, Bound
+from converters.printing.code.calls import CALL, Bound, Instance
 from converters.printing.code.operators import expression
 from converters.printing.lowering.rewriter import has_effect
 from converters.printing.lowering.types import Type, Varying
@@ -23,6 +23,8 @@ from converters.printing.parts import Part, Tree
 from converters.printing.syntax import (
     ANY,
     LONGEST_EXPRESSION,
+    OWN,
+    Global,
     assign,
     attribute,
     call,
@@ -51,10 +53,11 @@ class Body:
     """The statements of one method. Until `naming.py` has run, values have their names in the graph."""
 
     def __init__(
-        self, tree: Tree, parts: Sequence[Part], graph: Graph, types: Mapping[str, Type], has_state: bool
-    ) -> None:
-        """`parts` are the modules of the class."""
-        self.tree, self.parts, self.graph, self.types = tree, parts, graph, types
+        self, tree: Tree, parts: Sequence[Part], graph: Graph, types: Mapping[str, Type], has_state: bool,
+        fields: Mapping[Path, str] | None = None,
+    ) -> None:  # fmt: skip
+        """`parts` are the modules of the class. A block of a flat program has its layers in `fields`."""
+        self.tree, self.parts, self.graph, self.types, self._fields = tree, parts, graph, types, fields or {}
         self.has_state = has_state
         self.makers = {name: node for node in graph.walk() for name in names(node.target)}
         self.uses = collections.Counter(reads(graph))
@@ -103,6 +106,9 @@ class Body:
         return self.tree.at(self._holder_of(path), path)
 
     def access(self, path: Path) -> Any:
+        for layer, field in self._fields.items():
+            if path[: len(layer)] == layer:
+                return self.tree.access(self.parts[0], path, known=(layer, attribute(code("self"), field)))
         return self.tree.access(self._holder_of(path), path)
 
     def value(self, argument: Argument) -> Any:
@@ -113,6 +119,8 @@ class Body:
             case Ref(name):
                 made = self.makers.get(name)
                 return expression(self, made, False) if made and self._is_test(made) else ast.Name(name)
+            case Instance():
+                return call(Global(OWN, argument.name).node, *map(self.value, argument.fields))
             case Bound(is_each=True):
                 return self.layer
             case Callee(path):
@@ -214,10 +222,11 @@ class Body:
 
     def _is_short_choice(self, node: Node, direct: Mapping[str, int]) -> bool:
         """Whether the branch just written only chooses a number, which is used once."""
-        if node.op != "if" or len(node.target) != 1 or has_effect(node) or self.type(Ref(node.target[0])).kind != "number":
+        if node.op != "if" or len(node.target) != 1 or has_effect(node):
             return False
-        choice = blocks.as_choice(self.statements[-1])
-        return choice is not None and self._is_single(node.replace(target=node.target[0]), direct)
+        is_number = self.type(Ref(node.target[0])).kind == "number"
+        is_single = self._is_single(node.replace(target=node.target[0]), direct)
+        return is_number and is_single and blocks.as_choice(self.statements[-1]) is not None
 
     def _sizes_beside(self, node: Node, later: list[Node], direct: Mapping[str, int]) -> list[Node]:
         """The sizes of one tensor that get names, if their axes are neighbours."""
@@ -271,8 +280,11 @@ class Body:
             self.add(ast.Expr(value))
 
     def _is_long_call(self, node: Node) -> bool:
-        """One of which a field is read. That would hide the field at the end of several lines."""
-        return node.op == "call" and self.type(Ref(str(node.target))).kind == "fields" and len(set(reads(node))) > 3
+        """One that may take several lines, after which a reader would miss what else is done with its result."""
+        if node.op != "call":
+            return False
+        has_fields = self.type(Ref(str(node.target))).kind == "fields"
+        return isinstance(node.args[0], Instance) or (has_fields and len(set(reads(node))) > 3)
 
     def _statement(self, node: Node) -> ast.stmt | None:
         if node.op in _STATEMENTS:

@@ -11,6 +11,7 @@ from converters.graph.dataflow import arguments, number
 from converters.graph.nodes import Argument, Callee, Items, Node, Rate, Training
 from converters.graph.variables import Member
 from converters.layers import Dropout, TiedLinear
+from converters.layers.wrappers import Wrapper
 from converters.ops.spelled_attention import MATMUL, SOFTMAXES
 from converters.printing.lowering.numbers import plain
 from converters.printing.lowering.rewriter import Rewriter, rule
@@ -197,19 +198,29 @@ def cross_entropy(
         if inner and isinstance(cap := outer.args[1], float) and inner.args[1] == cap > 0:
             logits, options["soft_cap"] = inner.args[0], cap
 
+    # What follows the layer is moved into it: a buffer that is added, as in BART, or a factor, as in Granite.
+    last = b.maker(logits, "add", "mul", "div")
+    if last and not last.kwargs and isinstance(last.args[1], Member if last.op == "add" else float):
+        logits = last.args[0]
+    else:
+        last = None
+
     made = b.maker(logits, "call")
     layer = b.variable_at(Member(made.args[0].module)) if made else None
-    if (
-        made is None
-        or not isinstance(layer, nnx.Linear | TiedLinear)
-        or (b.type(x).shape or ())[-1] != layer.out_features
-    ):
+    is_linear = isinstance(layer, nnx.Linear | TiedLinear) and not isinstance(layer, Wrapper)
+    if made is None or not is_linear or (b.type(x).shape or ())[-1] != layer.out_features:
+        return KEEP
+    if last and (layer.bias is not None or b.type(last.args[1]).shape not in (None, (1, layer.out_features))):
         return KEEP
     hidden = made.args[1]
     if (b.type(labels).rank or 0) + 1 != b.type(hidden).rank:
         hidden, labels = b.emit("reshape", hidden, Items((-1, layer.in_features))), target
     if layer.bias is not None:
         options["bias"] = Member((*made.args[0].module, "bias"))
+    elif last and last.op == "add":
+        options["bias"] = b.emit("select", last.args[1], 0, 0)
+    elif last:
+        hidden = b.emit(last.op, hidden, last.args[1])
     options["transposed"] = isinstance(layer, TiedLinear)
     kernel: Argument = Member((*made.args[0].module, "weight" if options["transposed"] else "kernel"))
     if layer.dtype is not None:

@@ -33,6 +33,11 @@ def _condition(b: Rewriter, value: Argument) -> Argument:
     return b.emit("reshape", value, ()) if b.type(value).is_traced else value
 
 
+def _as_array(b: Rewriter, value: Argument) -> Argument:
+    """A condition on values stays an array, as in `if self.training and torch.rand(()) < rate`."""
+    return tensor_behind(b, value) if b.maker(value, "bool") else value
+
+
 def branch(method: "Method", node: Node) -> Argument:
     b = method.b
     blocks = node.blocks[::-1] if node.op == "by_mode" else node.blocks
@@ -47,7 +52,7 @@ def branch(method: "Method", node: Node) -> Argument:
         with method.scope() as nodes:
             if b.type(condition).dtype == "bool" and not b.is_tensor(condition):
                 b.facts[condition] = index == 0
-            return _Side(nodes, method.block(blocks[index]))
+            return _Side(nodes, substitute(method.block(blocks[index]), lambda leaf: _as_array(b, leaf)))
 
     sides = side(0), side(1)
     if sides[0].raises != sides[1].raises:  # it is a check, and the other side simply follows
@@ -96,7 +101,10 @@ def _joined(b: Rewriter, first: Argument, second: Argument, choices: dict, pendi
             pending.append(most)
             one, other = tables
             return _Fields(tuple((key, _joined(b, one.get(key), other.get(key), choices, pending)) for key in most))
-    choice = b.new(joined(b.type(first), b.type(second)))
+    types = [b.type(first), b.type(second)]
+    if any(type.is_traced and (type.dtype, type.shape) == ("bool", ()) for type in types):
+        types = [tensor(bool, ()) if type == Type("number", "bool") else type for type in types]
+    choice = b.new(joined(*types))
     choices[choice] = first, second
     return choice
 

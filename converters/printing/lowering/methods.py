@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from flax import nnx
+
 from converters.graph.builder import bound_inputs
 from converters.graph.dataflow import operator_of
 from converters.graph.nodes import (
@@ -32,12 +34,12 @@ from converters.model.runtime.signature import FORWARD
 from converters.ops.guards import GUARDS
 from converters.ops.python import MUTATORS, PYTHON
 from converters.ops.registry import OPERATORS, pure_form
-from converters.ops.strides import STRIDE_QUERIES
+from converters.ops.tensors import QUERIES
 from converters.printing.lowering import attention, guards, layout
 from converters.printing.lowering.control import CONTROL
 from converters.printing.lowering.rewriter import Rewriter, is_elementwise
 from converters.printing.lowering.types import COMPARISONS, Type, joined, result_of, result_of_layer, tensor
-from converters.printing.lowering.writes import is_write, slices_to
+from converters.printing.lowering.writes import OVERWRITE
 from converters.printing.parts import SEQUENTIAL, Each, Part, Tree, blamed_on
 from converters.printing.syntax import Unwritable
 from fusedops import MultiHeadAttention
@@ -45,6 +47,18 @@ from fusedops.recurrent import Recurrent
 
 Key = tuple[Part, str]
 """A module, and the name of one of its graphs."""
+
+
+_ROWS, _SIZES = Type("packed", name="packed"), Type("packed", name="batch_sizes")
+_PADDED = Type("tuple", items=((0, tensor(name="padded")), (1, tensor(int, (None,), name="lengths"))))
+_PACKED = {
+    "_pack_padded_sequence": Type("tuple", items=((0, _ROWS), (1, _SIZES))),
+    "_pad_packed_sequence": _PADDED,
+    "fusedops.unpack": _PADDED,
+    "fusedops.repack": _ROWS,
+    "fusedops.count_sequences": tensor(int, (), is_host=True),
+}
+"""What each of the operators on packed sequences gives."""
 
 
 class Lowered(NamedTuple):
@@ -64,7 +78,7 @@ def graph_name(part: Part, method: str) -> str:
 
 def _changes_state(node: Node) -> bool:
     operator = operator_of(node)
-    writes_member = is_write(node) and any(isinstance(leaf, Member) for leaf in leaves(node))
+    writes_member = node.op == OVERWRITE and isinstance(node.args[0], Member)
     return node.op in (*MUTATORS, "set_state") or writes_member or bool(operator and operator.statistics)
 
 
@@ -79,7 +93,9 @@ class Lowering:
         nodes = [
             (part, name, node) for part in tree.parts.values() for name, g in part.graphs.items() for node in g.walk()
         ]
-        self.has_state = any(_changes_state(node) or is_write(node) for _, _, node in nodes if _may_share(node))
+        self.has_state = any(_changes_state(node) for _, _, node in nodes)
+        writes = ((part, node.args[0]) for part, _, node in nodes if node.op == OVERWRITE)
+        self.overwritten = {id(tree.at(part, root.path)) for part, root in writes if isinstance(root, Member)}
         for part, name, node in nodes:
             if node.op == "call" and not part.container:
                 with blamed_on(part):
@@ -138,12 +154,7 @@ def _label_of(name: str) -> str:
     """The name of a script's variable. An export or a Paddle program names a value after its operator."""
     label = re.sub(r"(\.\d+|_?\d+)+$", "", stem(name))
     is_generated = pure_form(label) in OPERATORS or label in PYTHON or not re.fullmatch(r"[a-z][a-z_]*", label)
-    return "" if is_generated or label in ("input", "sym_size_int", "takes", "returns", "ret") else label
-
-
-def _may_share(node: Node) -> bool:
-    """A write to a value that only this graph has is no state."""
-    return not is_write(node) or node.op == "add_" or _changes_state(node)
+    return "" if is_generated or label in ("input", "sym_size_int", "ret") else label
 
 
 class Method:
@@ -227,15 +238,8 @@ class Method:
     def block(self, graph: Graph, inputs: Sequence[Argument] | None = None) -> Argument:
         if inputs is not None:
             self.values |= dict(zip(graph.inputs, inputs, strict=True))
-        makers = {node.target: node for node in graph.nodes if isinstance(node.target, str)}
         for node in graph.nodes:
-            if node.op in CONTROL:
-                result = CONTROL[node.op](self, node)
-            elif is_write(node) and self.b.type(self.resolve(node.args[0])).kind != "list":
-                result = self._write(node, makers)
-            else:
-                result = self._node(node)
-            self._bind(node.target, result)
+            self._bind(node.target, CONTROL[node.op](self, node) if node.op in CONTROL else self._node(node))
         return self.resolve(graph.output)
 
     def _bind(self, target: Target, value: Argument) -> None:
@@ -261,12 +265,17 @@ class Method:
             condition, known = self.choices.get(value, (None, {}))
             return known.get(b.facts.get(condition), b.facts.get(value, value))  # type: ignore[arg-type]
         if isinstance(leaf, Weight):
-            parts = Items(self._in_source_layout(Member(path), leaf) for path in leaf.paths)
+            parts = Items(self._in_source_layout(self._as_it_is_now(Member(path)), leaf) for path in leaf.paths)
             whole = parts[0] if len(parts) == 1 else b.emit("cat", parts, leaf.axis)
             return whole if dtype is None or leaf.layout.is_complex else b.emit("astype", whole, tensor(dtype).dtype)
-        if isinstance(leaf, Member) and dtype is not None and type(b.variable_at(leaf)).__name__ == "Param":
-            return b.emit("astype", leaf, tensor(dtype).dtype)
-        return leaf
+        if isinstance(leaf, Member) and dtype is not None and type(b.variable_at(leaf)) is nnx.Param:
+            return b.emit("astype", self._as_it_is_now(leaf), tensor(dtype).dtype)
+        return self._as_it_is_now(leaf) if isinstance(leaf, Member) else leaf
+
+    def _as_it_is_now(self, member: Member) -> Argument:
+        """A Variable that the model writes to must be read at this point, and not where its value is used."""
+        is_written = id(self.b.variable_at(member)) in self.lowering.overwritten
+        return self.b.add("identity", member, gives=self.b.type(member)) if is_written else member
 
     def _in_source_layout(self, x: Argument, weight: Weight) -> Argument:
         b, layout = self.b, weight.layout
@@ -277,11 +286,13 @@ class Method:
 
     def _node(self, node: Node) -> Argument:
         b, op, operator = self.b, node.op, operator_of(node)
-        if op in PACKING:
-            raise Unwritable(f"it has packed sequences (`{op}`)")
-        if op in STRIDE_QUERIES or (operator and operator.reads_memory) or "out" in node.kwargs:
-            raise Unwritable(f"its `{op}` depends on where a tensor lies in memory")
         given = node.replace(args=self.resolve(node.args), kwargs={k: self.resolve(v) for k, v in node.kwargs.items()})
+        if op in OPERATORS or op == "call":
+            given = self._with_rows(given)
+        # Where gradients are off, it is enough to stop them on the way into a chain of operators.
+        is_known = all(b.type(x).kind in ("tensor", "number", "none", "text") for x in leaves(given))
+        if stops_operands := is_known and not self.tracks_gradients and operator is not None and not operator.view:
+            given = substitute(given, self._without_gradient)
         match op:
             case "is_grad_enabled":
                 return self.tracks_gradients
@@ -297,6 +308,8 @@ class Method:
                 return b.add("get_state", node.args[0], gives=b.type(node.args[0]).replace(shape=None))
             case "set_state":
                 return b.add("set_state", node.args[0], given.args[1])
+            case "overwrite":
+                return self._overwrite(node.args[0], *given.args)
             case "check_constant" if self.part is not self.tree.top:
                 return None
             case _ if op in GUARDS:
@@ -309,14 +322,23 @@ class Method:
             case "fusedops.attention":
                 is_unused = isinstance(node.target, tuple) and self.lowering.is_unused(self.key, str(node.target[1]))
                 result = attention.spelled_attention(b, given, not is_unused, self._call)
+            case _ if op in PACKING:
+                return b.add(op, *given.args, gives=_PACKED[op])
             case _ if op in OPERATORS or op in PYTHON or op in ("isinstance", "extended"):
                 result = b.emit(op, *given.args, **given.kwargs)
             case _:
                 raise Unwritable(f"it has the operator `{op}`")
+        if stops_operands:
+            b.constants.add(result)
+            return result
         has_no_gradient = op in COMPARISONS or (op in PYTHON and op not in OPERATORS)
         if self.tracks_gradients or has_no_gradient or (operator and operator.view) or result in given.args[:1]:
             return result
         return self._detached(result, node.target)
+
+    def _without_gradient(self, x: Argument) -> Argument:
+        is_buffer = isinstance(x, Member) and not isinstance(self.b.variable_at(x), nnx.Param)
+        return self.b.emit("detach", x) if self.b.is_tensor(x) and not is_buffer else x
 
     def _detached(self, value: Argument, target: Target) -> Argument:
         if isinstance(target, tuple):
@@ -327,31 +349,28 @@ class Method:
             return self.b.emit("detach", value)
         return self.b.add("detached", value, gives=type) if type.kind in ("fields", "tuple", "") else value
 
-    def _write(self, node: Node, makers: dict[str, Node]) -> Argument:
-        """`check_writes` has shown that only the names along the slices are read again."""
-        b, written = self.b, node.args[0]
-        views = slices_to(written, makers)
-        is_member = isinstance(views[-1].args[0] if views else written, Member)
-        if not (self.tracks_gradients or is_member):
-            raise Unwritable(f"its `{node.op}` changes a tensor in place while gradients are off")
-        if node.op == "add_" and not any(b.is_tensor(self.resolve(arg)) for arg in node.args[:2]):
-            raise Unwritable("it has a `+=` on what may be a list or a tensor")
-        old, result = self.resolve(written), self._node(node.replace(op=pure_form(node.op), target="result"))
-        operator = operator_of(node)
-        if not (operator and operator.view) and pure_form(node.op) not in ("copy", "fill"):
-            result = b.emit("type_as", result, old)
-        value = result
-        for view in (*views, None):
-            if isinstance(written, Member):
-                b.add("assign", written, value)
-            elif isinstance(written, Ref):
-                self.values[written.name] = value
-            if view is not None:
-                written = view.args[0]
-                value = b.emit(
-                    f"{view.op}_scatter", self.resolve(written), value, *self.resolve(view.args[1:]), **view.kwargs
-                )
-        return result
+    def _overwrite(self, root: Argument, old: Argument, new: Argument, is_tracked: bool) -> Argument:
+        b = self.b
+        if b.type(old).kind == "list":
+            raise Unwritable("it has a `+=` on a list. In the source, call `extend`")
+        if not (is_tracked and self.tracks_gradients):
+            is_constant = b.emit("detach", old) == old
+            is_constant |= isinstance(root, Member) and not isinstance(b.variable_at(root), nnx.Param)
+            new = b.emit("detach", new) if is_constant else b.add("straight_through", new, old, gives=b.type(new))
+        return b.add("assign", root, new) if isinstance(root, Member) else new
+
+    def _with_rows(self, node: Node) -> Node:
+        """An operator or a layer takes the rows of a packed sequence, which must first be gathered."""
+        b = self.b
+        if node.op == "call" and self.tree.part_of(self.tree.at(self.part, node.args[0].module)):
+            return node
+
+        def read(leaf: Argument) -> Argument:
+            if not (isinstance(leaf, Ref) and b.type(leaf).kind == "packed"):
+                return leaf
+            return b.add("packed_shape" if node.op in QUERIES else "packed_rows", leaf, gives=tensor())
+
+        return substitute(node, read)
 
     def _call(self, callee: Callee, /, *args: Argument, **kwargs: Argument) -> Argument:
         b, targets = self.b, self.tree.callees(self.part, callee)

@@ -91,6 +91,26 @@ def fields(b: Rewriter, pairs: Argument, declared: Argument = ()) -> Argument:
     return b.add("fields", pairs, gives=Type("fields", items=tuple((key, b.type(value)) for key, value in pairs)))
 
 
+@rule("named_tuple")
+def named_tuple(b: Rewriter, name: Argument, keys: Argument, values: Argument) -> Argument:
+    return b.add("named_tuple", name, keys, values, gives=b.type(values))
+
+
+@rule("_assert")
+def exporters_check(b: Rewriter, holds: Argument, message: Argument = "") -> Argument:
+    """The exporter adds one for each size that depends on values, which says only that it is not empty."""
+    made = b.maker(holds, "ge")
+    is_idle = made and made.args[1] in (0, 1) and b.maker(made.args[0], "size") and str(message).startswith("Runtime")
+    return None if is_idle else KEEP
+
+
+@rule("stride", "sym_stride")
+def stride(b: Rewriter, x: Argument, dim: Argument = None) -> Argument:
+    """`strides.py` has checked that it lies row by row."""
+    strides = b.add("strides", x, gives=Type("list", items=((..., Type("number", "int")),)))
+    return strides if dim is None else b.emit("getitem", strides, dim)
+
+
 @rule("identity")
 def identity(b: Rewriter, value: Argument) -> Argument:
     return value

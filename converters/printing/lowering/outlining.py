@@ -6,10 +6,11 @@ from converters.common.trees import Path
 from converters.graph.dataflow import is_random
 from converters.graph.nodes import Argument, Callee, Graph, Node, Rate, Ref, Training, leaves, names, reads, substitute
 from converters.graph.variables import Member, Weight
+from converters.model.runtime.remat import paths_in
 from converters.ops.guards import GUARDS
 from converters.ops.python import MUTATORS
 from converters.ops.registry import OPERATORS
-from converters.printing.lowering.writes import is_write
+from converters.printing.lowering.writes import OVERWRITE
 from converters.printing.parts import Part, Tree
 
 _MOST_INPUTS = 2
@@ -18,7 +19,7 @@ _MOST_INPUTS = 2
 def outline(tree: Tree, part: Part) -> None:
     if list(part.graphs) != ["forward"] or part.container:
         return
-    if any(is_write(node) or node.op in MUTATORS for node in part.graphs["forward"].walk()):
+    if any(node.op in (OVERWRITE, *MUTATORS) for node in part.graphs["forward"].walk()):
         return
     for path, holder in _holders(tree, part, ()):
         if found := _moved(part.graphs["forward"], path):
@@ -34,38 +35,29 @@ def _holders(tree: Tree, part: Part, path: Path) -> Iterator[tuple[Path, Part]]:
             yield from () if inner.graphs else _holders(tree, inner, (*path, name))
 
 
-def _paths(node: Node) -> Iterator[Path]:
-    for leaf in leaves(node):
-        if isinstance(leaf, Callee | Rate):
-            yield leaf.module
-        elif isinstance(leaf, Member):
-            yield leaf.path
-        elif isinstance(leaf, Weight):
-            yield from leaf.paths
-
-
 def _can_move(node: Node, path: Path) -> bool:
     if node.blocks or is_random(node) or node.op in GUARDS or (node.op != "call" and node.op not in OPERATORS):
         return False
     is_plain = not any(isinstance(leaf, Weight | Rate | Training) for leaf in leaves(node))
-    return is_plain and all(own[: len(path)] == path for own in _paths(node))
+    return is_plain and all(own[: len(path)] == path for own in paths_in(node))
 
 
-def _inputs(nodes: Sequence[Node]) -> list[str]:
-    made = {name for node in nodes for name in names(node.target)}
+def inputs_of(nodes: Sequence[Node]) -> list[str]:
+    made = {name for node in Graph((), tuple(nodes), None).walk() for name in names(node.target)}
+    made |= {name for node in nodes for block in node.blocks for name in block.inputs}
     return [name for name in dict.fromkeys(reads(tuple(nodes))) if name not in made]
 
 
 def _moved(graph: Graph, path: Path) -> tuple[Graph, Graph] | None:
     """The graph with a call of that module, and the module's own. None unless its layers are used in one stretch."""
     nodes = graph.nodes
-    users = [at for at, node in enumerate(nodes) if any(own[: len(path)] == path for own in _paths(node))]
+    users = [at for at, node in enumerate(nodes) if any(own[: len(path)] == path for own in paths_in(node))]
     if sum(nodes[at].op == "call" for at in users) < 2:
         return None
     start, end = users[0], users[-1] + 1
     if not all(_can_move(node, path) for node in nodes[start:end]):
         return None
-    inputs = _inputs(nodes[start:end])
+    inputs = inputs_of(nodes[start:end])
 
     def results(end: int) -> list[str]:
         later = set(reads((*nodes[end:], graph.output)))
@@ -73,7 +65,7 @@ def _moved(graph: Graph, path: Path) -> tuple[Graph, Graph] | None:
 
     # A block in a list also gets the steps up to the next layer, such as its residual sum.
     while path[-1].isdecimal() and end < len(nodes) and nodes[end].op != "call" and _can_move(nodes[end], path):
-        if _inputs(nodes[start : end + 1]) != inputs or not set(reads(nodes[end])) - set(inputs):
+        if inputs_of(nodes[start : end + 1]) != inputs or not set(reads(nodes[end])) - set(inputs):
             break
         end += 1
     end = next((at for at in range(end, users[-1], -1) if len(results(at)) == 1), 0)

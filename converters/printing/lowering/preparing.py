@@ -7,6 +7,8 @@ from typing import Any
 from converters.graph.builder import fresh
 from converters.graph.nodes import Argument, Callee, Graph, Items, Node, Ref, leaves, names, reads, substitute
 from converters.graph.stacks import FOR_EACH
+from converters.printing.lowering.strides import check_strides
+from converters.printing.lowering.writes import with_own_names, without_writes
 from converters.printing.parts import LIST, Part, Tree, blamed_on
 from converters.printing.syntax import Unwritable
 
@@ -17,11 +19,13 @@ _KEPT = "kept"
 def prepare(tree: Tree) -> None:
     for part in tree.parts.values():
         with blamed_on(part):
-            part.graphs = {name: _with_loops(tree, part, _with_whole_branches(g)) for name, g in part.graphs.items()}
+            for name, graph in part.graphs.items():
+                check_strides(graph, part is tree.top, lambda callee, part=part: tree.at(part, callee.module))
+                part.graphs[name] = _with_loops(tree, part, _with_whole_branches(without_writes(with_own_names(graph))))
     _pass_kept_values(tree)
 
 
-def _replaced(part: Any, values: dict[str, Argument]) -> Any:
+def replaced(part: Any, values: dict[str, Argument]) -> Any:
     return substitute(part, lambda leaf: values.get(leaf.name, leaf) if isinstance(leaf, Ref) else leaf)
 
 
@@ -51,7 +55,7 @@ def _with_whole_branches(graph: Graph) -> Graph:
             continue
         blocks = []
         for earlier, later in zip(last.blocks, node.blocks[:: 1 if agrees == other else -1], strict=True):
-            later = _replaced(later, dict(zip(map(str, last.target), earlier.output, strict=True)))
+            later = replaced(later, dict(zip(map(str, last.target), earlier.output, strict=True)))
             blocks.append(Graph((), (*earlier.nodes, *later.nodes), (*earlier.output, *later.output)))
         nodes[-1] = Node("cond", (last.args[0], *blocks), {}, (*last.target, *node.target))
     return graph.replace(nodes=tuple(nodes))

@@ -84,10 +84,12 @@ class Rewriter:
         """The results so far, by the text of their nodes."""
         self.facts: dict[Ref, bool] = {}
         """The conditions of the branches that it is in."""
+        self.constants: set[Argument] = set()
+        """The values that are known to have no gradient."""
         self._serials = itertools.count()
 
     def new(self, type: Type) -> Ref:
-        name = f"%{next(self._serials)}"
+        name = f"%v{next(self._serials)}"
         self.types[name] = type
         return Ref(name)
 

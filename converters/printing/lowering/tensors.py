@@ -34,8 +34,9 @@ def same_values(b: Rewriter, x: Argument, *ignored: Argument) -> Argument:
 @rule("detach", "data")
 def detach(b: Rewriter, x: Argument) -> Argument:
     type = b.type(x)
-    has_no_gradient = type.is_host or type.is_integer or type.dtype == "bool" or b.maker(x, "detach")
-    return x if has_no_gradient else b.add("detach", x)
+    has_no_gradient = type.is_host or type.is_integer or type.dtype == "bool" or x in b.constants
+    b.constants.add(result := x if has_no_gradient else b.add("detach", x))
+    return result
 
 
 @rule("to", "_to_copy")
@@ -181,6 +182,8 @@ def slice_scatter(
     step: Argument = 1,
 ) -> Argument:  # fmt: skip
     span = _span(b, start, end, step)
+    if span == WHOLE and b.maker(src, "set_at"):
+        return src
     result = _written(b, x, dim, span, src)
     return b.add("slice_scatter", x, src, dim, *span[:2], step) if result is KEEP else result
 

@@ -52,7 +52,7 @@ class Varying:
 @dataclasses.dataclass(frozen=True)
 class Type:
     kind: str = ""
-    """One of "tensor", "number", "tuple", "list", "fields" and "none". It is empty if it is not known."""
+    """One of "tensor", "number", "tuple", "list", "fields", "packed" and "none". Empty if it is not known."""
     dtype: str | None = None
     """JAX's name for that of a tensor, and Python's for that of a number."""
     shape: Shape | None = None
@@ -161,7 +161,7 @@ def result_of(node: Node, type_of: TypeOf) -> Type:
 
 
 _OF_PYTHON_VALUES = {
-    **dict.fromkeys(("dim", "numel", "len", "int", "dtype"), Type("number", "int")),
+    **dict.fromkeys(("dim", "numel", "len", "int", "dtype", "__range_length", "__derive_index"), Type("number", "int")),
     **dict.fromkeys(("__is__", "__not__", "__contains__", "bool", "isinstance", "and"), Type("number", "bool")),
     **dict.fromkeys(("fusedops.has_shapes", "is_floating_point"), Type("number", "bool")),
     "float": Type("number", "float"),

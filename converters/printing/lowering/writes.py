@@ -1,163 +1,164 @@
-"""Writes in place that the passes could not remove.
+"""Replaces the writes in place that the passes had to leave: those in loops and branches, and those to Variables.
 
-The written code gives the new value to the name that was written to, and to those of which it is a slice. That is right
-unless the same memory is read through another name afterwards, which `check_writes` rules out for the whole model.
+A write gives a new value to the *root*, the name of which the tensor is a view. Each view of such a root is taken
+again wherever it is read. That is right unless the memory has yet another name, which `aliases.py` rules out.
 """
 
-import collections
-from typing import Any
-
-from flax import nnx
-
-from converters.graph.builder import bound_inputs
-from converters.graph.dataflow import only_rearranges, operator_of
-from converters.graph.nodes import Argument, Graph, Node, Ref, leaves, names
+from converters.graph.builder import Builder, fresh
+from converters.graph.dataflow import operator_of
+from converters.graph.nodes import Argument, Graph, Items, Node, Ref, names, substitute
 from converters.graph.variables import Member, Weight
-from converters.model.interface import graphs_of
-from converters.ops.guards import GUARDS
-from converters.ops.python import MUTATORS, PYTHON
+from converters.layouts.slots import Layout
 from converters.ops.registry import pure_form
-from converters.ops.tensors import QUERIES
-from converters.printing.parts import Part, Tree, blamed_on
+from converters.passes.normal.mutation import put_back
 from converters.printing.syntax import Unwritable
 
-Memory = frozenset[tuple[Any, int]]
-"""The storages that a value may lie in, each with how often it had been written to when the value was made."""
+OVERWRITE = "overwrite"
+"""`overwrite(root, value, is_tracked)` is the root's next value. Unless tracked, it has the old one's gradient."""
 
-_HOLDING = ("identity", "getitem", "field", "fields", "dict", "list", "named_tuple", "get", "pop", "values", "items")
-_READ_NO_ELEMENT = (*QUERIES, *GUARDS, "dtype", "__is__", "__isnot__")
+Values = dict[Argument, Argument]
 
-
-def is_write(node: Node) -> bool:
-    return pure_form(node.op) != node.op
-
-
-def slices_to(name: Argument, makers: dict[str, Node]) -> list[Node]:
-    """The nodes by which a value is a slice of another, from its own upward."""
-    made = makers.get(name.name) if isinstance(name, Ref) else None
-    return [made, *slices_to(made.args[0], makers)] if made and made.op in ("select", "slice") else []
+_DETACHING = ("detach", "data")
+_IN_PARTS = ("chunk", "split", "split_with_sizes", "unbind")
+_INVERTIBLE = "slice select view view_as unsqueeze squeeze unflatten permute transpose swapaxes swapdims t numpy_T mT"
 
 
-def check_writes(tree: Tree) -> None:
-    if any(is_write(node) for part in tree.parts.values() for graph in part.graphs.values() for node in graph.walk()):
-        for method in tree.top.graphs:
-            _Memories(tree).method(tree.top, method, {})
+def destination_of(node: Node) -> Argument:
+    """The tensor that the node writes to, or None. With a list on its right, `+=` extends another list."""
+    if pure_form(node.op) == node.op:
+        return node.kwargs.get("out")
+    return None if node.op == "add_" and isinstance(node.args[1], Items) else node.args[0]
 
 
-def _flat(value: Any) -> Memory:
-    return frozenset().union(*map(_flat, value)) if isinstance(value, tuple) else value
+class Views:
+    """Which names of one method are views of which."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._makers = {Ref(name): node for node in graph.walk() for name in names(node.target)}
+
+    def step(self, value: Argument) -> tuple[Node, Argument] | None:
+        """The node that made a view, and what it is a view of."""
+        if (made := self._makers.get(value) if isinstance(value, Ref) else None) is None:
+            return None
+        if (destination := destination_of(made)) is not None:
+            return made, destination
+        is_view = made.op in (_IN_PARTS if isinstance(made.target, tuple) else (*_INVERTIBLE.split(), *_DETACHING))
+        return (made, made.args[0]) if is_view else None
+
+    def root(self, value: Argument) -> Argument:
+        return self.root(step[1]) if (step := self.step(value)) else value
+
+    def written_in(self, graph: Graph) -> list[Argument]:
+        destinations = (destination_of(node) for node in graph.walk())
+        return list(dict.fromkeys(self.root(each) for each in destinations if each is not None))
 
 
-class _Memories:
-    """Goes through the nodes in the order in which they run. A value is a `Memory`, or a tuple of values."""
+def with_own_names(graph: Graph) -> Graph:
+    """A stored graph numbers its values from zero, as `fresh` does in a new process. These names cannot clash."""
 
-    def __init__(self, tree: Tree) -> None:
-        self.tree = tree
-        self.writes = collections.defaultdict[Any, list[str]](list)
-        """For each storage, the operators that have written to it."""
-        self.running: set[tuple[Part, str]] = set()
-        self.kept: Memory = frozenset()
+    def rename(name: str) -> str:
+        return name if name in graph.inputs else f"{name}%"
 
-    def fresh(self, storage: Any = None) -> Memory:
-        storage = storage or object()
-        return frozenset({(storage, len(self.writes[storage]))})
+    return substitute(graph, lambda leaf: Ref(rename(leaf.name)) if isinstance(leaf, Ref) else leaf, rename)
 
-    def method(self, part: Part, name: str, given: dict[str, Any]) -> Any:
-        graphs = graphs_of(part.module)
-        graph = graphs.get(name) or graphs.get("forward")
-        if graph is None or (part, name) in self.running:
-            return _flat(tuple(given.values()))
-        self.running.add((part, name))
-        with blamed_on(part):
-            result = self.block(part, graph, {each: given.get(each) or self.fresh() for each in graph.inputs})
-        self.running.remove((part, name))
-        return result
 
-    def block(self, part: Part, graph: Graph, values: dict[str, Any]) -> Any:
-        makers = {node.target: node for node in graph.nodes if isinstance(node.target, str)}
+def without_writes(graph: Graph) -> Graph:
+    views = Views(graph)
+    return _Functional(views, views.written_in(graph)).block(graph, {}) if views.written_in(graph) else graph
+
+
+class _Functional:
+    """Each method takes `latest`, which has the present value of the roots that have been written to."""
+
+    def __init__(self, views: Views, written: list[Argument]) -> None:
+        self.views, self.written = views, written
+
+    def block(self, graph: Graph, latest: Values, roots: tuple[Ref, ...] | None = None) -> Graph:
+        """With `roots`, its output is a pair, whose second half has their values."""
+        b = Builder()
         for node in graph.nodes:
-            if node.op in _READ_NO_ELEMENT:
-                result: Any = frozenset()
-            elif is_write(node):
-                result = self.write(part, node, values, makers)
-            else:
-                result = self.node(part, node, values)
-            _bind(values, node.target, result)
-        return self.read(part, graph.output, values)
+            if destination_of(node) is not None:
+                self._write(b, node, latest)
+            elif node.blocks and node.op != "custom_gradient":
+                self._control(b, node, latest)
+            elif not any(self._is_taken_again(Ref(name)) for name in names(node.target)):
+                b.nodes.append(self._now(b, node, latest))
+        output = self._now(b, graph.output if roots is None else (graph.output, roots), latest)
+        return graph.replace(nodes=tuple(b.nodes), output=output)
 
-    def read(self, part: Part, argument: Argument, values: dict[str, Any]) -> Any:
-        if isinstance(argument, tuple):
-            return tuple(self.read(part, item, values) for item in argument)
-        if isinstance(argument, Member):
-            return self.fresh(id(self.tree.at(part, argument.path)))
-        value = values[argument.name] if isinstance(argument, Ref) else frozenset()
-        for storage, count in _flat(value):
-            if later := self.writes[storage][count:]:
-                raise Unwritable(
-                    f"it reads a tensor that `{later[0]}` has changed in place through another name. In the source, "
-                    "use the operator that makes a new tensor"
-                )
-        return value
+    def _is_taken_again(self, value: Argument) -> bool:
+        return self.views.step(value) is not None and self.views.root(value) in self.written
 
-    def node(self, part: Part, node: Node, values: dict[str, Any]) -> Any:
-        args = [self.read(part, arg, values) for arg in node.args]
-        kwargs = {name: self.read(part, arg, values) for name, arg in node.kwargs.items()}
-        given = _flat((*args, *kwargs.values()))
-        if node.op == "call":
-            callee = self.tree.at(part, node.args[0].module)
-            if (inner := self.tree.part_of(callee)) and (graph := inner.graphs.get(node.args[0].method)):
-                bound = bound_inputs(graph.replace(defaults={}), args[1:], kwargs)
-                return self.method(inner, node.args[0].method, bound)
-            return given if inner or isinstance(callee, nnx.Dropout) else self.fresh()
+    def _now(self, b: Builder, part: Argument, latest: Values) -> Argument:
+        def value_of(leaf: Argument) -> Argument:
+            if not isinstance(leaf, Ref):
+                return leaf
+            if (step := self.views.step(leaf)) is None or not self._is_taken_again(leaf):
+                return latest.get(leaf, leaf)
+            made, base = step
+            if destination_of(made) is not None:
+                return value_of(base)
+            parts = self._taken(b, made, latest)
+            return parts[names(made.target).index(leaf.name)]
+
+        return substitute(part, value_of)
+
+    def _taken(self, b: Builder, view: Node, latest: Values) -> list[Ref]:
+        b.nodes.append(substitute(self._now(b, view, latest), lambda leaf: leaf, lambda _: fresh()))
+        return list(map(Ref, names(b.nodes[-1].target)))
+
+    def _write(self, b: Builder, node: Node, latest: Values) -> None:
+        written, operator = destination_of(node), operator_of(node)
+        options = {name: value for name, value in node.kwargs.items() if name != "out"}
+        value = b.add_node(self._now(b, Node(pure_form(node.op), node.args, options, fresh()), latest))
+        if operator and operator.view and "out" not in node.kwargs:  # it changes the shape, and no element
+            if self.views.step(written) or not isinstance(written, Ref):
+                raise Unwritable(f"its `{node.op}` changes the shape of a view or a Variable in place")
+            latest[written] = value
+            return
+        if pure_form(node.op) not in ("copy", "fill"):
+            value = b.type_as(value, self._now(b, written, latest))
+
+        is_tracked = True
+        while step := self.views.step(written):
+            is_tracked &= step[0].op not in _DETACHING
+            value, written = self._in_base(b, step[0], written, value, latest), step[1]
+        if isinstance(written, Weight):
+            if len(written.paths) > 1 or written.layout != Layout(axes=written.layout.axes):
+                raise Unwritable(f"its `{node.op}` changes a weight in place that Flax holds in another form")
+            axes = written.layout.axes
+            value = value if axes is None else b.permute(value, tuple(map(axes.index, range(len(axes)))))
+            written = Member(written.paths[0])
+        result = b.emit(OVERWRITE, latest.get(written, written), value, is_tracked)
+        latest |= {written: result} if isinstance(written, Ref) else {}
+
+    def _in_base(self, b: Builder, view: Node, name: Ref, value: Argument, latest: Values) -> Argument:
+        """What `view` is taken from, with `value` in the place of `name`."""
+        if destination_of(view) is not None or view.op in _DETACHING:
+            return value
+        if view.op not in _IN_PARTS:
+            return put_back(b, self._now(b, view, latest), value)
+        parts = self._taken(b, view, latest)
+        parts[names(view.target).index(name.name)] = value
+        axis = view.kwargs.get("dim", (*view.args, 0)[1 if view.op == "unbind" else 2])
+        return b.emit("stack" if view.op == "unbind" else "cat", Items(parts), axis)
+
+    def _control(self, b: Builder, node: Node, latest: Values) -> None:
+        """The roots that its blocks write to become further results."""
+        inner = {name for block in node.blocks for each in block.walk() for name in names(each.target)}
+        inner |= {name for each in Graph((), (node,), ()).walk() for block in each.blocks for name in block.inputs}
+        written = self.views.written_in(Graph((), (node,), ()))
+        roots = tuple(root for root in written if isinstance(root, Ref) and root.name not in inner)
+        args = [arg if isinstance(arg, Graph) else self._now(b, arg, latest) for arg in node.args]
+        results = tuple(fresh() for _ in roots)
         if node.op == "loop":
-            carried = args[2]
-            for _ in range(2):  # the second turn sees what the first has written
-                inputs = dict(zip(node.args[3].inputs, (frozenset(), *carried), strict=True))
-                carried = self.block(part, node.args[3], values | inputs)[1:]
-            return carried
-        if node.op in ("if", "cond", "by_mode"):
-            return _either(*(self.block(part, block, dict(values)) for block in node.blocks))
-        if node.op in ("stash", "tap"):
-            self.kept |= given
-        if node.op in ("stashed", "tapped"):
-            return self.kept
-        if node.op in MUTATORS and isinstance(node.args[0], Ref):
-            values[node.args[0].name] = given
-        if node.op in ("identity", "get_state"):
-            return args[0]
-        if only_rearranges(node):
-            return _flat(args[0])
-        return given if node.op in _HOLDING or (node.op in PYTHON and not operator_of(node)) else self.fresh()
-
-    def write(self, part: Part, node: Node, values: dict[str, Any], makers: dict[str, Node]) -> Memory:
-        for leaf in leaves(node):
-            self.read(part, leaf, values)
-        chain = [node.args[0], *(view.args[0] for view in slices_to(node.args[0], makers))]
-        is_param = isinstance(chain[-1], Member) and isinstance(self.tree.at(part, chain[-1].path), nnx.Param)
-        if is_param or isinstance(chain[-1], Weight):
-            raise Unwritable(f"its `{node.op}` changes a weight in place")
-        storages = {storage for storage, _ in _flat(self.read(part, node.args[0], values))}
-        own = id(self.tree.at(part, chain[-1].path)) if isinstance(chain[-1], Member) else None
-        if any(isinstance(storage, int) and storage != own for storage in storages):
-            raise Unwritable(f"its `{node.op}` changes a buffer in place through a view of it")
-        for storage in storages:
-            self.writes[storage].append(node.op)
-        now = _flat(tuple(map(self.fresh, storages)))
-        values |= {value.name: now for value in chain if isinstance(value, Ref)}
-        return now
-
-
-def _bind(values: dict[str, Any], target: Any, value: Any) -> None:
-    if isinstance(target, str):
-        values[target] = value
-    elif isinstance(value, tuple) and len(value) == len(target):
-        for name, item in zip(target, value, strict=True):
-            _bind(values, name, item)
-    else:
-        values |= dict.fromkeys(names(target), _flat(value))
-
-
-def _either(first: Any, second: Any) -> Any:
-    if isinstance(first, tuple) and isinstance(second, tuple) and len(first) == len(second):
-        return tuple(map(_either, first, second))
-    return _flat((first, second))
+            count, going, initial, body = args
+            inputs = tuple(fresh() for _ in roots)
+            body = self.block(body, latest | dict(zip(roots, map(Ref, inputs), strict=True)), roots)
+            body = body.replace(inputs=(*body.inputs, *inputs), output=(*body.output[0], *body.output[1]))
+            args, target = [count, going, (*initial, *self._now(b, roots, latest)), body], (*node.target, *results)
+        else:
+            args = [self.block(arg, dict(latest), roots or None) if isinstance(arg, Graph) else arg for arg in args]
+            target = (node.target, results) if roots else node.target
+        b.nodes.append(node.replace(args=tuple(args), target=target))
+        latest |= dict(zip(roots, map(Ref, results), strict=True))

@@ -16,7 +16,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from converters.model.interface import GraphModule, skips_padding
+from converters.model.interface import GraphModule
 from converters.model.runtime.isolation import can_trace_apart
 from converters.model.runtime.meshes import is_under_jit
 from converters.model.runtime.padding import Call
@@ -30,12 +30,20 @@ from fusedops.kernels.boundaries import is_exporting
 from fusedops.kernels.devices import on_one_device
 
 
-def call_and_skip(call: Call, model: GraphModule, inputs: Any) -> Any:
-    """`call(model, inputs)`."""
-    if is_exporting() or not is_under_jit() or not _applies(model, inputs):
+def call_and_skip(call: Call, model: nnx.Module, inputs: Any, skips_padding: bool, is_written: bool = False) -> Any:
+    """`call(model, inputs)`. `is_written` says that the model is source, which the user may have edited."""
+    if is_exporting() or not is_under_jit() or not _applies(model, inputs, is_written):
         return call(model, inputs)
-    trace = trace_call(call, model, inputs)
-    plan, findings = _analyze(trace, skips_padding(model))
+    copies: list[nnx.Module] = []
+
+    def call_copy(copy: nnx.Module, inputs: Any) -> Any:
+        copies.append(copy)
+        return call(copy, inputs)
+
+    trace = trace_call(call_copy, model, inputs)
+    if is_written and nnx.graphdef(copies[0]) != nnx.graphdef(model):  # it sets attributes, as `sow` does
+        return call(model, inputs)
+    plan, findings = _analyze(trace, skips_padding)
     replay = Replay(padding.Padding(findings).resolved)
     return trace.finish(replay.run(trace.program.jaxpr, replay.prepare(plan), trace.program.consts))
 
@@ -46,11 +54,13 @@ def check_skip_padding(call: Call, model: GraphModule, inputs: Any) -> None:
         padding.check(_analyze(trace_call(call, model, inputs), skips_padding=True)[1])
 
 
-def _applies(model: GraphModule, inputs: Any) -> bool:
+def _applies(model: nnx.Module, inputs: Any, is_written: bool = False) -> bool:
+    if any(isinstance(x, nnx.Variable) for x in jax.tree.leaves(inputs, lambda x: isinstance(x, nnx.Variable))):
+        return False  # such as an `nnx.Rngs`, which another trace could not advance
     arrays = [x for x in jax.tree.leaves((nnx.state(model), inputs)) if isinstance(x, jax.Array)]
     has_known_sizes = not any(jax.export.is_symbolic_dim(size) for x in arrays for size in x.shape)
     is_sharded = not jax.sharding.get_abstract_mesh().empty or not all(map(on_one_device, arrays))
-    return has_known_sizes and not is_sharded and can_trace_apart(model)
+    return has_known_sizes and not is_sharded and can_trace_apart(model, trusts_code=is_written)
 
 
 def _analyze(trace: Trace, skips_padding: bool) -> tuple[Plan, Findings]:

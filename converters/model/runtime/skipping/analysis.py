@@ -118,7 +118,7 @@ class Analysis:
         if kernel := kernel_of(step.equation):
             self.findings.has_kernels = True
             return self._kernel(step, kernel)
-        if is_loss(step.equation):
+        if is_loss(step.equation) or is_loss(step.equation, "linear_cross_entropy"):
             counts = step.known[2]
             return None, step.reads(frozenset({Term.of_mask(counts, (*step.shapes[2], 1))})) if counts else step.reads()
         if name in CALLS:

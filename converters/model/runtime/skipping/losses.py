@@ -65,8 +65,9 @@ def _logits(
     return logits
 
 
-def is_loss(equation: JaxprEqn) -> bool:
-    return equation.primitive.name == "jit" and equation.params["name"] == "summed_cross_entropy"
+def is_loss(equation: JaxprEqn, name: str = "summed_cross_entropy") -> bool:
+    """Its first operands are the rows, their labels, and which of them count."""
+    return equation.primitive.name == "jit" and equation.params["name"].strip("_") == name
 
 
 def output_layer_of(loss: JaxprEqn, producers: Producers) -> OutputLayer | None:
