@@ -6,27 +6,34 @@ is one of JAX's. Running statistics are passed as Variables, and are updated in 
 """
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jaxtyping import Array, Shaped
 
+from converters.common.errors import InputError
 from converters.common.trees import nested_map
 from converters.graph.variables import from_state, to_state
 from converters.int8.layers import InputRange as InputRange
 from converters.int8.layers import IntegerRange as IntegerRange
 from converters.int8.layers import make_rounded
+from converters.layers.recording import FLAGS, Origin, call_and_record, flag_for
 from converters.model.runtime.applying import apply_to_arrays
 from converters.model.runtime.handles import Handle, unwrap, wrap
+from converters.model.runtime.known_masks import as_array, mask_behind
 from converters.model.runtime.packing import PACKING
 from converters.model.runtime.padding import call_and_check_padding
 from converters.model.runtime.skipping import call_and_skip
 from converters.ops.custom_gradient import with_custom_vjp as with_custom_vjp
 from converters.ops.deferred import Deferred
 from converters.ops.dtypes import narrow as _narrow  # `narrow` is an operator too
+from converters.ops.given_masks import CHOSEN, PADDING
+from converters.ops.masks import Mask, Region, constant_of
 from converters.ops.python import PYTHON, Fields
 from converters.ops.registry import OPERATORS
 from converters.ops.rounding import WeightRounding as WeightRounding
@@ -74,9 +81,80 @@ def rounded(layer: nnx.Module, input_range: type[InputRange] | None = None) -> n
     return layer
 
 
-def mask_or_bias(mask: Any) -> dict[str, Any]:
-    """The argument of `dot_product_attention` for a mask that may be None, boolean, or added to the scores."""
-    return {"mask": mask} if mask is None or mask.dtype == bool else {"bias": mask}
+def optional_outputs(**origins: Sequence[Origin]) -> Callable[[Method], Method]:
+    """Lets the `__call__` of a model from transformers take `output_hidden_states` and `output_attentions`.
+
+    It then also takes `return_dict`, and ignores `use_cache` and any other keyword that is None.
+
+    Args:
+      **origins: for each field of the outputs, the modules from which its arrays come. Each is a path, with `*` for any
+        number, and either "input" for the module's first argument or the position of one of its results.
+    """
+
+    def decorate(method: Method) -> Method:
+        parameters = inspect.signature(method).parameters
+
+        @functools.wraps(method)
+        def call(self: nnx.Module, /, *args: Any, **kwargs: Any) -> Any:
+            flags = {name: kwargs.pop(name, None) for name in (*FLAGS, "return_dict") if name not in parameters}
+            idle = {name for name, value in kwargs.items() if value is None or name == "use_cache"} - parameters.keys()
+            given = {name: value for name, value in kwargs.items() if name not in idle}
+            outputs = call_and_record(lambda model: method(model, *args, **given), self, origins, flags)
+            for flag in FLAGS:
+                if flags.get(flag) and flag not in map(flag_for, outputs):
+                    raise InputError(f"This model was written without `{flag}`. Record them with `nnx.capture`.")
+            outputs = Fields(outputs, (*outputs._declared, *origins))
+            return outputs.to_tuple() if flags.get("return_dict") is False else outputs
+
+        return call
+
+    return decorate
+
+
+def expand_mask(
+    attention_mask: Any, batch: int, queries: int, keys: int | None = None, *, is_causal: bool = False,
+    first_offset: int | None = None, last_offset: int | None = None, position_ids: Any = None, dtype: Any = None,
+) -> Shaped[Array, "batch #heads #queries keys"]:  # fmt: skip
+    """Turns the `attention_mask` of transformers into a mask for the scores.
+
+    Args:
+      attention_mask: None, or 1 for tokens and 0 for padding. One that has four axes already is returned as it is.
+      batch: the number of rows.
+      queries: the number of tokens in a row.
+      keys: that of the tokens to which they attend, if those are others.
+      is_causal: whether to hide the later keys.
+      first_offset: hides the keys before `query + first_offset`, as for a sliding window.
+      last_offset: hides the keys after `query + last_offset`.
+      position_ids: without an `attention_mask`, each restart of these begins a document that sees only itself.
+      dtype: `bool` for a mask in which True keeps a key, or that of scores to which it is added. By default it is
+        boolean, but a mask of four axes may be either.
+    """
+    shape = batch, 1, queries, queries if keys is None else keys
+    padding = _apply(PADDING, attention_mask, batch, shape[-1])[:, None, None]
+    offsets = {"first_offset": first_offset, "last_offset": 0 if is_causal else last_offset}
+    visible = Mask.of(shape, padding, Region(**offsets))
+    if dtype not in (None, bool):
+        zero = np.zeros((), dtype)
+        visible = Mask.of(shape, zero, visible.region_of(True), float(jnp.finfo(dtype).min))
+    return _apply(CHOSEN, visible, attention_mask, position_ids, any_dtype=dtype is None)
+
+
+def mask_options(mask: Any, bias: Any = None) -> dict[str, Any]:
+    """The arguments of `dot_product_attention` for a mask that is None, boolean, or added to the scores.
+
+    For an unchanged result of `expand_mask` these are its window and its padding, which is faster than the array.
+    """
+    known = mask_behind(mask)
+    if known is None or constant_of(known.inside) is not True or known.outside or len(known.shape) != 4:
+        mask = mask if known is None else known.compact()
+        is_added = mask is not None and mask.dtype != bool
+        return {"bias": mask if bias is None else mask + bias} if is_added else {"mask": mask, "bias": bias}
+    region = known.region
+    before = None if region.first_offset is None else -region.first_offset
+    options = {"mask": region.keep, "bias": bias, "local_window_size": (before, region.last_offset)}
+    if region.documents is not None:
+        options["segment_ids"] = jnp.broadcast_to(region.documents[:, 0, 0], (known.shape[0], known.shape[-1]))
+    return options
 
 
 def is_known_true(condition: Any) -> bool:
@@ -157,8 +235,14 @@ def _apply(op: str, /, *args: Any, **kwargs: Any) -> Any:
         return PYTHON[op](*args, **kwargs)
     given = dict(zip(OPERATORS[op].positions, args, strict=False)) | kwargs
     arrays, options = nested_map(_operand, (args, kwargs))
+    if OPERATORS[op].takes_masks:
+        arrays = tuple(mask_behind(x) or x for x in arrays)
     result = apply_to_arrays(op, arrays, options, lambda name, array: given[name].__setitem__(..., array))
-    return nested_map(lambda leaf: leaf.compute() if isinstance(leaf, Deferred) else leaf, result)
+    return nested_map(lambda leaf: _computed(leaf) if isinstance(leaf, Deferred) else leaf, result)
+
+
+def _computed(result: Deferred) -> Any:
+    return as_array(result.structure) if isinstance(result.structure, Mask) else result.compute()
 
 
 @functools.cache  # a function in a module's attribute must be the same each time, or `jit` would compile again

@@ -1,6 +1,8 @@
 """Attention as a function of its heads."""
 
+import contextvars
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -15,6 +17,9 @@ from fusedops.checks import check_broadcasts, check_choice, check_fraction, chec
 from fusedops.kernels.attention import IMPLEMENTATIONS, attention, log_normalizers
 from fusedops.kernels.dropout import Dropout
 from fusedops.kernels.scores import Masks, Scoring, Segments
+
+RECALL = contextvars.ContextVar[Callable[..., list[Array]] | None]("recall", default=None)
+"""Set while a model generates with a cache. It takes the keys, the values and the mask, and adds the earlier tokens."""
 
 
 def dot_product_attention(
@@ -89,6 +94,8 @@ def dot_product_attention(
     if soft_cap is not None and not soft_cap > 0:
         raise ValueError(f"`soft_cap` must be positive, but is {soft_cap}.")
     operands = [jnp.asarray(x) for x in (query, key, value)]
+    if (recall := RECALL.get()) is not None:
+        operands[1:] = recall(*operands[1:], bias if mask is None else mask)
     sizes, is_batched = _check_heads(*operands), operands[0].ndim == 4
     query, key, value = (lax.broadcast_to_rank(x.astype(jnp.result_type(*operands, float)), 4) for x in operands)
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from converters.common.errors import ConversionError
 from converters.ops.registry import operator
+from fusedops.dot_product import RECALL
 from fusedops.kernels.devices import accumulator, on_cpu
 
 
@@ -43,6 +44,11 @@ class Cache:
     def shifted(self, x: Shaped[Array, "batch length *rest"]) -> Shaped[Array, "batch length *rest"]:
         return x if self._shift is None else x[:, jnp.arange(self._length) - self._shift]
 
+    def recall(self, key: Array, value: Array, mask: Array | None) -> list[Array]:
+        """For attention in written source. It attends to its own tokens if its mask has more keys than it does."""
+        is_for_all_tokens = mask is not None and key.ndim == 4 and key.shape[1] < jnp.shape(mask)[-1] == self._length
+        return [self.write(key), self.write(value)] if is_for_all_tokens else [key, value]
+
 
 _CACHE: contextvars.ContextVar[Cache] = contextvars.ContextVar("cache")
 
@@ -50,11 +56,12 @@ _CACHE: contextvars.ContextVar[Cache] = contextvars.ContextVar("cache")
 @contextlib.contextmanager
 def using(cache: Cache) -> Iterator[None]:
     """The cache reaches its nodes this way, because a module of the user's may lie between the model and them."""
-    token = _CACHE.set(cache)
+    tokens = _CACHE.set(cache), RECALL.set(cache.recall)
     try:
         yield
     finally:
-        _CACHE.reset(token)
+        _CACHE.reset(tokens[0])
+        RECALL.reset(tokens[1])
 
 
 @operator("fusedops.cached")

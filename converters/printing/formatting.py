@@ -10,10 +10,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import jax.numpy as jnp
-
 from converters.printing.code.blocks import as_choice
 from converters.printing.syntax import (
+    LOWEST,
     OWN,
     Global,
     assign,
@@ -33,7 +32,6 @@ _HELPERS = {
     "rotate_half": ("half = x.shape[-1] // 2", "return jnp.concatenate([-x[..., half:], x[..., :half]], axis=-1)"),
 }
 """The functions of `x` that a file defines for itself if it needs them."""
-_LOWEST = {float(jnp.finfo(dtype).min): dtype for dtype in ("float32", "bfloat16", "float64")}
 
 
 def as_text(definitions: list[Any]) -> str:
@@ -57,13 +55,21 @@ def _helpers(definitions: list[Any]) -> Iterator[ast.FunctionDef]:
 
 
 def _without_parentheses(node: ast.AST) -> Any:
-    """`ast.unparse` puts needless ones around a negative exponent, and a generator that is the only argument."""
+    """`ast.unparse` puts needless ones around tuples, negative exponents, and a generator in a call."""
     match node:
+        case ast.Return(ast.Tuple([_, _, *_]) as values):
+            return ast.Return(_bare(values))
+        case ast.Assign([ast.Tuple() as target], ast.Tuple([_, _, *_]) as values):
+            return assign(target, _bare(values))
         case ast.Call(callee, [ast.GeneratorExp() as generator], []):
-            return ast.Call(callee, [ast.Name(ast.unparse(generator)[1:-1])], [])
+            return ast.Call(callee, [_bare(generator)], [])
         case ast.BinOp(base, ast.Pow(), ast.UnaryOp(ast.USub(), ast.Constant()) as exponent):
             return ast.BinOp(base, ast.Pow(), ast.Name(ast.unparse(exponent)))
     return None
+
+
+def _bare(node: ast.AST) -> ast.Name:
+    return ast.Name(ast.unparse(mapped(node, _without_parentheses))[1:-1])
 
 
 def _plain_number(node: ast.AST) -> Any:
@@ -73,8 +79,8 @@ def _plain_number(node: ast.AST) -> Any:
     value = node.value  # type: ignore[attr-defined]
     if isinstance(value, float) and not math.isfinite(value):
         return code("jnp.nan" if math.isnan(value) else "jnp.inf" if value > 0 else "-jnp.inf")
-    if value in _LOWEST and isinstance(value, float):
-        return code(f"jnp.finfo(jnp.{_LOWEST[value]}).min")
+    if value in LOWEST and isinstance(value, float):
+        return code(f"jnp.finfo(jnp.{LOWEST[value]}).min")
     return ast.UnaryOp(ast.USub(), ast.Constant(-value)) if math.copysign(1, value) < 0 else node
 
 
@@ -165,8 +171,6 @@ def _packed(text: str) -> str:
         start, end = node.lineno - 1, node.end_lineno or 0
         if isinstance(node, ast.FunctionDef):
             end = next(at for at in range(start, end) if lines[at].endswith(":")) + 1
-        elif isinstance(node, ast.Return) and isinstance(node.value, ast.Tuple) and start + 1 == end:
-            lines[start] = re.sub(r"^( *return )\((.*[^,(])\)$", r"\1\2", lines[start])
         rows = lines[start : start + 1]
         for line in lines[start + 1 : end]:
             joined = f"{rows[-1]} {line.lstrip()}"

@@ -12,6 +12,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from converters.common.errors import ConversionError, printable
@@ -23,6 +24,9 @@ LONGEST_EXPRESSION = 96
 
 ANY: Any = type("Any", (), {"__repr__": lambda self: "ANY"})()
 """The value of a constant for a module that does not use it."""
+
+
+LOWEST = {float(jnp.finfo(dtype).min): dtype for dtype in ("float16", "bfloat16", "float32", "float64")}
 
 
 class Unwritable(ConversionError):

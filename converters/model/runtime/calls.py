@@ -17,7 +17,8 @@ from converters.layers.watching import own_class, through_watcher
 from converters.model.interface import GraphModule, graphs_of
 from converters.model.runtime import layout, masks, repeats, selections, wide_integers
 from converters.model.runtime.dispatch import without_gradients
-from converters.model.runtime.handles import Handle, wrap
+from converters.model.runtime.handles import Handle, unwrap, wrap
+from converters.model.runtime.known_masks import as_array
 from converters.model.runtime.run import Run, to_arrays
 from converters.model.runtime.signature import FORWARD
 from converters.ops.scores import from_argument
@@ -64,6 +65,7 @@ def _call(frame: "Frame", callee: Callee, args: tuple, kwargs: dict[str, Any]) -
             elif isinstance(module, GraphModule):
                 result = wrap(function(*args, **kwargs))
             else:
+                args, kwargs = unwrap((args, kwargs), lambda x: as_array(x.structure) if masks.is_mask(x) else x)
                 result = wrap(function(*to_arrays(args), **to_arrays(kwargs)))
     return result if frame.run.with_gradients else without_gradients(result)
 

@@ -3,6 +3,7 @@
 import ast
 import collections
 import dataclasses
+import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -31,9 +32,11 @@ from converters.printing.parts import Part, blamed_on
 from converters.printing.syntax import (
     OWN,
     Global,
+    Symbol,
     assign,
     assign_attribute,
     attribute,
+    call,
     code,
     function,
     identifier,
@@ -225,17 +228,17 @@ class Classes:
         fewest = max((len(node.args) - 1 for key in variants for _, node in self.lowering.calls[key]), default=0)
         top = modules[0].part if modules[0].part is self.tree.top else None
         definition, signatures = method_of(name, list(variants.values()), statements, read, fewest, top)
-        definition.decorator_list = list(self._decorators()) if top else []
+        definition.decorator_list = list(self._decorators(name)) if top else []
         self.signatures.update(zip(variants, signatures, strict=True))
         return definition
 
-    def _decorators(self) -> Iterator[ast.expr]:
+    def _decorators(self, name: str) -> Iterator[ast.expr]:
         """What the converted model does around each of its calls."""
         top = self.tree.top.module
         if top.precision is not None:
-            name = str(getattr(top.precision, "name", top.precision)).lower()
-            yield code("jax.default_matmul_precision(name)", name=name)
-        if source_of(top) is None:
+            precision = str(getattr(top.precision, "name", top.precision)).lower()
+            yield code("jax.default_matmul_precision(precision)", precision=precision)
+        if (source := source_of(top)) is None:
             return
         ops = {node.op for lowered in self.lowering.lowered.values() for node in lowered.graph.walk()}
         if "_pad_packed_sequence" in ops:
@@ -243,8 +246,12 @@ class Classes:
         layers = [layer for _, layer in walk(top) if isinstance(layer, nnx.Module)]
         has_attention = "dot_product_attention" in ops or any(isinstance(x, MultiHeadAttention) for x in layers)
         is_narrow = any(isinstance(x, nnx.Conv) and jnp.dtype(x.dtype or x.kernel.dtype).itemsize < 4 for x in layers)
-        if has_attention or is_narrow:
+        has_wide_loss = "cross_entropy_loss" in ops and any(isinstance(x, nnx.Embed) for x in layers)
+        if has_attention or is_narrow or has_wide_loss:
             yield code("F.skip_padding" if skips_padding(top) else "F.skip_unused_rows")
+        if source.pretrained and name == CALL and (origins := json.loads(source.pretrained.origins)):
+            places = {field: list(map(tuple, each)) for field, each in origins.items()}
+            yield call(Symbol("F.optional_outputs"), **places)
 
 
 def _class_name(part: Part) -> str:

@@ -12,7 +12,7 @@ from converters.graph.stacks import FOR_EACH
 from converters.printing.code.statements import Body
 from converters.printing.syntax import identifier, mapped, nodes_in
 
-_STREAM = re.compile(r"[xyzh]|out|input|inputs|hidden_states?|features|src|tgt|inputs_embeds|query|key|value")
+_STREAM = re.compile(r"[xyzh]|out|input|inputs|hidden_states?|features|src|tgt|query|key|value")
 """The names that may stand for whatever becomes of their values."""
 _VAGUE = re.compile(r"(x|input|argument|arg)_?\d*")
 _SAME_MEANING = ("reshape", "astype", "subscript", "permute", "padded", "set_at", "flatten", "broadcast_to", "detach")
@@ -24,7 +24,8 @@ _BY_OPERATOR = {
     **dict.fromkeys(("histc", "bincount"), "counts"),
     **dict.fromkeys(("rand", "randn", "rand_like", "randn_like", "fusedops.bernoulli"), "noise"),
     "softmax": "probabilities", "cumsum": "offsets", "list": "outputs", "dict": "kept",
-    "window": "mask", "embedding": "embeddings", "mean": "mean", "sum": "total", "sigmoid": "gate", "format": "message",
+    "window": "mask", "expand_mask": "attention_mask",
+    "embedding": "embeddings", "mean": "mean", "sum": "total", "sigmoid": "gate", "format": "message",
 }  # fmt: skip
 _OF_RESULTS = {"sort": ("values", "order"), "topk": ("values", "indices"), "position_embeddings": ("cos", "sin")}
 _OF_RESULTS |= dict.fromkeys(("equal_parts", "chunk", "split", "unbind"), ("first", "second", "third", "fourth"))
@@ -49,8 +50,8 @@ def with_names(body: Body, statements: list[ast.stmt]) -> list[ast.stmt]:
     for value in liveness.order:
         if value not in chosen:
             taken = reserved | {chosen[other] for other in liveness.conflicts[value] if other in chosen}
-            partners = (chosen[other] for other in liveness.moves[value] if other in chosen)
-            candidates = list(itertools.chain(partners, wishes.for_value(value, liveness, chosen)))
+            partners = [chosen[other] for other in liveness.moves[value] if other in chosen]
+            candidates = [*wishes.firm(value, partners), *partners, *wishes.for_value(value, liveness, chosen)]
             free = (name for name in candidates if identifier(name, taken) == name)
             chosen[value] = next(free, None) or identifier(candidates[0], taken)
 
@@ -183,6 +184,12 @@ class _Wishes:
             given = leaves(tuple(arg for arg in node.args if not isinstance(arg, Graph)))
         return [x for x in given if isinstance(x, Ref) and self.body.type(x).kind not in ("number", "list")]
 
+    def firm(self, value: str, partners: list[str]) -> Iterator[str]:
+        """What it should be called even if that takes an assignment, such as `hidden_states = inputs_embeds`."""
+        yield from filter(None, [self.body.type(Ref(value)).label])
+        if value in self.origins and value in self.by_user and not any(map(_STREAM.fullmatch, partners)):
+            yield self.by_user[value]
+
     def for_value(self, value: str, liveness: _Liveness, chosen: Mapping[str, str]) -> Iterator[str]:
         """The best first."""
         if "/" in value:
@@ -197,6 +204,8 @@ class _Wishes:
         if made is not None and made.op == "size" and len(made.args) == 2:
             known, axis = _OF_SIZES.get(self.body.type(made.args[0]).rank or 3, ("batch",)), made.args[1]
             yield from known[axis : axis + 1] if isinstance(axis, int) and axis >= 0 else ()
+            source = chosen.get(getattr(made.args[0], "name", ""), "")
+            yield from [f"{source.partition('_')[0]}_{known[axis]}"] if source and axis in (0, 1) else ()
         if type.kind == "fields":
             yield "outputs"
         elif type.kind == "number":
@@ -215,7 +224,7 @@ class _Wishes:
 
         if made is not None and made.op in _SAME_MEANING:
             yield from self._ancestors(value, type.dtype, chosen, keeps_meaning=True)
-        if type.name and not (type.name in self.body.graph.inputs or _VAGUE.fullmatch(type.name)):
+        if type.name and not (type.name in (*self.body.graph.inputs, "mask") or _VAGUE.fullmatch(type.name)):
             yield type.name.replace("last_hidden_state", "hidden_states")
         if origin is not None and origin.op in _BY_OPERATOR:
             yield _BY_OPERATOR[origin.op]
@@ -256,7 +265,8 @@ class _Wishes:
                 results = (block.output[names(made.target).index(value.name)] for block in made.blocks)
                 sources = [result for result in results if result != value]
             for at, operand in enumerate(sources):
-                is_update = made.op in _UPDATING and not at and getattr(operand, "name", "%").startswith("%")
+                is_input = chosen.get(getattr(operand, "name", "")) in self.body.graph.inputs
+                is_update = made.op in _UPDATING and not at and not is_input
                 goes_on = made.op in _SAME_MEANING or is_update
                 yield from self._ancestors(operand, dtype, chosen, keeps_meaning and goes_on)
 

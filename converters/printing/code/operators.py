@@ -10,6 +10,7 @@ from converters.functional import public_name
 from converters.graph.dataflow import arguments
 from converters.graph.nodes import Argument, Items, Node
 from converters.graph.variables import Member
+from converters.layers.recording import flag_for
 from converters.ops.dtypes import CODES, has_64_bits, to_dtype
 from converters.ops.python import PYTHON
 from converters.ops.registry import OPERATORS
@@ -146,7 +147,7 @@ def options_of(node: Node) -> dict[str, Argument]:
     for name, value in arguments(node).items():
         default = parameters[name].default
         if not (value == default and isinstance(value, bool) == isinstance(default, bool)) and "cudnn" not in name:
-            is_dtype = name.endswith("dtype") and isinstance(value, int | str)
+            is_dtype = name.endswith("dtype") and type(value) in (int, str)
             given[name] = dtype_symbol(CODES.get(value, value)) if is_dtype else value
     return given
 
@@ -191,9 +192,9 @@ def _not(body: "Body", value: Argument) -> Any:
     return negated(body.value(value))
 
 
-@writes("and")
-def _and(body: "Body", *conditions: Argument) -> Any:
-    return ast.BoolOp(ast.And(), list(map(body.value, conditions)))
+@writes("and", "or")
+def _connective(body: "Body", *conditions: Argument) -> Any:
+    return ast.BoolOp(ast.And() if body.node.op == "and" else ast.Or(), list(map(body.value, conditions)))
 
 
 @writes("list")
@@ -210,7 +211,7 @@ def _dict(body: "Body", pairs: Argument = ()) -> Any:
 
 @writes("fields")
 def _fields(body: "Body", pairs: Argument) -> Any:
-    if any(value is None or key == "cls" for key, value in pairs):
+    if any((value is None and not flag_for(key)) or key == "cls" for key, value in pairs):
         return None
     return call(Symbol("F.ModelOutput"), **{key: body.value(value) for key, value in pairs})
 
@@ -454,12 +455,31 @@ def _einsum(body: "Body", equation: Argument, tensors: Argument, *, path: Argume
 @writes("dot_product_attention")
 def _attention(body: "Body", query: Argument, key: Argument, value: Argument, **options: Argument) -> Any:
     heads = [body.named(x) for x in (query, key, value)]
-    either = options.pop("mask_or_bias", None)
+    # A mask from `functional` knows its window, and one of an unknown dtype may have to be added.
+    bias = body.type(options["bias"])
+    if options["mask"] is None and bias.is_float and bias.name.endswith("mask"):
+        options["mask"], options["bias"] = options["bias"], None
+    mask, made = options["mask"], body.maker(options["mask"])
+    is_plain = body.type(mask).dtype == "bool" and made is not None and not made.op.endswith("_mask")
+    masks = [] if mask is None or is_plain else [x for x in map(options.pop, ("mask", "bias")) if x is not None]
     options = {name: value for name, value in options.items() if value is not None and value is not False}
     result = call(Symbol("fusedops.dot_product_attention"), *heads, **{k: body.value(v) for k, v in options.items()})
-    if either is not None:
-        result.keywords.append(ast.keyword(None, code("F.mask_or_bias(mask)", mask=body.value(either))))
+    if masks:
+        result.keywords.insert(0, ast.keyword(None, call(Symbol("F.mask_options"), *map(body.value, masks))))
     return result
+
+
+@writes("expand_mask")
+def _expand_mask(
+    body: "Body", mask: Argument, batch: Argument, queries: Argument, keys: Argument, *, dtype: str | None,
+    **options: Argument,
+) -> Any:  # fmt: skip
+    given = {name: body.value(value) for name, value in options.items() if value is not None}
+    if options.get("last_offset") == 0:
+        given = {"is_causal": True} | {name: value for name, value in given.items() if name != "last_offset"}
+    sizes = map(body.value, (batch, queries) if keys == queries else (batch, queries, keys))
+    given |= {"dtype": dtype_symbol(dtype)} if dtype else {}
+    return call(Symbol("F.expand_mask"), body.value(mask), *sizes, **given)
 
 
 @writes("linear_cross_entropy")

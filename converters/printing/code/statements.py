@@ -161,7 +161,8 @@ class Body:
             result = build()
             waiting = {name: value for name, value in self.inlined.items() if name in self.pending}
             longest = max(waiting, key=lambda name: width(waiting[name]), default=None)
-            if longest is None or width(result) <= LONGEST_EXPRESSION or width(waiting[longest]) < _SHORTEST_NAMED:
+            is_whole = longest is None or waiting[longest] is result or width(waiting[longest]) < _SHORTEST_NAMED
+            if longest is None or is_whole or width(result) <= LONGEST_EXPRESSION:
                 for name in waiting:
                     del self.pending[name]
                 return result
@@ -229,13 +230,15 @@ class Body:
         return is_number and is_single and blocks.as_choice(self.statements[-1]) is not None
 
     def _sizes_beside(self, node: Node, later: list[Node], direct: Mapping[str, int]) -> list[Node]:
-        """The sizes of one tensor that get names, if their axes are neighbours."""
-        if len(node.args) != 2 or self._is_single(node, direct):
+        """The sizes of one tensor, if their axes are neighbours and one of them needs a name."""
+        if len(node.args) != 2:
             return []
         alike = (other for other in (node, *later) if other.op == "size" and other.args[0] == node.args[0])
-        named = [x for x in alike if len(x.args) == 2 and isinstance(x.args[1], int) and not self._is_single(x, direct)]
+        named = [other for other in alike if len(other.args) == 2 and isinstance(other.args[1], int)]
         named.sort(key=lambda other: other.args[1])
         axes = [other.args[1] for other in named]
+        if all(self._is_single(other, direct) for other in named):
+            return []
         return named if node in named and axes[0] >= 0 and axes == list(range(axes[0], axes[-1] + 1)) else []
 
     def _write_sizes(self, sizes: list[Node]) -> None:

@@ -15,8 +15,8 @@ from converters.layers.wrappers import Wrapper
 from converters.ops.spelled_attention import MATMUL, SOFTMAXES
 from converters.printing.lowering.numbers import plain
 from converters.printing.lowering.rewriter import Rewriter, rule
-from converters.printing.lowering.tensors import sizes_of
 from converters.printing.lowering.types import WHOLE, Type, tensor
+from converters.printing.syntax import LOWEST
 
 _HEADS = (0, 2, 1, 3)
 """Between PyTorch's order of the axes and JAX's."""
@@ -25,34 +25,45 @@ _HIDING = -1e30
 _REDUCTIONS = {0: "none", 1: "mean", 2: "sum"}
 
 
-def attention_mask(b: Rewriter, node: Node, origin: int) -> Argument:
-    """A mask that only hides the padding is left as `[batch, 1, 1, keys]`, unless its readers need more."""
-    values, size, first, last = arguments(node).values()
-    if not isinstance(size, tuple) or b.type(values).dtype != "bool":
-        return b.emit(node.op, *node.args, **node.kwargs)
-    padding = _padding_in(b, values)
-    mask = values if padding is None else b.emit("subscript", padding, (WHOLE, None, None))
-    has_window = first is not None or last is not None
-    if has_window:
-        window = b.add("window", size[-2], size[-1], first, last)
-        mask = window if values is True else b.emit("__and__", mask, window)
-    if has_window and (len(size) == 2 if values is True else padding is not None and len(size) == 4 and size[1] == 1):
-        b.types[mask.name] = tensor(bool, sizes_of(b, size), name="mask")
-        return mask
-    if padding is not None and len(size) == 4 and size[1] == 1:
-        if origin not in b.dense_masks:
-            b.types[mask.name] = b.type(mask).replace(masks=frozenset({origin}), name="mask")
-            return mask
-        batch, keys = (b.emit("size", padding, axis) for axis in (0, 1))
-        return b.add("broadcast_to", mask, Items((batch, 1, size[2], keys)))
-    if values is True:
-        return b.add("broadcast_to", mask, size) if has_window else b.emit("full", size, True)
-    return b.emit(node.op, *node.args, **node.kwargs)
+@rule("fusedops.attention_mask")
+def attention_mask(
+    b: Rewriter, values: Argument, size: Argument, *, first_offset: Argument = None, last_offset: Argument = None
+) -> Argument:
+    if not isinstance(size, tuple):
+        return KEEP
+    offsets = {"first_offset": first_offset, "last_offset": last_offset}
+    offsets = {name: offset for name, offset in offsets.items() if offset is not None}
+    if values is True and offsets and len(size) == 2:
+        return b.add("window", *size, first_offset, last_offset)
+    if (padding := _padding_in(b, values)) is not None:
+        values = b.emit("subscript", padding, (WHOLE, None, None))
+    gives = tensor(bool if b.type(values).dtype == "bool" else None, name="mask")
+    return b.add("fusedops.attention_mask", values, size, gives=gives, **offsets)
+
+
+@rule("fusedops.chosen_mask")
+def chosen_mask(
+    b: Rewriter, built: Argument, given: Argument, position_ids: Argument = None, *, any_dtype: bool = False
+) -> Argument:
+    """With the nodes that build the mask from the padding, it becomes one call."""
+    dtype = b.type(built).dtype
+    scores = b.maker(built, "where")
+    if scores and number(scores.args[1]) == 0 and scores.args[2] in LOWEST:
+        built, dtype = scores.args[0], LOWEST[scores.args[2]]
+    made = b.maker(built, "fusedops.attention_mask")
+    view = made and b.maker(made.args[0], "subscript")
+    padding = view and view.args[1] == (WHOLE, None, None) and b.maker(view.args[0], "fusedops.padding_mask")
+    if not (made and padding and padding.args[0] == given and tuple(made.args[1][:2]) == (padding.args[1], 1)):
+        return KEEP
+    batch, _, queries, keys = made.args[1]
+    options = dict(made.kwargs) | {"position_ids": position_ids, "dtype": None if any_dtype else dtype}
+    gives = tensor(options["dtype"], (None,) * 4, name="mask")
+    return b.add("expand_mask", given, batch, queries, keys, gives=gives, **options) if dtype else KEEP
 
 
 def _padding_in(b: Rewriter, values: Argument) -> Argument:
     """transformers reads its mask of `[batch, keys]` at all its positions. Returns that mask, or None."""
-    made = b.maker(values, "take_at")
+    made = b.maker(values, "take_at", "index")
     if made is None or len(made.args[1]) != 2:
         return None
     for index, key in zip(made.args[1], [(WHOLE, None, None, None), (None, None, None)], strict=True):
@@ -60,16 +71,18 @@ def _padding_in(b: Rewriter, values: Argument) -> Argument:
         counted = view and view.args[1] == key and b.maker(view.args[0], "arange")
         if not (counted and len(counted.args) == 1):
             return None
-    if hasattr(mask := made.args[0], "name") and b.type(mask).rank is None:
-        b.types[mask.name] = b.type(mask).replace(shape=(None, None))
-    return mask
+    return made.args[0]
 
 
 def _attend(b: Rewriter, query: Argument, key: Argument, value: Argument, **options: Argument) -> Argument:
     depth = (b.type(query).shape or (None,))[-1]
     if isinstance(depth, int) and isinstance(scale := options.get("scale"), float) and math.isclose(scale, depth**-0.5):
         del options["scale"]
-    given = {"bias": None, "mask": None, "is_causal": False}  # so that calls with and without a mask are alike
+    mask = options.pop("mask", None)
+    window = b.maker(mask, "window")
+    if window and window.args[0] == window.args[1] and window.args[2:] == (None, 0):
+        mask, options["is_causal"] = None, True
+    given = {"bias": None, "mask": mask, "is_causal": False}  # so that calls with and without a mask are alike
     given |= {name: value for name, value in options.items() if value is not None}
     heads = [b.emit("permute", x, _HEADS) for x in (query, key, value)]
     return b.emit("permute", b.add("dot_product_attention", *heads, **given), _HEADS)
@@ -84,8 +97,7 @@ def _as_options(b: Rewriter, mask: Argument) -> dict[str, Argument]:
             is_zero = number(bias) == 0 or (zeros is not None and zeros.args[1] == 0)
             value = None if hidden == -math.inf else hidden
             return {"bias": None if is_zero else bias, "mask": choice.args[0], "mask_value": value}
-    dtype = b.type(mask).dtype
-    return {"mask" if dtype == "bool" or mask is None else "bias" if dtype else "mask_or_bias": mask}
+    return {"bias" if b.type(mask).is_float else "mask": mask}
 
 
 def _have_heads(b: Rewriter, *arrays: Argument) -> bool:
@@ -176,6 +188,14 @@ def _options_for(b: Rewriter, steps: tuple) -> dict[str, Argument] | None:
     return options if is_normalized else None
 
 
+def _keeps_classes(b: Rewriter, rows: Argument, classes: int) -> bool:
+    """Whether these rows, which may be a reshape of the logits, have the same last axis."""
+    made = b.maker(rows, "reshape")
+    if made and isinstance(made.args[1], tuple) and (size := b.maker(made.args[1][-1], "size")):
+        return size.args == (made.args[0], -1) or b.type(made.args[1][-1]).size == classes
+    return (b.type(rows).shape or ())[-1] == classes
+
+
 @rule("cross_entropy_loss")
 def cross_entropy(
     b: Rewriter, x: Argument, target: Argument, weight: Argument = None, reduction: Argument = 1,
@@ -208,12 +228,12 @@ def cross_entropy(
     made = b.maker(logits, "call")
     layer = b.variable_at(Member(made.args[0].module)) if made else None
     is_linear = isinstance(layer, nnx.Linear | TiedLinear) and not isinstance(layer, Wrapper)
-    if made is None or not is_linear or (b.type(x).shape or ())[-1] != layer.out_features:
+    if made is None or not is_linear or not _keeps_classes(b, x, layer.out_features):
         return KEEP
     if last and (layer.bias is not None or b.type(last.args[1]).shape not in (None, (1, layer.out_features))):
         return KEEP
     hidden = made.args[1]
-    if (b.type(labels).rank or 0) + 1 != b.type(hidden).rank:
+    if b.type(hidden).rank not in (None, (b.type(labels).rank or 0) + 1):
         hidden, labels = b.emit("reshape", hidden, Items((-1, layer.in_features))), target
     if layer.bias is not None:
         options["bias"] = Member((*made.args[0].module, "bias"))

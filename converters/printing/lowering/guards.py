@@ -17,8 +17,9 @@ def check(b: Rewriter, node: Node, is_pretrained: bool) -> None:
             inputs = set(re.findall(r"(\w+)\.shape", condition))
             if not (is_pretrained and (len(inputs) > 1 or any(map(_LABELS.search, inputs)))):
                 require(b, holds)
-        case "check_length", (_, tokens, most):
-            require(b, b.emit("le", b.emit("size", tokens, -1), most))
+        case "check_length", (_, tokens, most, *positions):
+            fits = b.emit("le", tokens if b.type(tokens).kind == "number" else b.emit("size", tokens, -1), most)
+            require(b, b.emit("any", (*(b.emit("__isnot__", given, None) for given in positions), fits)))
         case "check_constant", (_, given, expected):
             require_equal(b, given, expected)
         case "check_sizes", (labels, tensors, shapes, ranges):

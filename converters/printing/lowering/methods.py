@@ -86,7 +86,6 @@ class Lowering:
     def __init__(self, tree: Tree) -> None:
         self.tree = tree
         self.lowered: dict[Key, Lowered] = {}
-        self.dense_masks: set[int] = set()
         self.calls = collections.defaultdict[Key, list[tuple[Key, Node]]](list)
         """For each graph, the nodes that call it, each with the graph that it is in."""
         self._inputs: dict[Key, dict[str, Type]] = {}
@@ -103,12 +102,12 @@ class Lowering:
 
         # A later call may show that less is known of an input than the first did. Then all is done again.
         settled = None
-        while settled != (settled := (dict(self._inputs), set(self.dense_masks))) or not self.lowered:
+        while settled != (settled := dict(self._inputs)) or not self.lowered:
             self.lowered = {}
             for part in reversed(tree.parts.values()):
                 for name in part.graphs if part.is_class and not part.container else ():
                     if part is tree.top or (part, name) not in self.lowered:
-                        self.dense_masks |= self.method(part, name, {}).all_masks()
+                        self.method(part, name, {})
             if not self.lowered:
                 break
 
@@ -164,7 +163,7 @@ class Method:
         self.lowering, self.key, self.tree, self.part = lowering, key, lowering.tree, key[0]
         self.graph = self.part.graphs[key[1]]
         self.source = source_of(self.part.module)
-        self.b = Rewriter(lambda member: self.tree.at(self.part, member.path), lowering.has_state, lowering.dense_masks)
+        self.b = Rewriter(lambda member: self.tree.at(self.part, member.path), lowering.has_state, bool(self.source))
         self.values: dict[str, Argument] = {}
         self.choices: dict[Ref, tuple[Argument, dict[bool, Argument]]] = {}
         """For the result of a branch: its condition, and the value on each side that is known outside the branch."""
@@ -195,7 +194,7 @@ class Method:
         if (spec := declared.get(stem(name))) and self.key[1] == "forward" and not is_ragged:
             dtype = None if "mask" in name and spec.dtype != "bool" else spec.dtype  # a tokenizer's may be boolean
             return tensor(dtype, [None if size < 0 else size for size in spec.shape])
-        if (sizes := self.graph.sizes.get(name)) is not None and not given.masks:
+        if (sizes := self.graph.sizes.get(name)) is not None:
             return tensor(given.dtype if given.kind == "tensor" else None, sizes)
         if not given.kind and self._is_rotary_table(name):
             return Type("tuple", items=tuple(enumerate([tensor(None, (None,) * 3)] * 2)))
@@ -317,8 +316,6 @@ class Method:
                 return guards.check(b, given, bool(pretrained and pretrained.library == "transformers"))
             case "call":
                 result = self._call(*given.args, **given.kwargs)
-            case "fusedops.attention_mask":
-                result = attention.attention_mask(b, given, origin=hash((self.key, node.target)))
             case "fusedops.attention":
                 is_unused = isinstance(node.target, tuple) and self.lowering.is_unused(self.key, str(node.target[1]))
                 result = attention.spelled_attention(b, given, not is_unused, self._call)
@@ -407,8 +404,6 @@ class Method:
 
     def _result_of(self, target: Any, method: str, args: list[Type], kwargs: dict[str, Type]) -> Type:
         inner = self.tree.part_of(target)
-        if inner is None or inner.function or inner.container:
-            self.lowering.dense_masks.update(*(type.all_masks() for type in (*args, *kwargs.values())))
         x = (*args, *kwargs.values(), Type())[0]
         if inner is None:
             return result_of_layer(target, x, kwargs)

@@ -8,6 +8,7 @@ import numpy as np
 from converters.graph.builder import KEEP
 from converters.graph.dataflow import is_constant
 from converters.graph.nodes import Argument, Items, Literal, Node, Ref, leaves
+from converters.layers.recording import flag_for
 from converters.ops.dtypes import narrow
 from converters.ops.python import PYTHON
 from converters.ops.registry import OPERATORS
@@ -53,13 +54,10 @@ def size(b: Rewriter, x: Argument, dim: Argument = None) -> Argument:
     if dim is None:
         return KEEP
     if not (type.shape and isinstance(dim, int) and -len(type.shape) <= dim < len(type.shape)):
-        b.needs_dense(x)
         return b.add("size", x, dim, gives=Type("number", "int"))
     axis = dim % len(type.shape)
     if (made := b.maker(x, "permute")) and isinstance(made.args[1], tuple) and isinstance(made.args[1][axis], int):
         return b.emit("size", made.args[0], made.args[1][axis])
-    if axis not in (0, len(type.shape) - 1):
-        b.needs_dense(x)
     if (symbol := type.shape[axis]) in b.known:
         return b.known[str(symbol)]
     result = b.add("size", x, axis, gives=Type("number", "int", size=symbol))
@@ -88,6 +86,10 @@ def getitem(b: Rewriter, container: Argument, key: Argument) -> Argument:
 
 @rule("fields")
 def fields(b: Rewriter, pairs: Argument, declared: Argument = ()) -> Argument:
+    if b.is_whole_model:  # `optional_outputs` fills those that are None, which must stand in their places
+        places = list(declared[: max((declared.index(key) for key, _ in pairs if key in declared), default=0)])
+        gaps = [(key, None) for key in places if flag_for(key) and key not in dict(pairs)]
+        pairs = tuple(sorted((*pairs, *gaps), key=lambda pair: [*declared, pair[0]].index(pair[0]))) if gaps else pairs
     return b.add("fields", pairs, gives=Type("fields", items=tuple((key, b.type(value)) for key, value in pairs)))
 
 
@@ -152,14 +154,20 @@ def negation(b: Rewriter, value: Argument) -> Argument:
     return b.emit("logical_not", scalar) if b.is_tensor(scalar := tensor_behind(b, value)) else KEEP
 
 
-@rule("all")
-def conjunction(b: Rewriter, conditions: Argument) -> Argument:
-    if not isinstance(conditions, tuple) or any(b.type(each) != Type("number", "bool") for each in conditions):
-        return KEEP
-    open_ones = [each for each in conditions if each is not True]
-    if not open_ones or False in open_ones:
-        return not open_ones
-    return open_ones[0] if len(open_ones) == 1 else b.add("and", *open_ones)
+def _connective(op: str, decisive: bool) -> Any:
+    def connect(b: Rewriter, conditions: Argument) -> Argument:
+        if not isinstance(conditions, tuple) or any(b.type(each) != Type("number", "bool") for each in conditions):
+            return KEEP
+        open_ones = [each for each in conditions if each is not (not decisive)]
+        if not open_ones or decisive in open_ones:
+            return decisive if open_ones else not decisive
+        return open_ones[0] if len(open_ones) == 1 else b.add(op, *open_ones)
+
+    return connect
+
+
+rule("all")(_connective("and", decisive=False))
+rule("any")(_connective("or", decisive=True))
 
 
 @rule("fusedops.has_shapes")
@@ -244,6 +252,11 @@ def plus_negative(b: Rewriter, x: Argument, other: Argument) -> Argument:
 @rule("mul")
 def times_one(b: Rewriter, x: Argument, other: Argument) -> Argument:
     return x if _is_neutral(b, x, other, 1) else KEEP
+
+
+@rule("div")
+def by_one(b: Rewriter, x: Argument, other: Argument) -> Argument:
+    return x if b.type(x).is_float and _is_neutral(b, x, other, 1) else KEEP
 
 
 def _is_neutral(b: Rewriter, x: Argument, other: Argument, neutral: int) -> bool:

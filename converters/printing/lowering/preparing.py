@@ -8,6 +8,7 @@ from converters.graph.builder import fresh
 from converters.graph.nodes import Argument, Callee, Graph, Items, Node, Ref, leaves, names, reads, substitute
 from converters.graph.stacks import FOR_EACH
 from converters.printing.lowering.strides import check_strides
+from converters.printing.lowering.tokens import without_made_up_ids
 from converters.printing.lowering.writes import with_own_names, without_writes
 from converters.printing.parts import LIST, Part, Tree, blamed_on
 from converters.printing.syntax import Unwritable
@@ -21,7 +22,8 @@ def prepare(tree: Tree) -> None:
         with blamed_on(part):
             for name, graph in part.graphs.items():
                 check_strides(graph, part is tree.top, lambda callee, part=part: tree.at(part, callee.module))
-                part.graphs[name] = _with_loops(tree, part, _with_whole_branches(without_writes(with_own_names(graph))))
+                graph = without_made_up_ids(without_writes(with_own_names(graph)), keeps_check=part is tree.top)
+                part.graphs[name] = _with_loops(tree, part, _with_whole_branches(graph))
     _pass_kept_values(tree)
 
 

@@ -34,8 +34,6 @@ _RULES = collections.defaultdict[str, list[tuple[inspect.Signature, Rule]]](list
 _GENERAL_RULES: list[Callable[["Rewriter", Node], Argument]] = []
 
 _EFFECTS = frozenset({*WRITES, "assert", "assign", "set_state", "call", "for_each", "loop", "while_loop"})
-_BROADCASTING = ("where", "astype", "dot_product_attention", "__is__", "identity")
-"""With the elementwise operators, what takes a mask of padding whether or not it has a row for each query."""
 
 
 def rule(*ops: str) -> Callable[[Rule], Rule]:
@@ -72,11 +70,11 @@ class Rewriter:
     Args:
       variable_at: gives the Variable of a `Member`.
       has_state: whether the model changes lists or Variables while it runs. If so, equal nodes may differ.
-      dense_masks: the masks that something reads in another way than by broadcasting. It adds to them.
+      is_whole_model: whether the graph is one of a model that was converted as a whole.
     """
 
-    def __init__(self, variable_at: Callable[[Member], Any], has_state: bool, dense_masks: set[int]) -> None:
-        self.variable_at, self.has_state, self.dense_masks = variable_at, has_state, dense_masks
+    def __init__(self, variable_at: Callable[[Member], Any], has_state: bool, is_whole_model: bool) -> None:
+        self.variable_at, self.has_state, self.is_whole_model = variable_at, has_state, is_whole_model
         self.nodes: list[Node] = []
         self.types: dict[str, Type] = {}
         self.makers: dict[str, Node] = {}
@@ -144,8 +142,6 @@ class Rewriter:
         key = repr((op, args, kwargs)) if self._is_repeatable(node) else ""
         if key in self.known:
             return self.facts.get(self.known[key], self.known[key])
-        if gives is None and not (is_elementwise(node) or op in _BROADCASTING):
-            self.needs_dense((*args, *kwargs.values()))
         result = self.new(gives or result_of(node, self.type))
         self.nodes.append(node.replace(target=result.name))
         self.makers[result.name] = self.nodes[-1]
@@ -161,9 +157,6 @@ class Rewriter:
         self.nodes.append(Node("identity", (value,), {}, tuple(result.name for result in results)))
         self.makers |= dict.fromkeys((result.name for result in results), self.nodes[-1])
         return results
-
-    def needs_dense(self, argument: Argument) -> None:
-        self.dense_masks |= self.type(argument).all_masks()
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[list[Node]]:

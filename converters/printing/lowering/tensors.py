@@ -88,13 +88,11 @@ def reshape(b: Rewriter, x: Argument, shape: Argument) -> Argument:
 
 @rule("expand", "broadcast_to")
 def expand(b: Rewriter, x: Argument, size: Argument, implicit: Argument = False) -> Argument:
-    if not isinstance(size, tuple) or any(b.type(each).size is None for each in size):
-        return KEEP if isinstance(size, tuple) and -1 in size else b.add("expand", x, size)
-    if b.type(x).masks and b.type(x).rank == len(size) == 4 and size[1] in (-1, 1):
-        return x
+    if not isinstance(size, tuple) or any(not isinstance(each, int) and not b.maker(each, "size") for each in size):
+        return KEEP  # a size that is computed may be -1
     rank = b.type(x).rank
     if rank == len(size) and all(
-        new in (-1, old) for new, old in zip(sizes_of(b, size), b.type(x).shape or (), strict=True)
+        new is not None and new in (-1, old) for new, old in zip(sizes_of(b, size), b.type(x).shape or (), strict=True)
     ):
         return x
     sizes = [b.emit("size", x, axis - len(size)) if each == -1 else each for axis, each in enumerate(size)]
@@ -157,7 +155,7 @@ def unsqueeze(b: Rewriter, x: Argument, dim: Argument) -> Argument:
 
 @rule("index")
 def index(b: Rewriter, x: Argument, indices: Argument) -> Argument:
-    if not isinstance(indices, tuple) or not b.type(x).is_traced:
+    if not isinstance(indices, tuple) or not b.type(x).is_traced or b.maker(x, "fusedops.padding_mask"):
         return KEEP
     if any(b.type(each).dtype == "uint8" for each in indices):  # to PyTorch that is a mask
         return KEEP
@@ -292,7 +290,6 @@ def _length(b: Rewriter, x: Argument, dim: Argument) -> int | None:
 
 
 def _in_parts(b: Rewriter, x: Argument, count: int, dim: int) -> Argument:
-    b.needs_dense(x)
     shape = list(b.type(x).shape or ())
     shape[dim] = (_length(b, x, dim) or 0) // count
     part = b.type(x).replace(shape=tuple(shape), name="")
@@ -308,6 +305,19 @@ def count_values(b: Rewriter, x: Argument, bins: Argument = 100, min: Argument =
         return KEEP
     counts = b.add("count_values", made.args[0], bins, gives=tensor(int, (bins,), name="counts"))
     return b.emit("astype", counts, x)
+
+
+@rule("bitwise_not", "logical_not")
+def other_side(b: Rewriter, x: Argument) -> Argument:
+    match b.maker(x, "window"):
+        case Node(args=(queries, keys, int(first), None)):
+            return b.add("window", queries, keys, None, first - 1)
+    return KEEP
+
+
+@rule("softmax")
+def softmax(b: Rewriter, x: Argument, dim: Argument, dtype: Argument) -> Argument:
+    return b.emit("softmax", b.emit("astype", x, "float32"), dim) if dtype_of(b, dtype) == "float32" else KEEP
 
 
 @rule("cumsum")

@@ -62,8 +62,6 @@ class Type:
     """Those of a tuple or of an output class, each with its key."""
     is_host: bool = False
     """It is a tensor that follows from sizes and constants alone."""
-    masks: frozenset[int] = frozenset()
-    """The masks of padding that it was computed from, and that were not broadcast over the queries."""
     name: str = dataclasses.field(default="", compare=False)
     """What to call it, if nothing better is found."""
     label: str = dataclasses.field(default="", compare=False)
@@ -88,9 +86,6 @@ class Type:
     def replace(self, **changes: Any) -> "Type":
         return dataclasses.replace(self, **changes)
 
-    def all_masks(self) -> frozenset[int]:
-        return self.masks.union(*(item.all_masks() for _, item in self.items))
-
     def for_another_graph(self) -> "Type":
         shape = self.shape and tuple(size if isinstance(size, int) else None for size in self.shape)
         items = tuple((key, item.for_another_graph()) for key, item in self.items)
@@ -111,15 +106,14 @@ def joined(first: Type, second: Type) -> Type:
         return second if first.kind == "none" else first
     names = {"name": first.name or second.name, "label": first.label or second.label}
     if first.kind != second.kind or dict(first.items).keys() != dict(second.items).keys():
-        return Type(masks=first.all_masks() | second.all_masks()).replace(**names)
+        return Type().replace(**names)
     shape = None
     if first.shape is not None and second.shape is not None and first.rank == second.rank:
         shape = tuple(a if a == b else None for a, b in zip(first.shape, second.shape, strict=True))
     items = tuple((key, joined(item, dict(second.items)[key])) for key, item in first.items)
     dtype = first.dtype if first.dtype == second.dtype else None
     size = first.size if first.size == second.size else None
-    is_host, masks = first.is_host and second.is_host, first.masks | second.masks
-    return Type(first.kind, dtype, shape, size, items, is_host, masks, **names)
+    return Type(first.kind, dtype, shape, size, items, first.is_host and second.is_host, **names)
 
 
 def result_of_layer(layer: Any, x: Type, options: Collection[str] = ()) -> Type:
@@ -162,7 +156,7 @@ def result_of(node: Node, type_of: TypeOf) -> Type:
 
 _OF_PYTHON_VALUES = {
     **dict.fromkeys(("dim", "numel", "len", "int", "dtype", "__range_length", "__derive_index"), Type("number", "int")),
-    **dict.fromkeys(("__is__", "__not__", "__contains__", "bool", "isinstance", "and"), Type("number", "bool")),
+    **dict.fromkeys(("__is__", "__not__", "__contains__", "bool", "isinstance", "and", "or"), Type("number", "bool")),
     **dict.fromkeys(("fusedops.has_shapes", "is_floating_point"), Type("number", "bool")),
     "float": Type("number", "float"),
     "item": Type("number"),
@@ -218,7 +212,7 @@ def _elementwise(node: Node, operands: list[Type]) -> Type:
     elif node.op not in (*ARITHMETIC, *_PROMOTING, "where") and not (dtype == "float32" and _keeps_floats(node.op)):
         dtype = None
     shape = _broadcast(values) if is_constant(*node.kwargs.values()) else None
-    return tensor(dtype, shape, masks=frozenset().union(*(x.masks for x in operands)))
+    return tensor(dtype, shape)
 
 
 @functools.cache
@@ -293,6 +287,8 @@ def _of_tensors(node: Node, operands: list[Type], type_of: TypeOf) -> Type:
             return tensor(to_dtype(args[2]) if isinstance(args[2], str) else None, sizes(args[0]))
         case "arange" if all(x.dtype == "int" for x in operands) and not node.kwargs:
             return tensor(int, [x.size if len(args) == 1 else None], name="positions")
+        case "fusedops.padding_mask":
+            return tensor(bool, sizes(args[1:]), name="padding")
         case "window":
             return tensor(bool, sizes(args[:2]), name="window")
         case "NumToTensor":
