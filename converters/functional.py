@@ -177,23 +177,27 @@ def as_state(value: Any) -> Any:
     return to_state(value)
 
 
-def while_loop(step: Callable[..., Any], module: nnx.Module, going: Any, carry: tuple, limit: Any = None) -> tuple:
-    """Repeats `going, carry = step(module, index, *carry)` while `going` is True, and at most `limit` times.
+def while_loop(
+    step: Callable[..., Any], going: Any, carry: tuple, limit: Any = None, module: nnx.Module | None = None
+) -> tuple:
+    """Repeats `going, carry = step(index, *carry)` while `going` is True, and at most `limit` times.
+
+    A step that changes the Variables of a module needs that as `module`, and gets it as its first argument.
 
     As long as the condition is known, this is Python's loop. The rest is an `nnx.scan` if `limit` is a number, and
     otherwise an `nnx.while_loop`, which has no gradient in reverse mode.
     """
-    index, carry = 0, jax.tree.map(jnp.asarray, carry)
+    index, modules, carry = 0, () if module is None else (module,), jax.tree.map(jnp.asarray, carry)
     while not any(isinstance(x, jax.core.Tracer) for x in (going, limit)):
         if not going or (limit is not None and index >= limit):
             return carry
-        going, carry = step(module, index, *carry)
+        going, carry = step(*modules, index, *carry)
         index += 1
 
     def turn(state: tuple) -> tuple:
-        module, index, _, carry = state
-        going, carry = step(module, index, *carry)
-        return module, index + 1, jnp.reshape(going, ()).astype(bool), carry
+        modules, index, _, carry = state
+        going, carry = step(*modules, index, *carry)
+        return modules, index + 1, jnp.reshape(going, ()).astype(bool), carry
 
     def goes_on(state: tuple) -> Any:
         return state[2] if limit is None else state[2] & (state[1] < limit)
@@ -201,7 +205,7 @@ def while_loop(step: Callable[..., Any], module: nnx.Module, going: Any, carry: 
     def turn_if_going(state: tuple) -> tuple:
         return nnx.cond(state[2], turn, lambda state: state, state)
 
-    state = module, jnp.asarray(index), jnp.reshape(going, ()).astype(bool), carry
+    state = modules, jnp.asarray(index), jnp.reshape(going, ()).astype(bool), carry
     if isinstance(limit, int):
         return nnx.scan(turn_if_going, in_axes=nnx.Carry, out_axes=nnx.Carry, length=max(limit - index, 0))(state)[3]
     return nnx.while_loop(goes_on, turn, state)[3]

@@ -181,7 +181,7 @@ def _packed(text: str) -> str:
                 rows.append(line)
         if len(rows) + 2 < end - start:
             lines[start:end] = [*rows[:-1], f"{rows[-1]}  # fmt: skip"]
-    return "\n".join(lines)
+    return "\n".join(line + "  # noqa: E501" * (len(line.partition("  # fmt")[0]) > LINE_LENGTH) for line in lines)
 
 
 def _formatted(text: str) -> str:

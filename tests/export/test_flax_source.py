@@ -1,16 +1,17 @@
 """Written source computes and trains as its source does, and stays part of the product."""
 
+import copy
 import subprocess
 import sys
 
 import jax
 import numpy as np
 import pytest
-import stored
+from capturing import assert_same, convert, expected
 from flax import nnx
 from parity import assert_close, normal, to_numpy
 from typer.testing import CliRunner
-from written import write
+from written import assert_same_as_converted, write
 
 import converters
 from converters import ConversionError, functional
@@ -185,10 +186,165 @@ def test_what_cannot_be_written_is_named(network, tmp_path):
     assert not (tmp_path / "mine").exists()
 
 
+class FillsRows(Halving):
+    def forward(self, x):
+        rows, h = torch.zeros_like(x), x[0]
+        for step in range(x.size(0)):
+            h = self.fc(h + x[step]).tanh()
+            rows[step] = h
+        return rows
+
+
+class KeepsAnAverage(Halving):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("average", torch.ones(3))
+
+    def forward(self, x):
+        before = self.average.clone()
+        with torch.no_grad():
+            self.average.mul_(0.5).add_(self.fc(x).mean(0))
+            self.fc.weight.clamp_(-0.2, 0.2)
+        return self.fc(x) * before + self.average
+
+
+class SkipsAroundAnActivation(Halving):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Sequential(nn.LeakyReLU(0.2, inplace=True), nn.Linear(3, 3))
+
+    def forward(self, x):
+        x = self.fc(x)
+        return torch.cat([self.inner(x), x])
+
+
+class Windows(Halving):
+    def forward(self, x):
+        y = self.fc(x)
+        return y.as_strided((y.size(0) - 1, 2, 3), (y.stride(0), y.stride(0), 1))
+
+
 @pytest.mark.parametrize(
-    "kind", ["traced", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("exported", "ProgramDesc", "PIR"))]
+    ("make", "form"),
+    [(FillsRows, "scripted"), (KeepsAnAverage, "live"), (SkipsAroundAnActivation, "live"), (Windows, "scripted")],
 )
-def test_a_model_file(kind, tmp_path):
-    path, inputs = stored.read(kind)
-    model, call = converters.load_model(path), nnx.jit(lambda model, inputs: model(*inputs))
-    assert_close(call(write(model, tmp_path)[0], inputs), call(model, inputs), 1e-4)
+def test_writes_in_place_and_strides(make, form, rng, tmp_path):
+    source = make()
+    new, _ = write(convert(copy.deepcopy(source), [normal(rng, 2, 3)], form), tmp_path)
+    report = converters.verify(source, normal(rng, 4, 3), model=new, train=True)
+    assert report.ok, report
+
+
+def test_a_write_that_another_name_would_see_is_refused():
+    class Listed(Halving):
+        def forward(self, x):
+            y = self.fc(x)
+            kept = [x] + [y]  # noqa: RUF005
+            for _ in range(2):
+                y.add_(1)
+            return kept[1]
+
+    with pytest.raises(ConversionError, match="`add_` has changed through another name"):
+        converters.flax_source(converters.load_model(torch.jit.script(Listed())))
+
+
+class Packs(nn.Module):
+    def __init__(self, pool):
+        super().__init__()
+        self.rnn, self.pool = nn.GRU(3, 4, batch_first=True), pool
+
+    def forward(self, x, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+        return self.pool(nn.utils.rnn.pad_packed_sequence(self.rnn(packed)[0], batch_first=True)[0], 1)
+
+
+@pytest.mark.slow
+def test_packed_sequences(rng, tmp_path):
+    example, inputs = (normal(rng, 2, 4, 3), np.array([2, 4])), (normal(rng, 3, 6, 3), np.array([2, 5, 3]))
+    source = Packs(torch.sum)
+    new, _ = assert_same_as_converted(convert(source, example, "live"), tmp_path / "sum", *inputs)
+    assert_same(source, new, *inputs)
+
+    source = Packs(torch.mean)
+    new, _ = write(convert(source, example, "live"), tmp_path / "mean")
+    assert_close(new(*inputs), expected(source, *inputs))
+    with pytest.raises(ConversionError, match="cannot trim its result"):
+        nnx.jit(lambda model, inputs: model(*inputs))(new, inputs)
+
+
+def test_quantised_layers(network, tmp_path):
+    _, model, x = network
+    quantized = converters.quantize(model, [x])
+    new, text = write(quantized, tmp_path)
+    assert "rounded(" in text
+    assert_close(*(nnx.jit(lambda model: model(x))(each) for each in (new, quantized)))
+
+
+class Attends(nn.Module):
+    """One class for attention to its own tokens, with or without a gate, and to others."""
+
+    def __init__(self, heads, has_gate):
+        super().__init__()
+        self.heads, self.gate = heads, nn.Linear(6, 6) if has_gate else None
+        self.q, self.k, self.v = (nn.Linear(6, 6) for _ in range(3))
+
+    def forward(self, x, memory=None):
+        memory = x if memory is None else memory
+        parts = self.q(x), self.k(memory), self.v(memory)
+        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
+        y = nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        return y if self.gate is None else y * self.gate(x).sigmoid()
+
+
+class Decodes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.own, self.gated, self.cross = Attends(2, False), Attends(3, True), Attends(2, False)
+
+    def forward(self, x, memory):
+        return self.cross(self.gated(self.own(x)), memory)[:, 0]
+
+
+@pytest.fixture(scope="module")
+def decoder():
+    source, rng = Decodes(), np.random.default_rng(0)
+    return source, converters.load_model(source, normal(rng, 2, 3, 6), normal(rng, 2, 4, 6))
+
+
+def test_modules_of_a_class_share_their_common_steps(decoder, rng, tmp_path):
+    source, model = decoder
+    new, text = write(model, tmp_path)
+    assert text.count("\nclass ") == 2
+    assert text.count("dot_product_attention(") == text.count("self.k(") == 1
+    report = converters.verify(source, normal(rng, 3, 5, 6), normal(rng, 3, 7, 6), model=new, train=True)
+    assert report.ok, report
+
+
+@pytest.mark.parametrize("keep", ["self.sow(nnx.Intermediate, 'seen', x)", "self.seen = nnx.Intermediate((x,))"])
+def test_what_an_edit_records_leaves_the_compiled_call(keep, decoder, rng):
+    text = converters.flax_source(decoder[1])
+    assert "@skip_unused_rows" in text
+    exec(text.replace("(self, x, memory):\n", f"(self, x, memory):\n        {keep}\n"), namespace := {})
+    new, inputs = namespace["Decodes"](rngs=nnx.Rngs(0)), (normal(rng, 3, 5, 6), normal(rng, 3, 7, 6))
+    if "sow" in keep:
+        seen = nnx.jit(lambda model: nnx.capture(model, nnx.Intermediate)(*inputs)[1])(new)["seen"]
+    else:
+        nnx.jit(lambda model: model(*inputs))(new)
+        seen = new.seen
+    assert_close(seen.get_value(), inputs[0])
+
+
+def test_a_scripts_strings_and_variables(rng, tmp_path):
+    class Complains(Halving):
+        def forward(self, x, mode: str = "a'\"\n{0.__class__}"):
+            if x.size(1) != 3 or mode == "'); import os #":
+                raise ValueError("{0.__class__} {}'\n".format(x.size(1)))  # noqa: F525
+            squashed = self.fc(x).tanh()
+            return squashed * squashed
+
+    source, x = torch.jit.script(Complains()), normal(rng, 2, 3)
+    new, text = write(converters.load_model(source), tmp_path)
+    assert "squashed * squashed" in text
+    assert_same(source, new, x)
+    with pytest.raises(ValueError, match=r"^\{0.__class__\} 4'"):
+        new(normal(rng, 2, 4))

@@ -44,7 +44,7 @@ def test_architecture(kind, torch, rng, tmp_path):
     assert report.ok, report
     assert report.gradients
 
-    written.assert_same_as_converted(model, inputs, outputs, tmp_path / "flax", MOST_LINES.get(kind))
+    written.assert_same_as_converted(model, tmp_path / "flax", most_lines=MOST_LINES.get(kind), **inputs)
 
     save_pretrained(model, tmp_path / "back")
     back, loading = type(source).from_pretrained(tmp_path / "back", output_loading_info=True)

@@ -3,10 +3,8 @@
 import ast
 from typing import TYPE_CHECKING, Any
 
-from converters.graph.dataflow import is_random
 from converters.graph.nodes import Argument, Graph, Items, Node, Ref, leaves, names, reads
 from converters.graph.stacks import FOR_EACH
-from converters.printing.lowering.rewriter import has_effect
 from converters.printing.syntax import Symbol, assign, call, code, function, negated, nodes_in, statement
 
 if TYPE_CHECKING:
@@ -79,9 +77,7 @@ def _traced_branch(body: "Body", node: Node) -> None:
         for name, *sides in zip(node.target, *(block.output for block in node.blocks), strict=True):
             body.add(assign(ast.Name(name), call(Symbol("jnp.where"), condition, *map(body.value, sides))))
         return
-    # Statistics and random streams can change only in a module that goes through the branch.
-    inner = [each for block in node.blocks for each in block.walk()]
-    module = ["self"] * any(has_effect(each) or is_random(each) or "rngs" in each.kwargs for each in inner)
+    module = ["self"] * body.changes_state(node)
     sides = [
         _local_function(body, name, module, _bare(block))
         for name, block in zip(("if_true", "if_false"), node.blocks, strict=True)
@@ -149,11 +145,11 @@ def _traced_loop(body: "Body", node: Node) -> None:
         body.named(leaf)
     body.add()
     turn = block.replace(output=(block.output[0], tuple(block.output[1:])))
-    step = _local_function(body, "step", ["self", *block.inputs], turn)
-    limit = {} if count is None else {"limit": body.value(count)}
-    _assigned(
-        body, node.target, call(Symbol("F.while_loop"), step, code("self"), *map(body.value, (going, initial)), **limit)
-    )
+    module = ["self"] * body.changes_state(node)
+    step = _local_function(body, "step", [*module, *block.inputs], turn)
+    options = {} if count is None else {"limit": body.value(count)}
+    options |= {"module": code("self")} if module else {}
+    _assigned(body, node.target, call(Symbol("F.while_loop"), step, *map(body.value, (going, initial)), **options))
 
 
 def _custom_gradient(body: "Body", node: Node) -> None:

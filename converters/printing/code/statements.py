@@ -259,6 +259,11 @@ class Body:
             (node, node.args[0].module) if any(isinstance(x, nnx.RngState | nnx.BatchStat) for x in variables) else None
         )
 
+    def changes_state(self, node: Node) -> bool:
+        """Whether its blocks may change a Variable. JAX's loops and branches must then be given the module."""
+        inner = [each for block in node.blocks for each in block.walk()]
+        return any(self._state_of(each) or (self.has_state and has_effect(each)) for each in inner)
+
     def _may_wait(self, node: Node) -> bool:
         if self.has_state:
             return not has_effect(node) and all(self._state_of(node) != source for source in self._drawing)

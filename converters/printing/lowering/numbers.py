@@ -1,5 +1,7 @@
 """Rules for Python's values. Traces and Paddle programs keep their sizes in tensors, which become numbers again."""
 
+import functools
+import sys
 from typing import Any
 
 import jax
@@ -126,6 +128,15 @@ def undefined(b: Rewriter) -> Argument:
 @rule("list")
 def new_list(b: Rewriter, items: Argument = ()) -> Argument:
     return Items(items) if isinstance(items, tuple) and not b.has_state else KEEP
+
+
+@rule("min")
+def shortest(b: Rewriter, lengths: Argument) -> Argument:
+    """A script's `zip` and `enumerate` run to the shortest length, and give an endless one as the largest integer."""
+    if not isinstance(lengths, tuple) or len(lengths) < 2:
+        return KEEP
+    finite = [each for each in lengths if each != sys.maxsize] or [sys.maxsize]
+    return functools.reduce(functools.partial(b.emit, "min"), finite)
 
 
 @rule("len")

@@ -143,6 +143,40 @@ def slice_along(b: Rewriter, x: Argument, *args: Argument, **kwargs: Argument) -
     return x if span == WHOLE else _at_axis(b, x, dim, span)
 
 
+def _open_ended(span: tuple, dropped: tuple) -> tuple:
+    """One of Paddle's, with None for a bound that lies beyond the last element."""
+    axis, start, end, step = span
+    if axis in dropped:
+        return axis, start, 0, step
+    is_beyond = [isinstance(bound, int) and bound >= LARGEST_INDEX for bound in (start, end)]
+    return axis, None if is_beyond[0] and step < 0 else start, None if is_beyond[1] and step > 0 else end, step
+
+
+@rule("paddle.get_slice")
+def paddle_slice(b: Rewriter, x: Argument, spans: tuple, dropped: tuple, is_old: bool) -> Argument:
+    """Only a slice that goes backward differs from Python's."""
+    if not all(isinstance(step, int) for *_, step in spans):
+        return KEEP
+    others = []
+    for axis, start, end, step in spans:
+        if step > 0 and axis not in dropped:
+            x = b.emit("slice", x, axis, start, end, step)
+        else:
+            others.append(_open_ended((axis, start, end, step), dropped))
+    if any(step < 0 for *_, step in others):
+        return b.add("paddle.get_slice", x, Items(others), dropped, is_old)
+    for axis, start, _, _ in sorted(others, key=lambda span: -span[0]):
+        x = b.emit("select", x, axis, start)
+    return x
+
+
+@rule("paddle.set_slice")
+def paddle_set_slice(b: Rewriter, x: Argument, spans: tuple, dropped: tuple, is_old: bool, value: Argument) -> Argument:
+    if not all(isinstance(step, int) for *_, step in spans):
+        return KEEP
+    return b.add("paddle.set_slice", x, Items(_open_ended(span, dropped) for span in spans), dropped, is_old, value)
+
+
 @rule("select")
 def select(b: Rewriter, x: Argument, dim: Argument, index: Argument) -> Argument:
     return _at_axis(b, x, dim, tensor_behind(b, plain(b, index))) if isinstance(dim, int) else KEEP
