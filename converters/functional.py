@@ -62,7 +62,7 @@ def skip_unused_rows(method: Method) -> Method:
 
     The call is traced by itself, so a value can leave it only as a result, in a Variable or through `nnx.capture`.
     """
-    return _around(method, call_and_skip, skips_padding=False, is_written=True)
+    return _around(method, call_and_skip, is_written=True)
 
 
 def skip_padding(method: Method) -> Method:
@@ -77,7 +77,7 @@ def check_padding(method: Method) -> Method:
 
 def rounded(layer: nnx.Module, input_range: type[InputRange] | None = None) -> nnx.Module:
     """Makes a layer round its weights to int8. With a class for the range, it rounds its input to that too."""
-    make_rounded(layer, input_range and input_range(jnp.array([-1.0, 1.0])))
+    make_rounded(layer, None if input_range is None else input_range(jnp.array([-1.0, 1.0])))
     return layer
 
 
@@ -131,8 +131,7 @@ def expand_mask(
     """
     shape = batch, 1, queries, queries if keys is None else keys
     padding = _apply(PADDING, attention_mask, batch, shape[-1])[:, None, None]
-    offsets = {"first_offset": first_offset, "last_offset": 0 if is_causal else last_offset}
-    visible = Mask.of(shape, padding, Region(**offsets))
+    visible = Mask.of(shape, padding, Region(first_offset, 0 if is_causal else last_offset))
     if dtype not in (None, bool):
         zero = np.zeros((), dtype)
         visible = Mask.of(shape, zero, visible.region_of(True), float(jnp.finfo(dtype).min))

@@ -15,6 +15,7 @@ from converters.common.errors import ConversionError, printable
 from converters.common.processes import write_once
 from converters.common.trees import walk
 from converters.export.replacing import make_folder, replacing
+from converters.layers.qwix_weights import is_under_qwix
 from converters.model.interface import GraphModule
 from converters.printing import weights
 from converters.printing.classes.building import Classes
@@ -22,7 +23,7 @@ from converters.printing.formatting import as_text
 from converters.printing.lowering import lower
 from converters.printing.lowering.activations import pass_activations_up
 from converters.printing.parts import Tree
-from converters.printing.syntax import OWN, Global, function, statement
+from converters.printing.syntax import OWN, Global, function, refusal, statement
 
 SOURCE = "model.py"
 
@@ -117,6 +118,8 @@ def _converted(module: Any) -> Any:
             f"Only a converted module has code to write, and this is a {type(module).__name__}. Pass a model from "
             "`load_model`, or a submodule that is not a single layer."
         )
+    if is_under_qwix(module):
+        raise refusal((), "Qwix has changed it. Write the model that you gave to Qwix")
     merged = nnx.clone(with_merged_adapters(module))
     pass_activations_up(merged)
     return merged

@@ -8,7 +8,6 @@ from flax import nnx
 from jax.extend.core import ClosedJaxpr
 
 from converters.common.trees import nested_map
-from converters.model.interface import GraphModule
 from converters.model.runtime.meshes import is_unchanged
 from converters.model.runtime.padding import Call
 
@@ -32,7 +31,7 @@ class Trace(NamedTuple):
         return output
 
 
-def trace_call(call: Call, model: GraphModule, inputs: Any) -> Trace:
+def trace_call(call: Call, model: nnx.Module, inputs: Any) -> Trace:
     """Weights and inputs are closed over, so that those which are concrete stay so."""
     graphdef, state = nnx.split(model)
     templates: list[Any] = []

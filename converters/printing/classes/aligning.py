@@ -48,7 +48,9 @@ def renumbered(part: Any) -> tuple[Any, list[str]]:
     defined: list[str] = []
     substitute(part, lambda leaf: leaf, lambda name: defined.append(name) or name)  # type: ignore[func-returns-value]
     new = {name: f"#{number}" for number, name in enumerate(defined)}
-    return substitute(part, lambda x: Ref(new.get(x.name, x.name)) if isinstance(x, Ref) else x, new.get), defined
+    return substitute(
+        part, lambda x: Ref(new.get(x.name, x.name)) if isinstance(x, Ref) else x, new.__getitem__
+    ), defined
 
 
 class Step:

@@ -181,9 +181,10 @@ class Classes:
         """The class for a repeated block of a flat program."""
         named = tuple(name for name in block.graph.inputs if not name.startswith("%"))
         body = Body(self.tree, [self.tree.top], block.graph.replace(inputs=named), types, False, block.layers)
-        method = function(f"%/{CALL}", ["self", *block.graph.inputs], body.write())
-        (method,) = tidied(with_names(body, [method]))
-        method = mapped(method, lambda x: attribute(code("self"), x.varying.name) if hasattr(x, "varying") else None)
+        statements = tidied(with_names(body, [function("%/call", ["self", *block.graph.inputs], body.write())]))
+        (method,) = mapped(
+            statements, lambda x: attribute(code("self"), x.varying.name) if hasattr(x, "varying") else None
+        )
         method.name = CALL
         variables = {name for path, name in block.layers.items() if isinstance(body.at(path), nnx.Variable)}
         kinds = {name: "nnx.Variable" if name in variables else "nnx.Module" for name in block.layers.values()}

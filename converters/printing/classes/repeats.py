@@ -105,10 +105,9 @@ def _anonymous(part: Part, nodes: Sequence[Node]) -> tuple[tuple[Node, ...], lis
     def change(leaf: Argument) -> Argument:
         if not isinstance(leaf, Callee | Member):
             return leaf
-        field = "module" if isinstance(leaf, Callee) else "path"
-        layer = _layer_at(part, path := getattr(leaf, field))
-        kind = type(follow(part.module, layer)).__name__
-        return dataclasses.replace(leaf, **{field: (layers.index(layer), kind, *path[len(layer) :])})
+        layer = _layer_at(part, path := leaf.module if isinstance(leaf, Callee) else leaf.path)
+        new = str(layers.index(layer)), type(follow(part.module, layer)).__name__, *path[len(layer) :]
+        return dataclasses.replace(leaf, module=new) if isinstance(leaf, Callee) else Member(new)
 
     return substitute(tuple(nodes), change), layers
 

@@ -27,6 +27,7 @@ _BY_OPERATOR = {
     "window": "mask", "expand_mask": "attention_mask",
     "embedding": "embeddings", "mean": "mean", "sum": "total", "sigmoid": "gate", "format": "message",
 }  # fmt: skip
+_OF_RESULTS: dict[str, tuple[str, ...]]
 _OF_RESULTS = {"sort": ("values", "order"), "topk": ("values", "indices"), "position_embeddings": ("cos", "sin")}
 _OF_RESULTS |= dict.fromkeys(("equal_parts", "chunk", "split", "unbind"), ("first", "second", "third", "fourth"))
 _OF_RESULTS |= dict.fromkeys(("hx", "lstm_cell"), ("h", "c"))

@@ -183,13 +183,19 @@ class Body:
         nodes, has_returned = list(graph.nodes), False
         while nodes:
             self.node = node = nodes.pop(0)
-            if node.op == "if" and returns and not nodes and (graph.output,) == tuple(map(Ref, node.target)):
+            if (
+                node.op == "if"
+                and returns
+                and not nodes
+                and (graph.output,) == tuple(map(Ref, names(node.target)))
+                and len(node.target) == 1
+            ):
                 blocks.returning_branch(self, node)
                 has_returned = True
             elif node.blocks:
                 blocks.BLOCKS[node.op](self, node)
                 if self._is_short_choice(node, direct):
-                    self.pending[str(node.target[0])] = blocks.as_choice(self.statements.pop())
+                    self.pending[str(node.target[0])] = literal(blocks.as_choice(self.statements.pop()))
             elif node.op == "size" and len(sizes := self._sizes_beside(node, nodes, direct)) > 1:
                 nodes = [other for other in nodes if other not in sizes]
                 self._write_sizes(sizes)
@@ -225,7 +231,7 @@ class Body:
         """Whether the branch just written only chooses a number, which is used once."""
         if node.op != "if" or len(node.target) != 1 or has_effect(node):
             return False
-        is_number = self.type(Ref(node.target[0])).kind == "number"
+        is_number = self.type(Ref(str(node.target[0]))).kind == "number"
         is_single = self._is_single(node.replace(target=node.target[0]), direct)
         return is_number and is_single and blocks.as_choice(self.statements[-1]) is not None
 

@@ -82,7 +82,7 @@ def _attend(b: Rewriter, query: Argument, key: Argument, value: Argument, **opti
     window = b.maker(mask, "window")
     if window and window.args[0] == window.args[1] and window.args[2:] == (None, 0):
         mask, options["is_causal"] = None, True
-    given = {"bias": None, "mask": mask, "is_causal": False}  # so that calls with and without a mask are alike
+    given: dict[str, Any] = {"bias": None, "mask": mask, "is_causal": False}  # so that all calls are alike
     given |= {name: value for name, value in options.items() if value is not None}
     heads = [b.emit("permute", x, _HEADS) for x in (query, key, value)]
     return b.emit("permute", b.add("dot_product_attention", *heads, **given), _HEADS)
@@ -226,7 +226,7 @@ def cross_entropy(
         last = None
 
     made = b.maker(logits, "call")
-    layer = b.variable_at(Member(made.args[0].module)) if made else None
+    layer: Any = b.variable_at(Member(made.args[0].module)) if made else None
     is_linear = isinstance(layer, nnx.Linear | TiedLinear) and not isinstance(layer, Wrapper)
     if made is None or not is_linear or not _keeps_classes(b, x, layer.out_features):
         return KEEP

@@ -189,8 +189,8 @@ def has_shapes(b: Rewriter, tensors: tuple, patterns: tuple) -> Argument:
         if b.type(x).rank != len(pattern):
             return KEEP
         for axis, (own, wanted) in enumerate(zip(b.type(x).shape or (), pattern, strict=True)):
-            own = (x, axis) if own is None else own
-            if own != (wanted if isinstance(wanted, int) else named.setdefault(wanted, own)):
+            size = (x, axis) if own is None else own
+            if size != (wanted if isinstance(wanted, int) else named.setdefault(wanted, size)):
                 return KEEP
     return True
 

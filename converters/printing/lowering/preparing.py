@@ -21,7 +21,7 @@ def prepare(tree: Tree) -> None:
     for part in tree.parts.values():
         with blamed_on(part):
             for name, graph in part.graphs.items():
-                check_strides(graph, part is tree.top, lambda callee, part=part: tree.at(part, callee.module))
+                check_strides(tree, part, graph)
                 graph = without_made_up_ids(without_writes(with_own_names(graph)), keeps_check=part is tree.top)
                 part.graphs[name] = _with_loops(tree, part, _with_whole_branches(graph))
     _pass_kept_values(tree)

@@ -1,25 +1,24 @@
 """The operators that see where a tensor lies in memory can be written for one that lies row by row."""
 
-from collections.abc import Callable
-
 from flax import nnx
 
 from converters.graph.dataflow import argument, operator_of
-from converters.graph.nodes import Argument, Callee, Graph, Node, Ref, leaves, names
+from converters.graph.nodes import Argument, Graph, Node, Ref, leaves, names
 from converters.ops.strides import STRIDE_QUERIES
+from converters.printing.parts import Part, Tree
 from converters.printing.syntax import Unwritable
 
 _IN_ORDER = ("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "unsqueeze", "squeeze", "detach")
 
 
-def check_strides(graph: Graph, is_whole_model: bool, layer_of: Callable[[Callee], object]) -> None:
+def check_strides(tree: Tree, part: Part, graph: Graph) -> None:
     makers = {Ref(name): node for node in graph.walk() for name in names(node.target)}
 
     def is_row_major(x: Argument, may_have_offset: bool) -> bool:
         if (made := makers.get(x) if isinstance(x, Ref) else None) is None:
-            return not isinstance(x, Ref) or (is_whole_model and x.name in graph.inputs)
+            return not isinstance(x, Ref) or (part is tree.top and x.name in graph.inputs)
         if made.op == "call":
-            return isinstance(layer_of(made.args[0]), nnx.Linear | nnx.Embed | nnx.LayerNorm)
+            return isinstance(tree.at(part, made.args[0].module), nnx.Linear | nnx.Embed | nnx.LayerNorm)
         if (operator := operator_of(made)) is None or (made.op == "contiguous" and may_have_offset):
             return made.op == "contiguous"
         if operator.view:

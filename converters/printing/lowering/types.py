@@ -28,8 +28,10 @@ COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "neg", "floordiv", "floor_divide", "remainder")
 _LOGICAL = ("logical_not", "logical_and", "logical_or", "logical_xor", "isnan", "isinf", "isfinite")
 _PROMOTING = ("minimum", "maximum", "abs", "pow", "bitwise_not", "__and__", "__or__", "clamp", "fusedops.clamp")
-_KEEPING = ("flip", "roll", "tril", "triu", "detach", "softmax", "log_softmax", "layer_norm", "rms_norm", "set_at")
-_KEEPING += ("rotate_half", "dropout", "fusedops.dropout")
+_KEEPING = (
+    "flip", "roll", "tril", "triu", "detach", "softmax", "log_softmax", "layer_norm", "rms_norm", "set_at",
+    "rotate_half", "dropout", "fusedops.dropout",
+)  # fmt: skip
 """Their result has the shape and the dtype of their first argument."""
 
 
@@ -123,8 +125,7 @@ def result_of_layer(layer: Any, x: Type, options: Collection[str] = ()) -> Type:
         return tensor(x.dtype, x.shape)
     if isinstance(layer, MultiHeadAttention) and "return_weights" not in options:
         width = getattr(layer.out_proj, "out_features", None)
-        dtype = result_of_layer(layer.q_proj, x).dtype
-        return tensor(dtype, x.shape and (*x.shape[:-1], width), name="attn_output")
+        return tensor(result_of_layer(layer.q_proj, x).dtype, x.shape and (*x.shape[:-1], width), name="attn_output")
     if isinstance(layer, Recurrent):
         sequence = Type() if x.kind != "tensor" else tensor(None, x.shape and (*x.shape[:-1], None))
         return Type("tuple", items=((0, sequence), (1, Type(name="state"))))
@@ -312,8 +313,8 @@ def _of_tensors(node: Node, operands: list[Type], type_of: TypeOf) -> Type:
             return Type("tuple", items=((0, tensor(x.dtype, ranked)), (1, tensor(int, ranked))))
         case "unflatten" if x.shape and type(args[1]) is int and isinstance(args[2], tuple):
             axis = args[1] % len(x.shape)
-            parts = _reshaped(x.replace(shape=x.shape[axis : axis + 1]), sizes(args[2]))
-            return tensor(x.dtype, (*x.shape[:axis], *parts, *x.shape[axis + 1 :]))
+            split = _reshaped(x.replace(shape=x.shape[axis : axis + 1]), sizes(args[2]))
+            return tensor(x.dtype, (*x.shape[:axis], *split, *x.shape[axis + 1 :]))
         case "sum" | "mean" | "amax" | "amin" | "argmax" | "cumsum":
             given = arguments(node)
             dtype = "int64" if op == "argmax" or x.dtype in ("bool", "int32") else x.dtype if x.is_float else None

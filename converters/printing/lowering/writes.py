@@ -6,7 +6,7 @@ again wherever it is read. That is right unless the memory has yet another name,
 
 from converters.graph.builder import Builder, fresh
 from converters.graph.dataflow import operator_of
-from converters.graph.nodes import Argument, Graph, Items, Node, Ref, names, substitute
+from converters.graph.nodes import Argument, Graph, Items, Node, Ref, Target, names, substitute
 from converters.graph.variables import Member, Weight
 from converters.layouts.slots import Layout
 from converters.ops.registry import pure_form
@@ -149,8 +149,9 @@ class _Functional:
         inner |= {name for each in Graph((), (node,), ()).walk() for block in each.blocks for name in block.inputs}
         written = self.views.written_in(Graph((), (node,), ()))
         roots = tuple(root for root in written if isinstance(root, Ref) and root.name not in inner)
-        args = [arg if isinstance(arg, Graph) else self._now(b, arg, latest) for arg in node.args]
+        args: list[Argument] = [arg if isinstance(arg, Graph) else self._now(b, arg, latest) for arg in node.args]
         results = tuple(fresh() for _ in roots)
+        target: Target
         if node.op == "loop":
             count, going, initial, body = args
             inputs = tuple(fresh() for _ in roots)

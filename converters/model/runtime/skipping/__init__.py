@@ -16,6 +16,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from converters.layers.qwix_weights import is_under_qwix
 from converters.model.interface import GraphModule
 from converters.model.runtime.isolation import can_trace_apart
 from converters.model.runtime.meshes import is_under_jit
@@ -30,7 +31,9 @@ from fusedops.kernels.boundaries import is_exporting
 from fusedops.kernels.devices import on_one_device
 
 
-def call_and_skip(call: Call, model: nnx.Module, inputs: Any, skips_padding: bool, is_written: bool = False) -> Any:
+def call_and_skip(
+    call: Call, model: nnx.Module, inputs: Any, skips_padding: bool = False, is_written: bool = False
+) -> Any:
     """`call(model, inputs)`. `is_written` says that the model is source, which the user may have edited."""
     if is_exporting() or not is_under_jit() or not _applies(model, inputs, is_written):
         return call(model, inputs)
@@ -57,6 +60,8 @@ def check_skip_padding(call: Call, model: GraphModule, inputs: Any) -> None:
 def _applies(model: nnx.Module, inputs: Any, is_written: bool = False) -> bool:
     if any(isinstance(x, nnx.Variable) for x in jax.tree.leaves(inputs, lambda x: isinstance(x, nnx.Variable))):
         return False  # such as an `nnx.Rngs`, which another trace could not advance
+    if is_written and is_under_qwix(model):  # the executor shows it only the layers' products, and source cannot
+        return False
     arrays = [x for x in jax.tree.leaves((nnx.state(model), inputs)) if isinstance(x, jax.Array)]
     has_known_sizes = not any(jax.export.is_symbolic_dim(size) for x in arrays for size in x.shape)
     is_sharded = not jax.sharding.get_abstract_mesh().empty or not all(map(on_one_device, arrays))
