@@ -41,7 +41,7 @@ class Turn(NamedTuple):
     """The logits, or for beams the log probabilities, after the settings and the user's processors."""
     log_probs: Logits
     """The model's own."""
-    index: Int[Array, ""]
+    place: Int[Array, ""]
     """Where the token goes."""
     prompt_length: int
     settings: Settings
@@ -65,10 +65,10 @@ class Independent(NamedTuple):
         if turn.sampling is None:
             tokens = jnp.argmax(turn.scores, axis=-1)
         else:
-            tokens = sample(turn.scores, turn.sampling, turn.index)
+            tokens = sample(turn.scores, turn.sampling, turn.place)
         log_probs = jnp.where(self.has_ended, 0, turn.log_probs[jnp.arange(len(tokens)), tokens])
         tokens = jnp.where(self.has_ended, turn.settings.filler, tokens)
-        texts = self.texts.with_tokens(turn.index, tokens, log_probs)
+        texts = self.texts.with_tokens(turn.place, tokens, log_probs)
         return Independent(texts, self.has_ended | turn.is_end(tokens)), None
 
     def goes_on(self) -> Bool[Array, ""]:
@@ -115,8 +115,8 @@ class Beams(NamedTuple):
         scores, places = self._candidates(turn)
         rows = (places // vocabulary + beams * jnp.arange(prompts)[:, None]).ravel()
         tokens = (places % vocabulary).ravel()
-        candidates = self.texts.take(rows).with_tokens(turn.index, tokens, turn.log_probs[rows, tokens])
-        ends = turn.is_end(tokens).reshape(scores.shape) | (turn.index + 1 == self.texts.ids.shape[1])
+        candidates = self.texts.take(rows).with_tokens(turn.place, tokens, turn.log_probs[rows, tokens])
+        ends = turn.is_end(tokens).reshape(scores.shape) | (turn.place + 1 == self.texts.ids.shape[1])
 
         open_scores, kept = _best_of_each_row(scores + ends * _HOPELESS, beams)
         search = self._replace(texts=candidates.take(kept), scores=open_scores)
@@ -135,12 +135,12 @@ class Beams(NamedTuple):
         if turn.sampling is None:
             return highest(totals, count)
         # The highest after adding Gumbel noise are a draw without replacement.
-        _, drawn = highest(totals + jax.random.gumbel(turn.sampling.key_at(turn.index), totals.shape), count)
+        _, drawn = highest(totals + jax.random.gumbel(turn.sampling.key_at(turn.place), totals.shape), count)
         totals, order = lax.top_k(jnp.take_along_axis(totals, drawn, axis=1), count)
         return totals, jnp.take_along_axis(drawn, order, axis=1)
 
     def _with_finished(self, candidates: Texts, scores: Array, ends: Array, turn: Turn) -> "Beams":
-        (prompts, beams), length = self.scores.shape, turn.index + 1
+        (prompts, beams), length = self.scores.shape, turn.place + 1
         # A candidate that would not have been among the beams does not finish either.
         finishes = ends & self.is_open[:, None] & (jnp.arange(scores.shape[1]) < beams)[None]
         scores = jnp.where(finishes, _penalised(scores, length, turn), -jnp.inf)
@@ -161,7 +161,7 @@ class Beams(NamedTuple):
         """Whether to wait for the best open text to beat the worst finished one."""
         settings = turn.settings
         counts_on_growth = settings.early_stopping == "never" and settings.length_penalty > 0
-        length = self.texts.ids.shape[1] if counts_on_growth else turn.index + 1
+        length = self.texts.ids.shape[1] if counts_on_growth else turn.place + 1
         may_win = _penalised(self.scores[:, 0], length, turn) > self.finished_scores[:, -1]
         has_room = self.finished_lengths[:, -1] == turn.prompt_length
         return may_win & has_room if settings.early_stopping is True else may_win

@@ -282,10 +282,10 @@ def _check(step: _Step, trial: _Trial, length: int) -> None:
     end = trial.tokens.shape[1]
     parts = [(trial.cache[0].shape[2], end)] if trial.cache else [(0, 1), (1, end)]
     arrays = trial.cache
-    for part in parts:
+    for start, stop in parts:
         cache = _RealCache(arrays, step.aligns_right)
         with torch.no_grad(), mock.patch.object(step, "store", cache.store):
-            logits = step(**trial.arguments(*part, length, step.aligns_right))
+            logits = step(**trial.arguments(start, stop, length, step.aligns_right))
         arrays = cache.written
     if not are_equal(logits, trial.expected):
         raise ConversionError("it gives other logits with a cache of fixed size")
