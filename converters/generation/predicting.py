@@ -152,6 +152,8 @@ class CachedPredictor(Predictor):
         tokens = lax.dynamic_slice_in_dim(ids, start, count, axis=1)
         with _using(new_cache):
             logits = run_step(self._cached_model, tokens, start, jnp.arange(room), context)
+        if cache and len(cache) != len(new_cache.written):
+            raise CacheFailure("`forward` stores other keys for the prompt than a step needs")
         return logits, tuple(new_cache.written)
 
     def _read_prompt(self, prompt: Tokens) -> tuple[Logits, Cache]:
