@@ -62,7 +62,7 @@ class _Optional(NamedTuple):
 
     def apply(self, callee: Callee, inputs: Inputs) -> bool:
         given, graph = inputs[self.name], graph_of(callee)
-        if self.like in inputs:
+        if self.like is not None and self.like in inputs:
             graph = _replaced(graph, given, inputs[self.like], lambda node: node is not None and node.op in _READ_SIZES)
         # Each reader is asked, so that a submodule can do without the input even where its parent cannot.
         can_take_none = [self._can_take_none(node, inputs) for node in readers_of(graph, given.name)]

@@ -48,7 +48,7 @@ def call_and_record(
         else:
             call = functools.partial(record, call)
     outputs = call(twin)
-    fields = {field: None for field in origins if flags.get(flag_for(field) or "") is False}
+    fields: dict[str, Any] = {field: None for field in origins if flags.get(flag_for(field) or "") is False}
     fields |= {field: tuple(x for origin in places for x in found[origin]) for field, places in wanted.items()}
     return outputs.updated(fields) if fields else outputs
 

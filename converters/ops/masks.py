@@ -51,9 +51,9 @@ class Region:
         first = max((x.first_offset for x in (self, other) if x.first_offset is not None), default=None)
         last = min((x.last_offset for x in (self, other) if x.last_offset is not None), default=None)
         keeps = [x.keep for x in (self, other) if x.keep is not None]
-        documents, *more = [x.documents for x in (self, other) if x.documents is not None] or [None]
-        keeps += [ids.mT == ids for ids in more if ids is not None]
-        return Region(first, last, _all_of(keeps), documents)
+        documents = [x.documents for x in (self, other) if x.documents is not None]
+        keeps += [ids.mT == ids for ids in documents[1:]]
+        return Region(first, last, _all_of(keeps), documents[0] if documents else None)
 
     def complement(self) -> "Region | None":
         """None if the other keys form no region, as those on both sides of a window do not."""

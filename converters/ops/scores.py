@@ -84,13 +84,14 @@ def for_the_kernel(changes: Sequence[Change], shape: tuple[int, ...]) -> Structu
             if constant_of(bias) != 0:
                 array = jnp.asarray(regroup(bias, change.shape, shape))
                 add.append(array.astype(jnp.result_type(array, float)) * change.factor)
-        documents = None if region.documents is None else jnp.asarray(regroup(region.documents, change.shape, shape))
+        documents = None if region.documents is None else regroup(region.documents, change.shape, shape)
         common &= Region(region.first_offset, region.last_offset, documents=documents)
         if region.keep is not None:
             keep.append(jnp.asarray(regroup(region.keep, change.shape, shape)))
     if common.keep is not None:
         keep.append(jnp.asarray(common.keep))
-    segments = None if common.documents is None else Segments(common.documents.mT, common.documents)
+    ids = None if common.documents is None else jnp.asarray(common.documents)
+    segments = None if ids is None else Segments(ids.mT, ids)
     scoring = scoring._replace(first_offset=common.first_offset, last_offset=common.last_offset)
     return StructuredMask(Masks(tuple(keep), tuple(add), segments=segments), scoring)
 

@@ -38,7 +38,9 @@ class _Tracker(TorchFunctionMode):
         self._has_attended = False
 
         results = result.values() if isinstance(result, Mapping) else result if isinstance(result, tuple) else [result]
-        for place, x in [(INPUT, next(iter([*args, *kwargs.values()]), None)), *enumerate(results)]:
+        first_input = next(iter([*args, *kwargs.values()]), None)
+        places: list[tuple[int | str, Any]] = [(INPUT, first_input), *enumerate(results)]
+        for place, x in places:
             if isinstance(x, torch.Tensor):
                 self.seen[pattern, place].append(weakref.ref(x))
         return result

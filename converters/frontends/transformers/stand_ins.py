@@ -54,8 +54,8 @@ def pad_token(module: Any) -> int | None:
 
 def ordinary_token(module: Any) -> int:
     """One to which the config gives no meaning."""
-    special = {token for name, token in module.config.to_dict().items() if "token" in name and isinstance(token, int)}
-    special |= {_token(module, kind) for kind in ("pad", *_SPECIAL_TOKENS)}
+    special = [token for name, token in module.config.to_dict().items() if "token" in name]
+    special += [_token(module, kind) for kind in ("pad", *_SPECIAL_TOKENS)]
     return next(token for token in itertools.count() if token not in special)
 
 
