@@ -13,6 +13,7 @@ nav:
       - timm, diffusers and sentence-transformers: libraries.md
       - Paddle models: paddle.md
       - Object detectors: detectors.md
+      - Scientific models: scientific.md
       - Porting by hand: checkpoints.md
       - Training: training.md
       - Recipes: recipes.md
@@ -40,6 +41,7 @@ nav:
       - notebooks/6-huggingface.md
       - notebooks/7-lora.md
       - notebooks/8-flax-source.md
+      - notebooks/9-potential.md
   - Reference:
       - Troubleshooting: troubleshooting.md
       - "API: converters": api.md

@@ -121,7 +121,9 @@ def std(
 def linalg_vector_norm(
     x: Array, ord: float = 2, dim: Ints | None = None, keepdim: bool = False, *, dtype: DtypeCode | None = None
 ) -> Array:
-    magnitude = absolute(cast(x, to_dtype(dtype)))
+    x = cast(x, to_dtype(dtype))
+    # A square needs no absolute value, whose kink would spoil its second derivative at zero.
+    magnitude = x if ord == 2 and not jnp.iscomplexobj(x) else absolute(x)
     axes, wide = axes_of(x, dim), widened(magnitude)
     if math.isinf(ord):
         result = (jnp.max if ord > 0 else jnp.min)(computed_once(wide), axes, keepdims=keepdim)

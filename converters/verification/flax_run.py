@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from converters.common.errors import ConversionError
+from converters.common.errors import ConversionError, UnknownSize
 from converters.common.frameworks import Framework
 from converters.common.trees import nested_map, walk
 from converters.formats.arrays import to_numpy
@@ -42,7 +42,8 @@ def _record_layers(model: nnx.Module, results: Results) -> None:
             results.only_traced.discard(id(found))
             found.extend(map(_rows, tensors))
 
-        jax.debug.callback(receive, list(filter(is_float, tensors_in(to_arrays(returned)))))
+        with contextlib.suppress(UnknownSize):  # it returns a selection
+            jax.debug.callback(receive, list(filter(is_float, tensors_in(to_arrays(returned)))))
         return returned
 
     # The source knows a shared layer by its first path, so that is written last.

@@ -120,18 +120,22 @@ def _load(path: Path) -> Any:
 
 def _run_eager(module: Any, args: tuple, kwargs: dict[str, Any], results: Results) -> Any:
     def record(layer: Any, args: Any, returned: Any) -> None:
-        results.add_call(results.running.pop(), returned)
+        is_in_a_transform = torch._C._are_functorch_transforms_active()  # its tensors cannot be read there
+        results.add_call(results.running.pop(), None if is_in_a_transform else returned)
 
     for path, layer in module.named_modules():
         if path and not isinstance(layer, torch.jit.ScriptModule):
             layer.register_forward_pre_hook(lambda layer, args, path=path: results.running.append(path))
             layer.register_forward_hook(record)
-    with _StableSorts():
+    with _Comparable():
         return module(*args, **kwargs)
 
 
-class _StableSorts(TorchFunctionMode):
-    """PyTorch may put equal values in any order. Ours keep theirs, so an expert would see its tokens in another."""
+class _Comparable(TorchFunctionMode):
+    """Makes sorts stable, and keeps the graph after a derivative in `forward`, which our own gradient needs too.
+
+    PyTorch may put equal values in any order. Ours keep theirs, so an expert would see its tokens in another.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
@@ -139,6 +143,8 @@ class _StableSorts(TorchFunctionMode):
             x, *options = args
             by_name = dict(zip(("dim", "descending"), options, strict=False))
             return func(x, **by_name | kwargs | {"stable": True})
+        if func is torch.autograd.grad:
+            kwargs |= {"retain_graph": True}
         return func(*args, **kwargs)
 
 

@@ -155,18 +155,18 @@ def test_second_derivatives_pass_through_custom_gradients(rng):
 class Mixer(nn.Module):
     def __init__(self):
         super().__init__()
-        self.conv, self.norm, self.gru = nn.Conv1d(3, 8, 3, padding=1), nn.BatchNorm1d(8), nn.GRU(8, 8)
-        self.attention = nn.MultiheadAttention(8, 2)
+        self.conv, self.norm, self.gru = nn.Conv1d(3, 16, 3, padding=1), nn.BatchNorm1d(16), nn.GRU(16, 16)
+        self.attention, self.last = nn.MultiheadAttention(16, 2), nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 16))
 
     def forward(self, x):
         x = self.gru(self.norm(self.conv(x.mT)).sin().permute(2, 0, 1))[0]
-        return self.attention(x, x, x)[0]
+        return self.last(self.attention(x, x, x)[0])
 
 
 @pytest.mark.slow
-def test_second_derivatives_pass_through_the_fused_layers_in_training(rng):
+def test_second_derivatives_pass_through_the_fused_layers_in_training(rng, back_end):
     source = field(rng, forces, Mixer())
-    model = convert(source, [normal(rng, 2, 5, 3)], "live")
+    model = convert(source, [normal(rng, 2, 5, 3)], "live", implementation=back_end)
     model.train()
     assert_learns_alike(source.train(), model, normal(rng, 4, 6, 3), tolerance=1e-4)
 
@@ -181,7 +181,7 @@ class Potential(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.radial = nn.Sequential(nn.Linear(1, 6), nn.SiLU(), nn.Dropout(0.0), nn.Linear(6, 1))
+        self.radial = nn.Sequential(nn.Linear(1, 16), nn.SiLU(), nn.Linear(16, 16), nn.Linear(16, 1))
         self.forces = Forces()
 
     def forward(self, positions):
@@ -205,11 +205,11 @@ def potential():
 
 def test_a_potential_trains_on_its_forces_only_in_the_mode_in_which_its_source_does(rng, potential):
     source, model = copy.deepcopy(potential[0]), nnx.clone(potential[1])
-    x = normal(rng, 7, 3)
+    x = normal(rng, 7, 3) * np.float32([1, 1, 0])  # in a plane, so that each distance has a component of zero
     assert_same(source, model, x, tolerance=1e-4)
     assert not any(map(np.any, jax.tree.leaves(nnx.jit(nnx.grad(lambda model: model(x)[1][0, 0]))(model))))
     model.train()
-    assert_learns_alike(source.train(), model, normal(rng, 7, 3), tolerance=1e-4)
+    assert_learns_alike(source.train(), model, x, tolerance=1e-4)
 
 
 def test_the_forces_follow_an_edit_and_an_adapter_and_are_saved(rng, potential, tmp_path):
@@ -237,9 +237,21 @@ def test_a_derivative_sees_the_same_dropout_as_its_output(rng):
     assert not np.allclose(first, second)
 
 
-def test_verify_compares_it_layer_by_layer(rng):
-    source, x = field(rng, forces), normal(rng, 4, 3)
-    assert converters.verify(source, x).ok
+def test_equal_blocks_that_each_take_a_derivative_can_be_called_alone(rng):
+    def step(net, x):
+        return x + slope(net(x.requires_grad_()).square(), x)
+
+    source, x = nn.Sequential(*(field(rng, step, nn.Linear(3, 4), nn.Tanh()) for _ in range(3))), normal(rng, 4, 3)
+    model = load_model(source, x)
+    assert_learns_alike(source, model, normal(rng, 6, 3), tolerance=1e-4)
+    assert_same(source[2], model[2], x)
+
+
+@pytest.mark.slow
+def test_verify_compares_them(rng, potential):
+    x = normal(rng, 4, 3)
+    assert converters.verify(potential[0], x, model=potential[1]).ok
+    assert converters.verify(field(rng, jacobians, nn.Linear(3, 4), nn.Tanh()), x).ok
 
 
 def test_written_source_is_refused_by_name(potential, tmp_path):

@@ -110,12 +110,16 @@ def scatter(values, index, nodes, reduce="sum"):
     return zeros.scatter_reduce_(0, places, values, reduce, include_self=False)
 
 
+def perceptron(*widths):
+    return torch.nn.Sequential(*map(torch.nn.Linear, widths, widths[1:]))
+
+
 class GraphLayer(torch.nn.Module):
     """As in PyG, it replaces the self-loops, normalises by the degrees, and then attends to its neighbours."""
 
     def __init__(self):
         super().__init__()
-        self.linear, self.score = torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)
+        self.linear, self.score = torch.nn.Linear(4, 4), perceptron(4, 16, 16, 1)
 
     def forward(self, x, edges, weights):
         nodes, is_kept = x.size(0), edges[0] != edges[1]
@@ -154,7 +158,7 @@ def test_a_graph_network_trains_with_adapters_and_is_saved(rng, tmp_path):
     with strictly():
         model = convert(source, graph(rng, 6, 9), "live", remat=True)
         assert_learns_alike(source, model, *graph(rng, 7, 13))
-    add_lora(model, targets="score", rank=1, rngs=nnx.Rngs(0))
+    add_lora(model, rank=1, rngs=nnx.Rngs(0))
     save_model(model, tmp_path / "saved")
     assert_same(source, load_model(tmp_path / "saved"), *graph(rng, 5, 8))
 

@@ -75,6 +75,10 @@ def run_transform(frame: "Frame", node: Node) -> list[Handle]:
     return wrap(_transform_p.bind(*outputs, *inputs, *given, kind=node.op, counts=(len(outputs), len(inputs))))
 
 
+def has_transforms(module: GraphModule) -> bool:
+    return any(map(_has_transforms, graphs_in(module)))
+
+
 @functools.lru_cache(maxsize=1024)
 def _has_transforms(graph: Graph) -> bool:
     return any(node.op in TRANSFORMS for node in graph.walk())
@@ -82,7 +86,7 @@ def _has_transforms(graph: Graph) -> bool:
 
 def call_with_derivatives(call: Call, module: GraphModule, inputs: Any) -> Any:
     """`call(module, inputs)`."""
-    if _is_recording() or not any(map(_has_transforms, graphs_in(module))):
+    if _is_recording():  # a module of the user's has called this one
         return call(module, inputs)
 
     def recording(module: Any, inputs: Any) -> Any:

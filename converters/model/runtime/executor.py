@@ -67,7 +67,9 @@ def run_method(module: GraphModule, method: str, args: tuple, kwargs: dict[str, 
     if source and source.pretrained and method == "forward":
         flags = chosen_outputs(source.pretrained, graphs_of(module)[method].inputs, kwargs)
         call = functools.partial(_with_chosen_outputs, call, source.pretrained, flags) if flags else call
-    if source:  # a whole model
+    if derivatives.has_transforms(module):  # the analysis of rows knows only the kernels' forward passes
+        call = functools.partial(derivatives.call_with_derivatives, call)
+    elif source:  # a whole model
         call = functools.partial(skipping.call_and_skip, call, skips_padding=skips_padding(module))
     with hidden() as is_in_qwix:
         if is_under_qwix(module):
@@ -85,7 +87,8 @@ def _with_chosen_outputs(
 
 def check_skip_padding(model: GraphModule, args: tuple, kwargs: dict[str, Any]) -> None:
     call, inputs = _bound(model, "forward", args, kwargs)
-    skipping.check_skip_padding(call, model, inputs)
+    if not derivatives.has_transforms(model):
+        skipping.check_skip_padding(call, model, inputs)
 
 
 def _bound(module: GraphModule, method: str, args: tuple, kwargs: dict[str, Any]) -> tuple[Call, Any]:
@@ -97,7 +100,7 @@ def _bound(module: GraphModule, method: str, args: tuple, kwargs: dict[str, Any]
         kwargs = without_idle_options(graphs_of(module)[method].inputs, kwargs)
     if method == "forward":
         method = variant_for(graphs_of(module), args, kwargs)
-    return functools.partial(derivatives.call_with_derivatives, functools.partial(_run, method)), (args, kwargs)
+    return functools.partial(_run, method), (args, kwargs)
 
 
 def _run(method: str, module: GraphModule, inputs: tuple[tuple, dict[str, Any]]) -> Any:
