@@ -26,7 +26,7 @@ import converters
 import fusedops
 
 ROOT = Path(__file__).parents[1]
-OPTIONAL = {"torch", "paddle", "onnx", "onnxruntime", "sklearn", "transformers", "diffusers"}
+OPTIONAL = {"torch", "paddle", "onnx", "onnxruntime", "sklearn", "transformers", "qwix", "diffusers"}
 BLOCK = re.compile(r"^```python\n(.*?)^```(?:\n\n```text output\n(.*?)^```)?", re.MULTILINE | re.DOTALL)
 IMPORTED = {"converters": converters, "fusedops": fusedops, "jax": jax, "jnp": jnp, "nnx": nnx, "np": np}
 """What the API pages say that the docstrings' examples have imported."""

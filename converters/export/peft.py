@@ -241,6 +241,7 @@ def _config(factors: dict[str, Factors], merged: dict[str, Entry], pretrained: P
     architectures = json.loads(pretrained.config).get("architectures")  # only transformers has them
     config = {
         "peft_type": "LORA",
+        "peft_version": "0.22.0",  # without it, PEFT doubles the adapter of attention's `out_proj`
         "task_type": None,
         "base_model_name_or_path": pretrained.name or None,
         "auto_mapping": architectures and {"base_model_class": architectures[0], "parent_library": "transformers"},

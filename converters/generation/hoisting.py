@@ -6,6 +6,8 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 
+_PRODUCTS = ("dot_general", "cond", "checkpoint", "remat2")
+"""The product of a quantised layer lies inside one of the last three."""
 _QUANTIZED = ("int2", "int4", "uint4", "int8", "float4", "float8")
 
 
@@ -31,7 +33,7 @@ def hoisted(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
             inside.append(equation)
             continue
         before.append(equation)
-        if equation.primitive.name != "dot_general" and not expanded.isdisjoint(operands):
+        if equation.primitive.name not in _PRODUCTS and not expanded.isdisjoint(operands):
             expanded.update(equation.outvars)
             inside.append(equation)
         # XLA folds the transpose of a weight into a product beside it. Outside the loop, it would make a copy.

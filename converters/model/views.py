@@ -8,6 +8,7 @@ from flax import nnx
 from jaxtyping import Array
 
 from converters.layers import Buffer
+from converters.layers.qwix_weights import is_boxed
 from converters.model.interface import GraphModule
 
 _ORIGINAL = "_without_adapters"
@@ -35,7 +36,7 @@ def switch_weights(view: GraphModule, use_adapters: bool) -> None:
                 delattr(layer, name)
             elif not use_adapters and (original := _original(layer, name)) is not None:
                 _store(layer, name + _SET_ASIDE, member)
-                _store(layer, name, member.replace(original))
+                _store(layer, name, nnx.Param(original) if is_boxed(member) else member.replace(original))
 
 
 def _original(layer: Any, name: str) -> Array | None:

@@ -6,16 +6,15 @@ import os
 from pathlib import Path
 from typing import Any
 
-import safetensors.numpy
 from flax import nnx
 
 from converters.adapters.merging import with_merged_adapters
 from converters.adapters.output_layers import output_weights
 from converters.common.errors import ConversionError, printable
-from converters.common.processes import write_once
+from converters.common.processes import write_tensors_once
 from converters.common.trees import walk
+from converters.export.files import LazyTensors, stream_safetensors
 from converters.export.replacing import make_folder, replacing
-from converters.layers.qwix_weights import is_under_qwix
 from converters.model.interface import GraphModule
 from converters.printing import weights
 from converters.printing.classes.building import Classes
@@ -23,7 +22,7 @@ from converters.printing.formatting import as_text
 from converters.printing.lowering import lower
 from converters.printing.lowering.activations import pass_activations_up
 from converters.printing.parts import Tree
-from converters.printing.syntax import OWN, Global, function, refusal, statement
+from converters.printing.syntax import OWN, Global, function, statement
 
 SOURCE = "model.py"
 
@@ -101,15 +100,15 @@ def export_flax(model: nnx.Module, folder: str | os.PathLike[str]) -> None:
     output_layers = [prefix for prefix, node in walk(merged) if id(node) in heads]
     tensors, metadata = weights.contents(merged, output_layers, _checksum(source))
 
-    def write() -> None:
+    def write(tensors: LazyTensors) -> None:
         make_folder(path)
         with replacing(path / SOURCE, check=lambda: _check_is_unedited(path)) as partial:
-            safetensors.numpy.save_file(tensors, partial.with_name(weights.WEIGHTS), metadata)
+            stream_safetensors(tensors, partial.with_name(weights.WEIGHTS), metadata)
             partial.write_bytes(source)
         for compiled in path.glob("__pycache__/model.*.pyc"):  # Python tells an old one only by its size and second
             compiled.unlink(missing_ok=True)
 
-    write_once(merged, write)
+    write_tensors_once(merged, tensors, write)
 
 
 def _converted(module: Any) -> Any:
@@ -118,8 +117,6 @@ def _converted(module: Any) -> Any:
             f"Only a converted module has code to write, and this is a {type(module).__name__}. Pass a model from "
             "`load_model`, or a submodule that is not a single layer."
         )
-    if is_under_qwix(module):
-        raise refusal((), "Qwix has changed it. Write the model that you gave to Qwix")
     merged = nnx.clone(with_merged_adapters(module))
     pass_activations_up(merged)
     return merged

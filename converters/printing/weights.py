@@ -19,7 +19,8 @@ from flax import nnx
 
 from converters.common.caveats import listed
 from converters.common.errors import ConversionError, ConversionWarning, printable
-from converters.common.processes import gather
+from converters.common.lazy import LazyArray
+from converters.common.processes import gathered_later
 from converters.common.trees import walk
 from converters.formats import safetensors_file
 from converters.formats.blame import blaming
@@ -71,21 +72,21 @@ def _is_key(value: Any) -> bool:
 
 def contents(
     module: nnx.Module, output_layers: list[str], checksum: str
-) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+) -> tuple[dict[str, LazyArray], dict[str, str]]:
     """The tensors and the metadata. `checksum` is that of the source file beside them."""
-    tensors: dict[str, np.ndarray] = {}
+    tensors: dict[str, LazyArray] = {}
     origins, namings, unused = {}, dict[str, Any](), list[Any]()
     for (path, *_), variable in _variables(module):
         if path in tensors:
             raise ConversionError(printable(f"Two weights have the path {path!r}. Nothing was written."))
         value = variable.get_value()
-        tensors[path] = np.asarray(gather(jax.random.key_data(value) if _is_key(value) else value), order="C")
+        tensors[path] = gathered_later(jax.random.key_data(value) if _is_key(value) else value)
         if "origin" in variable.get_metadata():
             origins[path] = _encode(variable.get_metadata()["origin"])
     for prefix, node in walk(module):
         namings |= {prefix: _encode(namings_of(node))} if namings_of(node) else {}
         for tensor in unused_tensors_of(node):
-            tensors[f"#{len(unused)}"] = np.frombuffer(tensor.data, np.uint8)
+            tensors[f"#{len(unused)}"] = gathered_later(np.frombuffer(tensor.data, np.uint8))
             unused.append([prefix, _encode(tensor.spec), tensor.is_local])
     records = {"origins": origins, "namings": namings, "unused": unused, "output_layers": output_layers}
     return tensors, {_METADATA: json.dumps({"version": _VERSION, "checksum": checksum, **records})}

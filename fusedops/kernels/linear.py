@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float
 from fusedops.kernels import backends, native
 from fusedops.kernels.devices import on_cpu, on_one_cpu
 from fusedops.kernels.interception import current_rule, hidden
+from fusedops.kernels.recomputing import recomputed
 from fusedops.ragged import Ragged
 
 _SHORTEST_SIDE = 8
@@ -120,8 +121,15 @@ def linear_dot_general(
     x: Array, kernel: Any, dimension_numbers: Any, precision: PrecisionLike = None, out_sharding: Any = None
 ) -> Array:
     """`project` in the form that `nnx.Linear` takes as its `dot_general`. Qwix may have quantised the kernel."""
-    if current_rule("dot_general"):
-        y = lax.dot_general(x, kernel, dimension_numbers, precision, out_sharding=out_sharding)
+    if rule := current_rule("dot_general"):
+
+        def multiply() -> Array:
+            return lax.dot_general(x, kernel, dimension_numbers, precision, out_sharding=out_sharding)
+
+        # The float weight must exist only during its product. Left alone, XLA would hold those of all layers at once.
+        is_pure = not (getattr(rule, "dropout", 0) or rule.act_static_scale)
+        is_short_lived = is_pure and isinstance(x, jax.core.Tracer) and not isinstance(kernel, jax.Array)
+        y = recomputed(multiply) if is_short_lived else multiply()
         return y.astype(jnp.result_type(x, kernel.dtype))  # Qwix's adapter may be wider
     if out_sharding is None:
         return project(x, kernel, precision)

@@ -1,5 +1,7 @@
 """Adapters that PEFT has made become ours, train as they do there, and go home."""
 
+import copy
+
 import jax
 import numpy as np
 import optax
@@ -80,13 +82,14 @@ def test_a_peft_model_around_any_module(rng, tmp_path):
         def forward(self, x):
             return self.stack(self.attention(x, x, x)[0])
 
-    source = with_adapters(Net(), target_modules=["attention", "stack.0"], modules_to_save=["stack.2"])
+    base = Net()
+    source = with_adapters(copy.deepcopy(base), target_modules=["attention", "stack.0"], modules_to_save=["stack.2"])
     x = normal(rng, 3, 5, 6)
     model = load_model(source, torch.tensor(x))
     assert_close(model(x), to_numpy(source(torch.tensor(x))))
     assert sum(x.size for x in jax.tree.leaves(nnx.state(model, trainable))) == source.get_nb_trainable_parameters()[0]
     save_pretrained(model, tmp_path, adapter=True)
-    torch.testing.assert_close(peft.load_peft_weights(tmp_path), peft.get_peft_model_state_dict(source))
+    assert_close(model(x), to_numpy(peft.PeftModel.from_pretrained(base, tmp_path).eval()(torch.tensor(x))))
     merged = {name: to_numpy(weight) for name, weight in source.merge_and_unload().state_dict().items()}
     assert_close(export_weights(model, "torch"), merged)
 

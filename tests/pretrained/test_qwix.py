@@ -151,6 +151,9 @@ def test_nothing_of_qwix_is_dropped_in_silence(tmp_path, rng):
     with pytest.raises(ConversionError, match="Qwix has quantised"):
         converters.add_lora(model, rank=2, rngs=nnx.Rngs(0))
 
+    with pytest.warns(ConversionWarning, match="c_attn`, whose rank is one of the layer's sizes"):
+        with_lora(plain, {"input_ids": IDS}, rng, weight_qtype="int8", module_path=".*c_attn", rank=24)
+
     before = model(IDS).logits
     converters.merge_lora(model)
     converters.save_model(model, tmp_path / "saved")
@@ -212,6 +215,8 @@ def test_written_source_works_with_qwix(tmp_path, rng):
     step = nnx.jit(nnx.value_and_grad(lambda model: model(**inputs).loss, argnums=FACTORS))
     assert_close(*(jax.tree.leaves(step(model)) for model in models))
     assert_close(*(export_weights(model, "torch") for model in models))
+    converters.export_flax(models[0], tmp_path)
+    assert_close(runpy.run_path(str(tmp_path / "model.py"))["load"]()(IDS).logits, models[0](IDS).logits)
 
 
 def test_convolutions_are_quantised_as_those_of_flax(rng):
@@ -230,6 +235,17 @@ def test_convolutions_are_quantised_as_those_of_flax(rng):
     source.load_state_dict({name: torch.tensor(x) for name, x in export_weights(adapted, "torch").items()})
     assert_close(adapted(x), to_numpy(source(torch.tensor(x))))
     assert not np.allclose(adapted(x), model(x))
+
+
+@slow
+def test_a_step_holds_the_float_weights_of_few_layers_at_once(rng):
+    layers = (torch.nn.Linear(256, 256, bias=False) for _ in range(12))
+    x = normal(rng, 4, 256)
+    provider = qwix.LoraProvider(weight_qtype="nf4", tile_size=64, rank=2, alpha=2.0)
+    model = load_model(torch.jit.script(torch.nn.Sequential(*layers)))
+    graph, factors, rest = nnx.split(qwix.apply_lora_to_model(model, provider, x, rngs=nnx.Rngs(0)), nnx.LoRAParam, ...)
+    step = jax.jit(jax.grad(lambda factors, rest: nnx.merge(graph, factors, rest)(x).sum()))
+    assert step.lower(factors, rest).compile().memory_analysis().temp_size_in_bytes < 4 * 256 * 256 * 4
 
 
 @slow

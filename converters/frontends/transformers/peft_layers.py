@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import peft
 import torch
+from packaging.version import Version
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
@@ -101,7 +102,9 @@ def _can_be_adapted(layer: Any) -> bool:
         return layer.groups == 1 and layer.padding_mode == "zeros"
     if isinstance(layer, torch.nn.Embedding):  # PEFT knows of no other change to the rows than this scale
         return type(layer) is torch.nn.Embedding or hasattr(layer, "embed_scale")
-    return isinstance(layer, torch.nn.Linear | Conv1D | torch.nn.MultiheadAttention)
+    if isinstance(layer, torch.nn.MultiheadAttention):  # earlier versions add the adapter of its `out_proj` twice
+        return Version(peft.__version__) >= Version("0.22")
+    return isinstance(layer, torch.nn.Linear | Conv1D)
 
 
 def _take_out_layers(module: Any) -> dict[str, tuple[Any, str]]:

@@ -46,7 +46,7 @@ def prepare_for_qwix(module: GraphModule, is_running: bool) -> None:
         if rule is None or rule.act_static_scale:  # such a scale comes from the inputs of the call itself
             continue
         if isinstance(site.owner, nnx.Conv) and not can_convolve(rule, site.owner.feature_group_count):
-            left_out.append(f"`{'.'.join(map(str, site.owner.qwix_path))}`")  # type: ignore[attr-defined]
+            left_out.append(_name(site))
         else:
             _offer(site, keeps_checksum=bool(source and source.pretrained))
     if left_out:
@@ -83,11 +83,24 @@ def _offer(site: Site, keeps_checksum: bool) -> None:
         site.owner.qwix_transposed = frozenset({*vars(site.owner).get("qwix_transposed", ()), site.name})
     with shown():
         new = call_on_auto_axes(multiply_on_copy, site.owner, weight)  # Qwix cannot reshape on Explicit axes
+    if site.name in new and not isinstance(site.owner, GraphModule):
+        _check_rank(site, [new[name].shape for name in names if name in new])
     for name, member in new.items():
         setattr(site.owner, name, member)
     if keeps_checksum and site.name in new and not isinstance(weight, jax.core.Tracer):
         with jax.ensure_compile_time_eval():  # by this an export of adapters can still tell whether it was trained
             site.weight.array.qvalue.set_metadata(checksum=checksum(weight))
+
+
+def _check_rank(site: Site, shapes: list[tuple[int, ...]]) -> None:
+    """Qwix knows a quantised weight only by its shape, and skips the adapter if one of its factors has that too."""
+    if shapes[0] in shapes[1:]:
+        message = f"Qwix will not use the adapter of {_name(site)}, whose rank is one of the layer's sizes."
+        warnings.warn(printable(f"{message} Choose another rank."), ConversionWarning, stacklevel=1)
+
+
+def _name(site: Site) -> str:
+    return f"`{'.'.join(map(str, site.owner.qwix_path))}`"
 
 
 def _multiply(self: Any, site: Site, weight: Any) -> None:

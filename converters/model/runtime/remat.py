@@ -5,14 +5,12 @@ exports need not know of it.
 """
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import flax
 import jax
-import jax.numpy as jnp
 from flax import nnx
-from jax.interpreters import ad
 
 from converters.common.errors import ConversionError, ConversionWarning, InputError
 from converters.common.trees import Path, follow, nested_map, walk
@@ -27,7 +25,7 @@ from converters.model.runtime.control.surroundings import Surroundings
 from converters.model.runtime.handles import Handle
 from fusedops import checks
 from fusedops.kernels.boundaries import is_exporting
-from fusedops.kernels.devices import on_cpu
+from fusedops.kernels.recomputing import recomputed
 
 if TYPE_CHECKING:
     from converters.model.runtime.executor import Frame
@@ -150,7 +148,7 @@ def _checkpointed(frame: "Frame", node: Node, block: Graph) -> Any:
             outcome.update(results=nested_map(lambda leaf: leaf, results), made=made, with_gradients=run.with_gradients)
             return [leaf.stored() if isinstance(leaf, Handle) else leaf for leaf in made], surroundings.arrays()
 
-    arrays, changed = _recomputed(function)
+    arrays, changed = recomputed(function)
 
     outside = _outside(outcome["made"], arrays, surroundings)
     output, taps, items = nested_map(lambda leaf: outside.get(id(leaf), leaf), outcome["results"])
@@ -158,25 +156,6 @@ def _checkpointed(frame: "Frame", node: Node, block: Graph) -> Any:
     run.taps |= taps
     run.with_gradients = outcome["with_gradients"]
     return output
-
-
-def _recomputed(function: Callable[[], Any]) -> Any:
-    """`jax.checkpoint(function)()`, in a form that also saves memory on a CPU.
-
-    There XLA sees that both passes compute the same, and keeps the first one's results after all. It cannot see into
-    a conditional, so the block becomes a branch that is always taken.
-    """
-    index = jax.lax.optimization_barrier(jnp.int32(0))
-    if not (on_cpu() and isinstance(index, jax.core.Tracer)):  # outside `jit`, XLA never sees both passes together
-        return jax.checkpoint(function)()
-    types = []
-
-    def taken() -> Any:
-        results = jax.checkpoint(function)()
-        types.append(jax.tree.map(jax.typeof, results))
-        return results
-
-    return jax.lax.switch(index, [taken, lambda: jax.tree.map(ad.zeros_like_aval, types[0])])
 
 
 def _made_inside(results: Any, surroundings: Surroundings) -> list[Any]:

@@ -16,7 +16,6 @@ from typing import Any
 import jax
 from flax import nnx
 
-from converters.layers.qwix_weights import is_under_qwix
 from converters.model.interface import GraphModule
 from converters.model.runtime.isolation import can_trace_apart
 from converters.model.runtime.meshes import is_under_jit
@@ -60,8 +59,6 @@ def check_skip_padding(call: Call, model: GraphModule, inputs: Any) -> None:
 def _applies(model: nnx.Module, inputs: Any, is_written: bool = False) -> bool:
     if any(isinstance(x, nnx.Variable) for x in jax.tree.leaves(inputs, lambda x: isinstance(x, nnx.Variable))):
         return False  # such as an `nnx.Rngs`, which another trace could not advance
-    if is_written and is_under_qwix(model):  # the executor shows it only the layers' products, and source cannot
-        return False
     arrays = [x for x in jax.tree.leaves((nnx.state(model), inputs)) if isinstance(x, jax.Array)]
     has_known_sizes = not any(jax.export.is_symbolic_dim(size) for x in arrays for size in x.shape)
     is_sharded = not jax.sharding.get_abstract_mesh().empty or not all(map(on_one_device, arrays))
