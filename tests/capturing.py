@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from flax import nnx
 from parity import assert_close, normal, to_numpy
 
@@ -18,6 +19,12 @@ FORMS = ["traced", "frozen", "scripted", "exported", "live"]
 RATE = 0.05
 FROM_THE_DEVICE = (jax.errors.JaxRuntimeError, ValueError)
 """What a failed check in a compiled program raises: in its first run, and in later ones."""
+
+
+def skip_with_an_old_exporter():
+    """That of torch 2.8 follows few sizes that depend on values."""
+    if pytest.importorskip("torch").__version__ < "2.9":
+        pytest.skip("this torch cannot export it")
 
 
 def strictly():

@@ -267,11 +267,12 @@ def _products_at(shape: tuple[int, ...], key: Key, values: Array) -> Array:
     products = jnp.ones_like(zeros).at[key].multiply(factors, wrap_negative_indices=False)
     if not is_inexact(values.dtype):
         return products
-    # A factor's derivative is the product of the others. Zeros are counted apart, since nothing divides by them.
+    # Each factor counts by its ratio to its present value, which is 1. Zeros are apart, since nothing divides by them.
     is_zero, nonzero_factors = factors == 0, jnp.where(factors == 0, 1, factors)
-    others = jnp.ones_like(zeros).at[key].multiply(nonzero_factors)[key] / nonzero_factors
-    other_zeros = jnp.zeros(shape, integer()).at[key].add(is_zero)[key] - is_zero
-    return with_gradient_of(products, zeros.at[key].add(values * jnp.where(other_zeros > 0, 0, others)))
+    ratios = jnp.exp(zeros.at[key].add(jnp.log(jnp.where(is_zero, 1, values / nonzero_factors))))
+    counts, of_zeros = jnp.zeros(shape, integer()).at[key].add(is_zero), zeros.at[key].add(values * is_zero)
+    others = jnp.ones_like(zeros).at[key].multiply(nonzero_factors) * ratios
+    return with_gradient_of(products, others * jnp.where(counts == 1, of_zeros, counts == 0))
 
 
 @operator()

@@ -41,8 +41,9 @@ def l1_loss(x: Array, target: Array, reduction: int = MEAN) -> Array:
 
 
 def _huber(x: Array, target: Array, delta: float) -> Array:
-    distance = absolute(_difference(x, target))
-    return jnp.where(distance < delta, distance**2 / 2, delta * (distance - delta / 2))
+    difference = _difference(x, target)
+    distance = absolute(difference)
+    return jnp.where(distance < delta, difference**2 / 2, delta * (distance - delta / 2))
 
 
 @operator()

@@ -5,7 +5,7 @@ import inspect
 import jax
 import numpy as np
 import pytest
-from capturing import FROM_THE_DEVICE, strictly
+from capturing import FROM_THE_DEVICE, skip_with_an_old_exporter, strictly
 from flax import nnx
 from parity import assert_close, normal, randomize, to_numpy
 
@@ -54,6 +54,7 @@ def text_with_images(rng, length, rows):
 
 
 def test_llava_takes_any_number_of_images_anywhere(torch, rng):
+    skip_with_an_old_exporter()
     vision = transformers.CLIPVisionConfig(image_size=8, patch_size=4, **SIZES)
     config = transformers.LlavaConfig(
         vision_config=vision, text_config=transformers.LlamaConfig(**TEXT), image_token_id=IMAGE,
@@ -122,6 +123,7 @@ def test_a_grid_of_patches_is_fixed_and_the_text_is_not(torch, rng, kind):
 
 @pytest.mark.parametrize("kind", ["Bart", pytest.param("T5", marks=pytest.mark.slow)])
 def test_a_classifier_that_selects_its_end_tokens_runs_under_jit(torch, rng, kind):
+    skip_with_an_old_exporter()
     sizes = {"vocab_size": 53, "d_model": 8, "num_labels": 3, "eos_token_id": END, "decoder_start_token_id": 0}
     if kind == "Bart":
         parts = {"layers": 1, "attention_heads": 2, "ffn_dim": 12}

@@ -63,6 +63,15 @@ def late_flag(net, x):
     return slope(net(x.requires_grad_() * before), x)
 
 
+def same_tensor(net, x):
+    """Each of these steps returns its argument itself."""
+    x = x.float().requires_grad_()
+    first = net(x)
+    x = torch.broadcast_tensors(x.float().contiguous(), x * 2)[0]
+    mapped = torch.vmap(lambda row: row.sin() * row.float())(x)
+    return slope(first.sum() * x.sin(), x), mapped, func.grad(lambda x: (x.sin() * x.float()).sum())(x)
+
+
 def for_a_weight(net, x):
     return slope(net(x).square().sum(), net[3].weight)
 
@@ -102,7 +111,7 @@ def spelled_layer_norm(x, shape, weight, bias, eps):
     return centred * (centred.square().mean(-1, keepdim=True) + eps).rsqrt() * weight + bias
 
 
-QUICK = [forces, burgers, stress, late_flag, per_row, func_grad, func_jvp, jacobians]
+QUICK = [forces, burgers, stress, late_flag, same_tensor, per_row, func_grad, func_jvp, jacobians]
 SLOW = [pytest.param(function, marks=pytest.mark.slow) for function in (for_a_weight, laplacian, functional)]
 
 
@@ -115,11 +124,27 @@ def test_it_trains_as_in_pytorch_at_another_batch_size(rng, function, monkeypatc
     assert_learns_alike(source, model, normal(rng, 6, 3), tolerance=1e-4)
 
 
+def test_a_tensor_that_a_module_returns_is_the_one_that_it_got(rng):
+    inner = field(rng, lambda net, x: (net(x.requires_grad_()), x))
+    source = field(rng, lambda net, x: slope(*net(x)), inner)
+    assert_learns_alike(source, convert(source, [normal(rng, 4, 3)], "live"), normal(rng, 6, 3), tolerance=1e-4)
+
+
 def test_an_input_may_get_its_flag_from_the_caller(rng):
     source, x = field(rng, lambda net, x: slope(net(x), x)), normal(rng, 4, 3)
     with strictly():
         model = load_model(source, x[:1])
     assert_close(model(x), to_numpy(source(torch.tensor(x, requires_grad=True))))
+
+
+def test_second_derivatives_hold_where_a_value_is_zero():
+    def energy(x):
+        products = torch.ones(2, 3).scatter_reduce(0, torch.tensor([[0, 1, 1], [0, 1, 0], [0, 0, 1]]), x, "prod")
+        return (x.norm(dim=1) + nn.functional.huber_loss(x, torch.zeros(3, 3)) + products.sum()).sin().sum()
+
+    source = Field(lambda net, x: slope(energy(x.requires_grad_()), x), nn.Identity())
+    x = np.float32([[0, 0.5, -0.7], [0.3, 0, 0.9], [1.1, -0.2, 0.4]])
+    assert_learns_alike(source, convert(source, [x], "live"), x, steps=1)
 
 
 class Swish(torch.autograd.Function):

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import opt_einsum
 import pytest
-from capturing import assert_learns_alike, assert_same, convert, strictly
+from capturing import assert_learns_alike, assert_same, convert, skip_with_an_old_exporter, strictly
 from flax import nnx
 from parity import assert_close, normal, randomize, to_numpy
 
@@ -130,6 +130,7 @@ class Resizing(nn.Module):
 
 
 def test_a_size_that_is_fixed_through_a_minimum_is_announced_and_checked(rng):
+    skip_with_an_old_exporter()
     with pytest.warns(ConversionWarning, match="had to fix"):
         model = load_model(nn.Sequential(nn.Conv2d(3, 3, 1), Resizing()), normal(rng, 3, 6, 4))
     with pytest.raises(ConversionError, match="inputs that satisfy"):

@@ -3,11 +3,19 @@
 import jax
 import numpy as np
 import pytest
-from capturing import FROM_THE_DEVICE, assert_learns_alike, assert_same, convert, expected, strictly
+from capturing import (
+    FROM_THE_DEVICE,
+    assert_learns_alike,
+    assert_same,
+    convert,
+    expected,
+    skip_with_an_old_exporter,
+    strictly,
+)
 from flax import nnx
 from parity import assert_close, normal, randomize
 
-from converters import ConversionError, ConversionWarning, add_lora, load_model, save_model
+from converters import ConversionError, ConversionWarning, add_lora, flax_source, load_model, save_model
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -37,7 +45,14 @@ def rows(rng, count):
 def reductions(self, x, index):
     y = x[index > 0]
     whole = y.sum(), y.mean(0), y.amax(0), y.min(), (1 + y / 9).prod(0), y.logsumexp(0), (y.softmax(0) * y).sum(0)
-    return *whole, y.mean(1).sum() / y.shape[0], y.T @ y, x.masked_select(x > 0).log().sum(), y[-1], y.flatten().sum()
+    return (
+        *whole,
+        y.mean(1).sum() / y.shape[0],
+        y.T @ y,
+        x.masked_select(x > 0).log().sum(),
+        y[-1],
+        y[1:-2].flatten().sum(),
+    )
 
 
 def layers(self, x, index):
@@ -65,6 +80,8 @@ def writes(self, x, index):
 
 @pytest.mark.parametrize("function", [reductions, layers, scatters, writes])
 def test_a_selection_that_ends_in_a_sum_or_a_scatter_runs_under_jit(rng, function):
+    if function in (reductions, layers):
+        skip_with_an_old_exporter()
     source = net(rng, function)
     with strictly():
         assert_learns_alike(source, convert(source, rows(rng, 7), "live"), *rows(rng, 11))
@@ -222,6 +239,28 @@ def test_a_fixed_batch_gets_its_warning_even_if_the_code_reads_values(rng):
     source = net(rng, lambda self, x, index: torch.stack(list(x)) * x[x > 0].sum())
     with pytest.warns(ConversionWarning, match=r"had to fix `x.shape\[0\]` at 7"):
         convert(source, rows(rng, 7), "live")
+
+
+def test_a_check_of_values_raises_from_the_compiled_program_and_is_written(rng):
+    skip_with_an_old_exporter()
+
+    def checked(self, x, index):
+        torch._check_tensor_all(index < 3)
+        return self.linear(x) * index[:, None]
+
+    source, (x, index) = net(rng, checked), rows(rng, 7)
+    with strictly():
+        model = convert(source, (x, index), "live")
+        assert_same(source, model, x, index)
+    with pytest.raises(FROM_THE_DEVICE, match="own code refuses this input"):
+        jax.block_until_ready(nnx.jit(lambda model, index: model(x, index))(model, index + 1))
+
+    names = {}
+    exec(flax_source(model), names)
+    written = names["Net"](rngs=nnx.Rngs(0))
+    assert_close(nnx.jit(lambda written, index: written(x, index))(written, index), written(x, index))
+    with pytest.raises(AssertionError):
+        written(x, index + 1)
 
 
 class Propagation(torch.nn.Module):

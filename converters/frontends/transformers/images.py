@@ -27,7 +27,9 @@ def with_any_number_of_images(module: Any) -> Iterator[None]:
 
     Meanwhile such a tensor stands for the list itself: it has the same length and items, and `torch.cat` takes it.
     """
-    methods = {getattr(type(inner), "get_image_features", None) for inner in module.modules()} - {None}
+    methods = {
+        type(inner).get_image_features for inner in module.modules() if hasattr(type(inner), "get_image_features")
+    }
     files = {sys.modules[f.__module__] for f in methods if "list" in inspect.unwrap(f).__code__.co_names}
     if not files:
         yield

@@ -67,7 +67,7 @@ def run_method(module: GraphModule, method: str, args: tuple, kwargs: dict[str, 
     if source and source.pretrained and method == "forward":
         flags = chosen_outputs(source.pretrained, graphs_of(module)[method].inputs, kwargs)
         call = functools.partial(_with_chosen_outputs, call, source.pretrained, flags) if flags else call
-    if derivatives.has_transforms(module):  # the analysis of rows knows only the kernels' forward passes
+    if derivatives.has_transforms(module):  # it needs nearly all its rows, and is traced once already
         call = functools.partial(derivatives.call_with_derivatives, call)
     elif source:  # a whole model
         call = functools.partial(skipping.call_and_skip, call, skips_padding=skips_padding(module))

@@ -32,7 +32,7 @@ def _custom_gradient(frame: "Frame", node: Node) -> Any:
             return unwrap(list(inner.block(node.args[3])))
 
     read = functools.cache(Handle.read)  # so that an output which is saved is the same array in both
-    return wrap(with_custom_vjp(*unwrap((outputs, inputs, saved), read), backward))
+    return wrap(with_custom_vjp(unwrap(outputs, read), unwrap(inputs, read), unwrap(saved, read), backward))
 
 
 def _set_state(frame: "Frame", node: Node) -> None:

@@ -105,6 +105,14 @@ def exporters_check(b: Rewriter, holds: Argument, message: Argument = "") -> Arg
     """The exporter adds one for each size that depends on values, which says only that it is not empty."""
     made = b.maker(holds, "ge")
     is_idle = made and made.args[1] in (0, 1) and b.maker(made.args[0], "size") and str(message).startswith("Runtime")
+    # A check of a tensor becomes three, which compare it with 1 as an integer. Under `jit` it cannot be made.
+    comparison = b.maker(holds, "ge", "le", "eq") if str(message).startswith("Runtime") else None
+    number = comparison and comparison.args[1] == 1 and b.maker(comparison.args[0], "int")
+    if comparison and number and (item := b.maker(number.args[0], "item")):
+        if comparison.op == "eq":
+            fails = b.add("is_known_true", b.emit("logical_not", item.args[0]), gives=Type("number", "bool"))
+            b.add("assert", b.emit("__not__", fails))
+        return None
     return None if is_idle else KEEP
 
 

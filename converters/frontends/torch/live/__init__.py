@@ -18,7 +18,7 @@
 | `repeats.py` | Traces equal blocks once |
 | `tree.py` | Adds the modules and the attributes that an export leaves out |
 | `quantized.py`, `sparse.py` | Work around quantised layers and sparse buffers |
-| `derivatives.py` | Records the derivatives that the module's own code takes, and `vmap` |
+| `derivatives.py`, `identities.py` | Record the derivatives that the module's own code takes, and `vmap` |
 | `stopping.py` | Ends a capture after the submodules that `outputs=` names, if later code branches |
 | `values.py` | Fixes the sizes that are read from an integer input |
 | `checks.py`, `frames.py` | Tells the branches that only reject bad inputs |

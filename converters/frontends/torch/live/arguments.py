@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from converters.frontends.torch.live import operators
+from converters.frontends.torch.live.identities import alias_of
 
 Json = Any
 
@@ -117,7 +118,7 @@ def renamed(value: Any, seen: list[torch.Tensor]) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
     if any(value is other for other in seen):
-        return torch.ops.aten.alias.default(value)
+        return alias_of(value)
     seen.append(value)
     return value
 

@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 from converters.frontends.patching import patched
 from converters.frontends.torch.live import operators
 from converters.frontends.torch.live.functions import conjugated
+from converters.frontends.torch.live.identities import by_first_names, following_names, start_anew
 from converters.frontends.torch.live.inputs import Example, tensors_of
 
 Argnums = int | tuple[int, ...] | None
@@ -45,14 +46,18 @@ def record_autograd(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         return _autograd_grad(*args, **kwargs)
     if func is torch.Tensor.backward or func is torch.autograd.backward:
         raise NotImplementedError("`backward` cannot be converted; use `torch.autograd.grad` instead")
-    is_flag = func is torch.Tensor.requires_grad_ or func == torch.Tensor.requires_grad.__set__  # type: ignore[attr-defined]
+    is_flag = func is torch.Tensor.requires_grad_ or func == torch.Tensor.requires_grad.__set__
     if is_flag and all((*args[1:], *kwargs.values())) and not args[0].requires_grad:
+        start_anew(args[0])
         operators.requires_grad(args[0])
     return NotImplemented
 
 
 def _pull_back(outputs: Sequence[Any], inputs: Sequence[Any], cotangents: Sequence[Any]) -> list[torch.Tensor]:
-    return list(map(conjugated, operators.vjp(list(outputs), list(inputs), list(map(conjugated, cotangents)))))
+    cotangents = list(map(conjugated, cotangents))
+    with by_first_names(inputs):
+        gradients = operators.vjp(list(outputs), list(inputs), cotangents)
+    return list(map(conjugated, gradients))
 
 
 def _autograd_grad(
@@ -72,10 +77,10 @@ def _autograd_grad(
 def _with_variables(args: Sequence[Any], argnums: Argnums) -> tuple[list[Any], Any]:
     """`args` with a variable for each tensor in those that `argnums` chooses, and those in their own nest."""
     places = range(len(args)) if argnums is None else pytree.tree_leaves(argnums)
-    args = list(args)
-    for place in places:
-        args[place] = pytree.tree_map(operators.variable, args[place])
-    return args, args[argnums] if isinstance(argnums, int) else tuple(args[place] for place in places)
+    args, variables = list(args), [pytree.tree_map(operators.variable, args[place]) for place in places]
+    for place, nest in zip(places, variables, strict=True):
+        args[place] = pytree.tree_map(torch.clone, nest)  # the function may write to them, or give them new names
+    return args, variables[0] if isinstance(argnums, int) else tuple(variables)
 
 
 def _with_gradients(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -139,7 +144,9 @@ def _vmap(
         )
     batches = {place: leaves[place].movedim(dim, 0) for place, dim in enumerate(in_dims) if dim is not None}
     rows = {place: operators.variable(batch[0]) for place, batch in batches.items()}
-    args = pytree.tree_unflatten([rows.get(place, leaf) for place, leaf in enumerate(leaves)], in_nesting)
+    args = pytree.tree_unflatten(
+        [rows[at].clone() if at in rows else leaf for at, leaf in enumerate(leaves)], in_nesting
+    )
     outputs, nesting = pytree.tree_flatten(func(*args, **kwargs))
 
     dims = pytree._broadcast_to_and_flatten(out_dims, nesting) or pytree.tree_leaves(out_dims)
@@ -164,7 +171,7 @@ def recording_transforms() -> Iterator[None]:
         ("eager_transforms", "_jvp_with_argnums"): _jvp,
         ("eager_transforms", "grad_and_value_impl"): _grad_and_value,
     }
-    with contextlib.ExitStack() as patches:
+    with contextlib.ExitStack() as patches, following_names():
         for (file, name), own in replacements.items():
             original = getattr(getattr(torch._functorch, file, None), name, own)
             patches.enter_context(patched(torch, f"_functorch.{file}.{name}", in_this_thread(own, original)))

@@ -77,7 +77,8 @@ def _detach_intermediates(context: _Context, ends: list[Any]) -> None:
         return value.detach() if _is_float(value) and not any(value is end for end in ends) else value
 
     context.to_save = tuple(map(as_saved, context.to_save))
-    vars(context).update({name: as_saved(value) for name, value in vars(context).items()})
+    for name, value in list(vars(context).items()):
+        setattr(context, name, as_saved(value))
 
 
 def _record_backward(cls: Any, context: _Context, inputs: list, results: list, varying: list[int]) -> list:

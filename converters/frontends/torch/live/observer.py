@@ -300,7 +300,7 @@ class Observer(TorchFunctionMode):
         self.attention_rates[path] = holder if self.attention_rates.get(path, holder) == holder else None
 
     def _replace(self, func: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
-        self.reads_requires_grad |= func == torch.Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+        self.reads_requires_grad |= func == torch.Tensor.requires_grad.__get__
         if (result := record_autograd(func, args, kwargs)) is not NotImplemented:
             return result
         if func == torch.Tensor.data.__get__:  # the exporter would take the result for a new constant

@@ -200,6 +200,8 @@ class Repeats:
         return isinstance(self._run, _Replay)
 
     def describe(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if func is torch.autograd.grad and self._logs:  # it follows tensors by names that a copied block does not have
+            raise Unequal
         return self._run and (func, self._run.describe((args, kwargs)))
 
     def answer(self, call: Any) -> Any:

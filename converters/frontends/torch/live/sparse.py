@@ -75,7 +75,7 @@ def _dense(nest: Any) -> Any:
     return pytree.tree_map_only(Sparse, Sparse.to_dense, nest)
 
 
-class SparseBuffer(Sparse, torch.nn.Module):  # type: ignore[misc]
+class SparseBuffer(Sparse, torch.nn.Module):
     def __init__(self, tensor: torch.Tensor) -> None:
         torch.nn.Module.__init__(self)
         listed = tensor.detach().to_sparse_coo().coalesce()

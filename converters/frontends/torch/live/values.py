@@ -89,7 +89,7 @@ class _Evaluator:
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             raise ValueError("it is random")
         inputs = frozenset().union(*(self._known[other].inputs for other in node.all_input_nodes))
-        return _Known(node.target(*args, **kwargs), inputs)  # type: ignore[operator]
+        return _Known(node.target(*args, **kwargs), inputs)
 
 
 def _marker_arguments(known: _Known | None) -> tuple[list[int], list[int], str] | None:
@@ -133,7 +133,7 @@ def _is_used_as_size(number: Node) -> bool:
             return True
         if getattr(user.target, "namespace", "") != "aten" or not tensors_of(user.meta.get("val")):
             continue
-        schema = user.target._schema  # type: ignore[union-attr]
+        schema = user.target._schema
         parameters = [
             p for p, arg in zip(schema.arguments, user.args, strict=False) if number in pytree.tree_leaves(arg)
         ]
@@ -169,7 +169,7 @@ class _Attributes(dict):
 class _Fixing(TorchFunctionMode):
     def __init__(self, example: Example, inputs: list[torch.Tensor]) -> None:
         super().__init__()
-        self._tracer = get_proxy_mode().tracer  # type: ignore[union-attr]
+        self._tracer = get_proxy_mode().tracer
         placeholders = [get_proxy_slot(x, self._tracer).proxy.node for x in inputs]
         self._evaluate = _Evaluator(example, placeholders, _Attributes(self._tracer.root))
         self._fixed = {_SIZES}

@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from flax import nnx
 from jax.extend.core import Jaxpr, JaxprEqn
 
@@ -70,7 +69,7 @@ def _is_elementwise(jaxpr: Jaxpr) -> bool:
     def is_elementwise(equation: JaxprEqn) -> bool:
         if equation.primitive.name in ("jit", "custom_jvp_call"):
             return _is_elementwise(body_of(equation)[0])
-        is_of_a_scalar = equation.primitive.name == "broadcast_in_dim" and not np.ndim(equation.invars[0].aval)
+        is_of_a_scalar = equation.primitive.name == "broadcast_in_dim" and not equation.params["broadcast_dimensions"]
         return is_of_a_scalar or equation.primitive.name in ELEMENTWISE
 
     return all(map(is_elementwise, jaxpr.eqns))

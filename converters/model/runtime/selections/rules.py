@@ -26,6 +26,7 @@ from converters.ops.tensors import QUERIES
 
 Apply = Callable[[str, tuple, dict[str, Any]], Any]
 
+_LONGEST = 2**30
 _RESHAPES = ("view", "_unsafe_view", "reshape")
 _CREATIONS = ("zeros", "ones", "full", "empty", "new_zeros", "new_ones", "new_full", "new_empty", "arange")
 SIZED = frozenset({*_RESHAPES, *_CREATIONS, "expand", "broadcast_to"})
@@ -151,7 +152,7 @@ def _on_padding(step: Step, fill: float | None = None) -> Any:
     return nested_map(lambda array: as_tensor(array, next(larger).shape), results)
 
 
-def _nearest(value: float, dtype: np.dtype) -> float:
+def _nearest(value: float, dtype: np.dtype) -> Any:
     """To `value`, among the finite ones of that dtype."""
     if dtype == np.bool_:
         return value > 0
@@ -242,12 +243,12 @@ def _cat(step: Step) -> Any:
     if any(x.axis != axis for x in step.selections):
         step.refuse()
     # Each part goes where the real rows of those before it end.
-    joined, start = step.mapped(_as_is).run().read(), 0
+    joined, start = step.mapped(_as_is).run().read(), jnp.zeros((), int)
     for part in parts:
         if (array := _as_is(part).read()).shape != (0,):
             joined = jax.lax.dynamic_update_slice_in_dim(joined, array.astype(joined.dtype), start, axis)
             start += part.count.value if isinstance(part, Selection) else array.shape[axis]
-    return Selection(joined, axis, Count(jnp.asarray(start), joined.shape[axis], step.counts[0].origin))
+    return Selection(joined, axis, Count(start, joined.shape[axis], step.counts[0].origin))
 
 
 def _reshape(step: Step) -> Any:
@@ -339,6 +340,22 @@ def _select(step: Step) -> Any:
         return _on_padding(step)
     index = step["index"] if isinstance(step["index"], Handle) else Handle(np.array(step["index"]))
     return step.then("index", x, [*[None] * x.axis, index])
+
+
+def _slice(step: Step) -> Any:
+    x = step["x"]
+    if _works_on_other_axes(step):
+        return _on_padding(step)
+    if step["step"] != 1:
+        step.refuse()
+
+    def place(bound: Any, default: int) -> Array:
+        position = bound.read() if isinstance(bound, Handle) else min(default if bound is None else bound, _LONGEST)
+        return jnp.clip(jnp.where(position < 0, position + x.count.value, position), 0, x.count.value)
+
+    start, end = place(step["start"], 0), place(step["end"], _LONGEST)
+    rows = jnp.take(x.padded, start + jnp.arange(x.count.capacity), x.axis, mode="clip")
+    return Selection(rows, x.axis, Count(jnp.maximum(end - start, 0), x.count.capacity, x.count.origin))
 
 
 def _masked_select(step: Step) -> Any:
@@ -433,6 +450,7 @@ _RULES: dict[str, Callable[[Step], Any]] = {
     **dict.fromkeys(("cat", "concat", "concatenate"), _cat),
     **dict.fromkeys(("index_select", "gather"), _look_up),
     "select": _select,
+    "slice": _slice,
     **dict.fromkeys(("scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy", "index_reduce"), _scatter),
     **dict.fromkeys(("layer_norm", "rms_norm"), _normalize),
     "mean": _mean,

@@ -6,6 +6,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from fusedops.kernels.native.kernel import Kernel
+from fusedops.kernels.native.primitives import forward_p
 
 ELEMENTWISE = frozenset(
     """
@@ -37,9 +38,9 @@ def unwrapped(equation: JaxprEqn) -> JaxprEqn:
 
 
 def kernel_of(equation: JaxprEqn) -> Kernel | None:
-    """The native kernel that it runs, if any."""
-    kernel = unwrapped(equation).params.get("kernel")
-    return kernel if isinstance(kernel, Kernel) else None
+    """The native kernel that it runs, if any. The steps of a derivative inside the model have other operands."""
+    inner = unwrapped(equation)
+    return inner.params["kernel"] if inner.primitive is forward_p and not inner.params["kernel"].saves else None
 
 
 def in_place_of(equation: JaxprEqn) -> Any:
