@@ -45,7 +45,7 @@ def one_step(model, args, kwargs, compiles=True):
     def loss(model, args, kwargs):
         outputs, rng = _arrays_in(model(*args, **kwargs)), np.random.default_rng(0)
         floats = [y for y in outputs if jnp.issubdtype(jnp.result_type(y), jnp.floating)]
-        return sum(((y * normal(rng, *y.shape)).mean() for y in floats if y.size), 0.0), outputs
+        return sum(((y * normal(rng, *y.shape)).sum() / y.size**0.5 for y in floats if y.size), 0.0), outputs
 
     step, model = nnx.grad(loss, has_aux=True), nnx.clone(model)
     with jax.numpy_rank_promotion("allow"):
@@ -53,13 +53,10 @@ def one_step(model, args, kwargs, compiles=True):
     return results, nnx.state(model, nnx.Not(nnx.RngState))
 
 
-def assert_same_as_converted(model, folder, *args, most_lines=None, compiles=True, tolerance=1e-4, **kwargs):
-    """In training, where both draw the same random numbers. Returns the written model and its text."""
+def assert_same_as_converted(model, folder, *args, most_lines=None, compiles=True, trains=True, **kwargs):
+    """In training, both draw the same random numbers. Returns the written model and its text."""
     new, text = write(model, folder)
     assert most_lines is None or text.count("\n") <= most_lines
-    steps = [one_step(nnx.view(each, **_TRAINING), args, kwargs, compiles) for each in (new, model)]
-    assert_close(*steps, tolerance)
+    mode = {"deterministic": not trains, "use_running_average": not trains, "raise_if_not_found": False}
+    assert_close(*(one_step(nnx.view(each, **mode), args, kwargs, compiles) for each in (new, model)), 1e-4)
     return new, text
-
-
-_TRAINING = {"deterministic": False, "use_running_average": False, "raise_if_not_found": False}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from flax import nnx
 
 from converters.common.errors import InputError, printable
-from converters.common.ties import members_of
+from converters.common.ties import Borrower, members_of
 from converters.common.trees import walk
 from converters.graph.stacks import Item
 from converters.layers.containers import channel_axis_of
@@ -109,6 +109,9 @@ def _hand_over(old: GraphModule, new: Any) -> None:
     for prefix, node in walk(old):
         if (heir := modules.get(prefix)) is None or heir is node:
             continue
+        if isinstance(heir, Borrower) and (name := vars(node).get("_borrows")) in vars(heir):  # it stays tied
+            delattr(heir, name)
+            heir._borrows = name  # type: ignore[attr-defined]
         if namings_of(node) and not namings_of(heir):
             set_namings(heir, namings_of(node))
         if unused_tensors_of(node) and not unused_tensors_of(heir):

@@ -12,7 +12,8 @@ from converters.adapters.merging import with_merged_adapters
 from converters.adapters.output_layers import output_weights
 from converters.common.errors import ConversionError, printable
 from converters.common.processes import write_tensors_once
-from converters.common.trees import walk
+from converters.common.ties import borrowed_by
+from converters.common.trees import follow, walk
 from converters.export.files import LazyTensors, stream_safetensors
 from converters.export.replacing import make_folder, replacing
 from converters.model.interface import GraphModule
@@ -118,6 +119,10 @@ def _converted(module: Any) -> Any:
             "`load_model`, or a submodule that is not a single layer."
         )
     merged = nnx.clone(with_merged_adapters(module))
+    for path, layer in nnx.iter_modules(module):
+        for name, variable in borrowed_by(layer).items():
+            if not borrowed_by(copy := follow(merged, tuple(map(str, path)))):  # its owner lies outside
+                nnx.Pytree.__setattr__(copy, name, variable)
     pass_activations_up(merged)
     return merged
 

@@ -9,6 +9,7 @@ import copy
 import functools
 import keyword
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -173,7 +174,8 @@ def function(name: str, parameters: list[str], body: list[ast.stmt], defaults: C
 
 def is_identifier(name: str) -> bool:
     """Python changes some other names: it normalises Unicode, and prefixes those with two underscores in a class."""
-    return name.isascii() and name.isidentifier() and not keyword.iskeyword(name) and not name.startswith("__")
+    is_stable = unicodedata.normalize("NFKC", name) == name and not name.startswith("__")
+    return is_stable and name.isidentifier() and not keyword.iskeyword(name)
 
 
 def identifier(name: str, taken: Collection[str] = (), otherwise: str = "x") -> str:

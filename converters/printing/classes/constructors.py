@@ -11,7 +11,7 @@ from converters.printing.parts import SEQUENTIAL
 from converters.printing.syntax import ANY, Global, Symbol, call, code, literal, negated
 
 _FEWEST_IN_A_LOOP = 3
-"""Fewer layers than this are written one by one, unless they are equal."""
+"""Fewer layers than this are written one by one, unless they are the equal blocks of a stack."""
 
 
 _ABSENT = Constant(..., hint="absent")
@@ -117,11 +117,7 @@ class Joiner:
         lengths = {len(spec.items) for spec in lists}
         are_equal = all(len(set(map(repr, spec.items.values()))) == 1 for spec in lists)
         is_chain = lists[0].container == SEQUENTIAL
-        if (
-            len(lengths) == 1
-            and max(lengths) < _FEWEST_IN_A_LOOP
-            and not (are_equal and (max(lengths) > 1 or not is_chain))
-        ):
+        if len(lengths) == 1 and max(lengths) < _FEWEST_IN_A_LOOP and (is_chain or not are_equal):
             return list(specs)
         return [
             _Repeated(spec.container, spec.channels_first, _across(list(spec.items.values())), len(spec.items))

@@ -87,7 +87,7 @@ def _arguments(layer: Any) -> tuple[type, dict[str, Any]]:
     given = {name: value for name, value in given.items() if name not in _KERNELS}
     if isinstance(layer, nnx.Embed) and layer.dtype == layer.param_dtype:
         given["dtype"] = None
-    is_plain = given.get("padding_idx") is None and given.get("dtype") is None and "embedding" in vars(layer)
+    is_plain = given.get("padding_idx") is None and given.get("dtype") is None and "_borrows" not in vars(layer)
     if cls is layers.Embed and is_plain and layer.embedding.dtype == jnp.float32:
         cls, given = nnx.Embed, {name: value for name, value in given.items() if name != "padding_idx"}
     if cls is fusedops.Conv and set(layer.kernel_size) == {1} and _plain("padding", layer.padding) == 0:
@@ -125,7 +125,9 @@ def layer_spec(layer: Any) -> Spec:
         else:
             is_image = hasattr(layer, "kernel_size") and name.endswith("_features")
             hint = name.replace("features", "channels") if is_image else {"rate": "dropout_rate"}.get(name, name)
-            arguments[name] = Constant(_plain(name, given[name]), _ROLES.get(name, ""), hint)
+            is_depthwise = name == "feature_group_count" and 1 < given[name] == given["in_features"]
+            role = "features" if is_depthwise else _ROLES.get(name, "")
+            arguments[name] = Constant(_plain(name, given[name]), role, hint)
     defaults = {
         name: _plain(name, p.default) for name, p in parameters.items() if name in given and p.default is not p.empty
     }

@@ -30,6 +30,8 @@ class _Side(NamedTuple):
 
 def _condition(b: Rewriter, value: Argument) -> Argument:
     value = tensor_behind(b, plain(b, value))
+    if (made := b.maker(value, "bool")) and b.type(made.args[0]).kind == "number":
+        value = made.args[0]
     return b.emit("reshape", value, ()) if b.type(value).is_traced else value
 
 
