@@ -1,6 +1,7 @@
 """Written source computes and trains as its source does, and stays part of the product."""
 
 import copy
+import runpy
 import subprocess
 import sys
 
@@ -348,3 +349,17 @@ def test_a_scripts_strings_and_variables(rng, tmp_path):
     assert_same(source, new, x)
     with pytest.raises(ValueError, match=r"^\{0.__class__\} 4'"):
         new(normal(rng, 2, 4))
+
+
+@pytest.mark.parametrize("select", [lambda y: y[y[:, 0] > 0], lambda y: y.masked_select(y > 0)])
+def test_a_selection_is_written_with_a_warning(select, rng, tmp_path):
+    class Selects(Halving):
+        def forward(self, x):
+            return select(self.fc(x)).sum()
+
+    source, x = Selects(), normal(rng, 6, 3)
+    model = converters.load_model(source, x)
+    with pytest.warns(converters.ConversionWarning, match="Selects.* selects by a mask") as caught:
+        converters.export_flax(model, tmp_path)
+    assert caught[0].filename == __file__
+    assert_close(runpy.run_path(tmp_path / "model.py")["load"]()(x), expected(source, x))
