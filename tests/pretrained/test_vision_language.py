@@ -53,6 +53,7 @@ def text_with_images(rng, length, rows):
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "labels": np.where(ids == IMAGE, -100, ids)}
 
 
+@pytest.mark.slow
 def test_llava_takes_any_number_of_images_anywhere(torch, rng):
     skip_with_an_old_exporter()
     vision = transformers.CLIPVisionConfig(image_size=8, patch_size=4, **SIZES)
@@ -92,9 +93,8 @@ def qwen(kind):
     return getattr(transformers, f"{kind}ForConditionalGeneration")(config).eval()
 
 
-@pytest.mark.parametrize(
-    "kind", ["Qwen2VL", *(pytest.param(k, marks=pytest.mark.slow) for k in ("Qwen2_5_VL", "Qwen3VL"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["Qwen2VL", "Qwen2_5_VL", "Qwen3VL"])
 def test_a_grid_of_patches_is_fixed_and_the_text_is_not(torch, rng, kind):
     source = randomize(qwen(kind), rng)
     if "mm_token_type_ids" not in inspect.signature(source.forward).parameters:

@@ -111,8 +111,11 @@ def spelled_layer_norm(x, shape, weight, bias, eps):
     return centred * (centred.square().mean(-1, keepdim=True) + eps).rsqrt() * weight + bias
 
 
-QUICK = [forces, burgers, stress, late_flag, same_tensor, per_row, func_grad, func_jvp, jacobians]
-SLOW = [pytest.param(function, marks=pytest.mark.slow) for function in (for_a_weight, laplacian, functional)]
+QUICK = [forces, burgers, stress, late_flag, same_tensor, func_grad, func_jvp]
+SLOW = [
+    pytest.param(function, marks=pytest.mark.slow)
+    for function in (per_row, jacobians, for_a_weight, laplacian, functional)
+]
 
 
 @pytest.mark.parametrize("function", QUICK + SLOW)
@@ -237,6 +240,7 @@ def test_a_potential_trains_on_its_forces_only_in_the_mode_in_which_its_source_d
     assert_learns_alike(source.train(), model, x, tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_the_forces_follow_an_edit_and_an_adapter_and_are_saved(rng, potential, tmp_path):
     source, model = copy.deepcopy(potential[0]), nnx.clone(potential[1])
     source.radial[1], model.radial[1], x = nn.Tanh(), jax.numpy.tanh, normal(rng, 5, 3)

@@ -67,6 +67,7 @@ def scatters(self, x, index):
     joined = torch.cat([y, x[:2], x[index == 0]]) * torch.cat([to, index[:2], index[index == 0] + 5])[:, None]
     largest = x.new_zeros(3, 4).scatter_reduce(0, to[:, None].expand_as(y), y, "amax", include_self=False)
     counts = x.new_zeros(3).index_add(0, to, torch.ones(to.shape[0]))
+    counts = counts.scatter_add(0, to, x[:, 0].detach()) + y.flip(1).sum()
     return largest, counts, (joined.cumsum(0) * joined).sum(0), x.index_copy(0, places, y.sin())
 
 
@@ -75,7 +76,7 @@ def writes(self, x, index):
     y[index == 1] = self.norm(x[index == 1])
     y[index == 2, 1] += x[index == 2, 0]
     z[z > 0] = z[z > 0].sqrt()
-    return y, z
+    return y, z, x.masked_scatter((index == 0)[:, None], x[index == 0].cos())
 
 
 @pytest.mark.parametrize("function", [reductions, layers, scatters, writes])
@@ -170,6 +171,7 @@ def graph(rng, nodes, edges):
     return normal(rng, nodes, 4), pairs, rng.uniform(0.5, 1.5, edges).astype(np.float32)
 
 
+@pytest.mark.slow
 def test_a_graph_network_trains_with_adapters_and_is_saved(rng, tmp_path):
     source = randomize(GraphNet(GraphLayer(), GraphLayer()), rng).eval()
     with strictly():
@@ -180,6 +182,7 @@ def test_a_graph_network_trains_with_adapters_and_is_saved(rng, tmp_path):
     assert_same(source, load_model(tmp_path / "saved"), *graph(rng, 5, 8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "has_weights"), [("GCN", False), ("GCN", True), ("GAT", False), ("GAT", True), ("GATv2", False)]
 )

@@ -39,6 +39,9 @@ _KEEP_ROWS_APART = frozenset(
     """.split()  # noqa: SIM905
 )
 
+_WORK_ACROSS_DIM = ("renorm", "_weight_norm", "unique_dim", "unique_dim_consecutive")
+"""Any other operator with a `dim` works along that axis, and keeps the places on the others apart."""
+
 _NEUTRAL_VALUES: dict[str, float] = {
     **dict.fromkeys(("sum", "nansum", "cumsum", "any", "count_nonzero", "_is_any_true"), 0),
     **dict.fromkeys(("matmul", "mm", "bmm", "mv", "dot", "einsum", "linear", "fusedops.affine"), 0),
@@ -110,9 +113,10 @@ def apply(step: Step) -> Any:
 
 
 def _works_on_other_axes(step: Step) -> bool:
-    if "dim" not in OPERATORS[step.name].signature.parameters:
+    parameter = "dims" if step.name in ("flip", "roll") else "dim"
+    if parameter not in OPERATORS[step.name].signature.parameters or step.name in _WORK_ACROSS_DIM:
         return False
-    return all(x.axis not in axes_of(x.padded, step["dim"]) for x in step.selections)
+    return all(x.axis not in axes_of(x.padded, step[parameter]) for x in step.selections)
 
 
 def _on_padding(step: Step, fill: float | None = None) -> Any:
@@ -153,13 +157,10 @@ def _on_padding(step: Step, fill: float | None = None) -> Any:
 
 
 def _nearest(value: float, dtype: np.dtype) -> Any:
-    """To `value`, among the finite ones of that dtype."""
+    """To `value`, among those of that dtype."""
     if dtype == np.bool_:
         return value > 0
-    if math.isfinite(value):
-        return value
-    limits = jnp.finfo(dtype) if is_inexact(dtype) else jnp.iinfo(dtype)
-    return limits.max if value > 0 else limits.min
+    return value if is_inexact(dtype) else min(max(value, jnp.iinfo(dtype).min), jnp.iinfo(dtype).max)
 
 
 def _broadcasting(step: Step) -> Step:
@@ -365,6 +366,12 @@ def _masked_select(step: Step) -> Any:
     return step.then("index", step.then("ravel", x), [step.then("ravel", mask)])
 
 
+def _masked_scatter(step: Step) -> Any:
+    """It reads its source from the start, and only as far as it needs."""
+    source = step["source"]
+    return step.given(source=_as_is(source)).run() if step.selections == [source] and not source.axis else step.refuse()
+
+
 def _nonzero(step: Step) -> Any:
     if step.name == "where" and len(step.args) > 1:
         return _on_padding(_broadcasting(step))
@@ -403,8 +410,11 @@ def _scatter(step: Step) -> Any:
         length = index.shape[source.axis if step["src"] else 0]
         return step.mapped(lambda each: each.with_length(length) if each is source else each).run()
     if type(source) is Handle and source.shape:
-        length = source.shape[index.axis if step["src"] else axis]
-        return step.given(index=index.with_length(length)).run()
+        if step["source"]:
+            return step.given(index=index.with_length(source.shape[axis])).run()
+        # A scatter may leave some of its values unused. Those that it lacks are NaN.
+        rows = jnp.take(source.read(), jnp.arange(index.count.capacity), index.axis, mode="fill")
+        step = step.given(src=Selection(rows, index.axis, index.count))
     return _writing(step, axis, index, lambda spare: step.given(index=spare))
 
 
@@ -449,6 +459,7 @@ _RULES: dict[str, Callable[[Step], Any]] = {
     "flatten": _flatten,
     **dict.fromkeys(("cat", "concat", "concatenate"), _cat),
     **dict.fromkeys(("index_select", "gather"), _look_up),
+    "masked_scatter": _masked_scatter,
     "select": _select,
     "slice": _slice,
     **dict.fromkeys(("scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy", "index_reduce"), _scatter),
