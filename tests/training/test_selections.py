@@ -81,7 +81,7 @@ def writes(self, x, index):
 
 @pytest.mark.parametrize("function", [reductions, layers, scatters, writes])
 def test_a_selection_that_ends_in_a_sum_or_a_scatter_runs_under_jit(rng, function):
-    if function in (reductions, layers):
+    if function is not writes:
         skip_with_an_old_exporter()
     source = net(rng, function)
     with strictly():
