@@ -84,7 +84,7 @@ def _audio_shapes(module: Any, name: str) -> Iterator[tuple]:
     if name == "input_values":
         yield setting_of(module, "max_length"), bins
         yield (_SAMPLES,)
-        yield setting_of(module, "audio_channels"), _SAMPLES
+        yield setting_of(module, "audio_channels") or 1, _SAMPLES
         return
     yield _FRAMES, bins
     yield bins, _FRAMES
@@ -114,7 +114,7 @@ def _masks(module: Any, inputs: Inputs) -> Inputs:
         for shape in _mask_shapes(name, inputs):
             mask = torch.full(shape, FILL_VALUES[name], device=device_of(module))
             # A model may skip a mask that hides nothing, and then takes one of any shape.
-            hiding = mask.index_fill(-1, mask.new_tensor(shape[-1] - 1), 0)
+            hiding = mask * (torch.arange(shape[-1], device=mask.device) < shape[-1] // 2)
             fits = try_to_run(module, inputs | {name: hiding}) is not None
             if fits and stand_in_for(module, name, inputs | {name: mask}):
                 found[name] = mask

@@ -63,6 +63,7 @@ def numbering_of(module: Any, inputs: Inputs) -> Numbering | None:
         numberings.append(_after(padding))
     if getattr(mask, "shape", None) == ids.shape:
         padded["attention_mask"] = torch.ones_like(mask).masked_fill(is_padding, 0)
+        padded["attention_mask"][-1, -1] = 0  # padding on the right attends to the text, so its own position shows
         numberings.append(_by_mask)
     if (expected := try_to_run(module, padded)) is None:
         return None

@@ -32,7 +32,7 @@ from converters.frontends.torch.live.functions import record_function
 from converters.frontends.torch.live.inputs import Example, tensors_of
 from converters.frontends.torch.live.observer import Observer
 from converters.frontends.torch.live.repeats import NeedsWeights, Unequal, is_plain
-from converters.frontends.torch.live.values import fix_under_jit, fixing_values
+from converters.frontends.torch.live.values import fix_under_jit, fixing_values, stored_numbers
 from converters.frontends.torch.markers import HIDDEN_WEIGHTS
 
 Around = Callable[[], contextlib.AbstractContextManager]
@@ -133,6 +133,7 @@ def export(module: Any, example: Example, observer: Observer | None, around: Aro
 
 def _export(module: Any, example: Example, observer: Observer | None, around: Around) -> Export:
     forward, compared = module.forward, list[Comparison]()
+    numbers = stored_numbers(module) if example.fixes_values else {}
 
     def note(code: CodeType, method: str, first: Any, second: Any) -> None:
         if isinstance(second, int | float | torch.SymInt | torch.SymFloat):
@@ -140,7 +141,7 @@ def _export(module: Any, example: Example, observer: Observer | None, around: Ar
 
     def observed(*args: Any, **kwargs: Any) -> Any:
         with (
-            fixing_values(example, tensors_of((args, kwargs))),
+            fixing_values(example, tensors_of((args, kwargs)), {module.get_buffer(k): x for k, x in numbers.items()}),
             recording_transforms(),
             patches.diverting_functions(record_function),
             patches.noting_comparisons(note, tensors_of((args, kwargs))),
@@ -190,13 +191,19 @@ def _formula(number: Any) -> Any:
 def forgetting(module: Any) -> Iterator[None]:
     """Empties the methods with a `functools.cache`, whose results may come from weights, or from an earlier export."""
     owners = {owner for inner in module.modules() for owner in (inner, *type(inner).__mro__)}
-    members = (member.fget if isinstance(member, property) else member for x in owners for member in vars(x).values())
+    members = (_function_in(member) for owner in owners for member in vars(owner).values())
     with contextlib.ExitStack() as afterwards:
         for method in (inner for member in members for inner in (member, *enclosed_by(member))):
             if isinstance(method, functools._lru_cache_wrapper):
                 method.cache_clear()
                 afterwards.callback(method.cache_clear)
         yield
+
+
+def _function_in(member: Any) -> Any:
+    if isinstance(member, staticmethod | classmethod):
+        return member.__func__
+    return member.fget if isinstance(member, property) else member
 
 
 def enclosed_by(function: Any) -> Iterator[Any]:

@@ -68,7 +68,7 @@ def export_for_eval(module: Any, example: Example, progress: Progress) -> Export
             except TooIntricate:
                 is_too_intricate = True
             except Exception as error:
-                if isinstance(error, GuardOnDataDependentSymNode) and has_values_to_fix(example):
+                if isinstance(error, GuardOnDataDependentSymNode) and has_values_to_fix(module, example):
                     return export_for_eval(module, example._replace(fixes_values=True), progress)
                 if isinstance(error, NeedsGradients) and (flagged := requiring_gradients(example)):
                     return export_for_eval(module, flagged, progress)
@@ -119,7 +119,10 @@ def _attempts(example: Example) -> Iterator[_Attempt]:
     yield from (_Attempt(freeing(each, None), True, each is not example) for each in examples)
     if {2, 4} <= {x.ndim for x in tensors}:  # an image that must keep its size need not fix that of the text beside it
         yield _Attempt(freeing(examples[0], [lone or 0], with_matrices=True), False, len(examples) > 1)
-    yield _Attempt(freeing(examples[0], [lone or 0]), False, len(examples) > 1)
+    if len(examples) > 1:
+        yield _Attempt(freeing(examples[0], [lone]), False, True)
+    if lone != 0:  # an axis 1 of size one may be the channels, and not the batch
+        yield _Attempt(freeing(example, [0]), False, False)
     yield _Attempt(example, False, False)
 
 

@@ -34,7 +34,7 @@ _SIZES = ""
 
 _READS = ("tolist", "item", "__int__", "__index__", "__bool__", "numpy", "__array__")
 _SELECTS = re.compile(r"unique.*|nonzero|argwhere|masked_select|bincount|__getitem__")
-_TAKES_SIZES = re.compile(r"arange|view|reshape|unflatten|expand|repeat|narrow|split|(new_)?(zeros|ones|empty)")
+_TAKES_SIZES = re.compile(r"arange|view|reshape|unflatten|expand|repeat|narrow|split|pad|(new_)?(zeros|ones|empty)")
 
 
 def _integer_inputs(example: Example) -> dict[int, str]:
@@ -44,8 +44,18 @@ def _integer_inputs(example: Example) -> dict[int, str]:
     return {index: name for index, (name, _) in enumerate(named) if is_integer[index] and not _DATA.fullmatch(name)}
 
 
-def has_values_to_fix(example: Example) -> bool:
-    return not example.fixes_values and bool(_integer_inputs(example))
+def stored_numbers(module: Any) -> dict[str, torch.Tensor]:
+    """The buffers that hold one integer and are no part of the state dict, such as a convolution's stride."""
+    return {
+        f"{path}.{name}".lstrip("."): x.clone()
+        for path, inner in module.named_modules()
+        for name, x in inner._buffers.items()
+        if x is not None and x.dtype == torch.int64 and not x.ndim and name in inner._non_persistent_buffers_set
+    }
+
+
+def has_values_to_fix(module: Any, example: Example) -> bool:
+    return not example.fixes_values and bool(_integer_inputs(example) or stored_numbers(module))
 
 
 @contextlib.contextmanager
@@ -145,13 +155,16 @@ def _is_used_as_size(number: Node) -> bool:
 
 
 @contextlib.contextmanager
-def fixing_values(example: Example, inputs: list[torch.Tensor]) -> Iterator[None]:
-    """For the time that the model's code runs in an export, on these `inputs` in place of the example's tensors."""
+def fixing_values(example: Example, inputs: list[torch.Tensor], numbers: Mapping[Any, Any]) -> Iterator[None]:
+    """For the time that the model's code runs in an export, on these `inputs` in place of the example's tensors.
+
+    `numbers` has the value of each fake tensor that stands for one of the `stored_numbers`.
+    """
     if not example.fixes_values:
         yield
         return
     # A fake tensor's own `tolist` would read each element by itself.
-    with patched(torch, "_subclasses.FakeTensor.tolist", torch.Tensor.tolist), _Fixing(example, inputs):
+    with patched(torch, "_subclasses.FakeTensor.tolist", torch.Tensor.tolist), _Fixing(example, inputs, numbers):
         yield
 
 
@@ -167,11 +180,13 @@ class _Attributes(dict):
 
 
 class _Fixing(TorchFunctionMode):
-    def __init__(self, example: Example, inputs: list[torch.Tensor]) -> None:
+    def __init__(self, example: Example, inputs: list[torch.Tensor], numbers: Mapping[Any, Any]) -> None:
         super().__init__()
         self._tracer = get_proxy_mode().tracer
         placeholders = [get_proxy_slot(x, self._tracer).proxy.node for x in inputs]
-        self._evaluate = _Evaluator(example, placeholders, _Attributes(self._tracer.root))
+        constants = _Attributes(self._tracer.root)
+        constants.update({get_proxy_slot(x, self._tracer).proxy.node.target: value for x, value in numbers.items()})
+        self._evaluate = _Evaluator(example, placeholders, constants)
         self._fixed = {_SIZES}
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
