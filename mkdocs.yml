@@ -47,6 +47,7 @@ nav:
       - "API: converters": api.md
       - "API: fusedops": api-fusedops.md
       - Supported operators: supported.md
+      - Supported architectures: coverage.md
       - Performance: performance.md
       - Differences: differences.md
       - Untrusted files and limits: limits.md
