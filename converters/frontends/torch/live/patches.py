@@ -178,7 +178,7 @@ def registered_for_saving(named_tuple: type) -> Iterator[None]:
 
 def saving_all_arithmetic() -> contextlib.AbstractContextManager:
     """PyTorch records these functions of sizes, but has left them out of its list of those that it can write."""
-    known = getattr(torch._export.serde.serialize, "_SYM_OPS", set())
+    known: set[Any] = getattr(torch._export.serde.serialize, "_SYM_OPS", set())
     missing = {math.ceil, math.floor, round, operator.abs, torch.sym_sum}
     return patched(torch, "_export.serde.serialize._SYM_OPS", known | missing)
 

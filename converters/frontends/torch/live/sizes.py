@@ -170,7 +170,8 @@ def _fixed_axes(exported: Export) -> list[_Axis]:
 def _bounded_images(exported: Export) -> list[_Axis]:
     """The height and the width of each image that may not be twice as large, since the code branches on its size."""
     bounded = []
-    usual = {symbol: axis.size for symbol, axis in free_axes(exported.program, exported.example).items()}
+    axes = free_axes(exported.program, exported.example)
+    usual = {symbol: sympy.Integer(axis.size) for symbol, axis in axes.items()}
     for index, x in enumerate(traced_inputs(exported.program).values()):
         is_image = x.ndim >= 4 or (x.ndim == 3 and str(x.shape[0]) == "3")  # a detector takes them without a batch
         sides = {axis: x.shape[axis] for axis in range(x.ndim)[-2:] if is_image}
@@ -182,7 +183,7 @@ def _bounded_images(exported: Export) -> list[_Axis]:
         larger = [usual | doubled, *(usual | {symbol: size} for symbol, size in doubled.items())]
         guards = [shape_env.replace(guard.expr) for guard in shape_env.guards]
         if any(guard.xreplace(sizes) == sympy.false for guard in guards for sizes in larger):
-            bounded += [_Axis(index, axis, usual[symbol]) for axis, symbol in symbols.items()]
+            bounded += [_Axis(index, axis, axes[symbol].size) for axis, symbol in symbols.items()]
     return bounded
 
 
