@@ -230,6 +230,8 @@ class Windows(Halving):
     [(FillsRows, "scripted"), (KeepsAnAverage, "live"), (SkipsAroundAnActivation, "live"), (Windows, "scripted")],
 )
 def test_writes_in_place_and_strides(make, form, rng, tmp_path):
+    if make is KeepsAnAverage and torch.__version__ < "2.9":
+        pytest.skip("its `torch.export` cannot capture a write to a parameter")
     source = make()
     new, _ = write(convert(copy.deepcopy(source), [normal(rng, 2, 3)], form), tmp_path)
     report = converters.verify(source, normal(rng, 4, 3), model=new, train=True)

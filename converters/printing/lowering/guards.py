@@ -8,6 +8,7 @@ from converters.printing.lowering.rewriter import Rewriter
 from converters.printing.lowering.types import Type
 
 _LABELS = re.compile("label|^(start|end)_positions$")
+_FITS_32_BITS = re.compile(r"[\w.\[\]*() ]+ <= 2147483647")  # only PyTorch's choice of a kernel depends on this
 
 
 def check(b: Rewriter, node: Node, is_pretrained: bool) -> None:
@@ -15,7 +16,8 @@ def check(b: Rewriter, node: Node, is_pretrained: bool) -> None:
     match node.op, node.args:
         case "check_guard", (holds, condition, *_):
             inputs = set(re.findall(r"(\w+)\.shape", condition))
-            if not (is_pretrained and (len(inputs) > 1 or any(map(_LABELS.search, inputs)))):
+            is_idle = is_pretrained and (len(inputs) > 1 or any(map(_LABELS.search, inputs)))
+            if not (is_idle or _FITS_32_BITS.fullmatch(condition)):
                 require(b, holds)
         case "check_length", (_, tokens, most, *positions):
             fits = b.emit("le", tokens if b.type(tokens).kind == "number" else b.emit("size", tokens, -1), most)
