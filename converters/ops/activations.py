@@ -126,6 +126,14 @@ def _log_softmax(x: Array, dim: int, half_to_float: bool) -> Array:
 
 
 @operator()
+def _softmax_backward_data(grad_output: Array, output: Array, dim: int, input_dtype: DtypeCode) -> Array:
+    """A hand-written backward pass of a masked softmax calls this."""
+    weighted = widened(grad_output) * widened(output)
+    gradient = weighted - widened(output) * weighted.sum(axes_of(output, dim), keepdims=True)
+    return cast(gradient, to_dtype(input_dtype))
+
+
+@operator()
 def _safe_softmax(x: Array, dim: int, dtype: DtypeCode | None = None) -> Array:
     """A row that is masked throughout gives zeros."""
     masked = jnp.isneginf(x).all(axes_of(x, dim), keepdims=True)
