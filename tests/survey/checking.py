@@ -128,6 +128,8 @@ def _cotangent(name, shape):
 
 def _run_source(source, inputs):
     """The outputs and the gradients, by name."""
+    source.train()  # which empties what it has cached from its weights, and so cut off from their gradients
+    source.eval()
     outputs = _arrays(run_source(source, inputs))
     loss = sum((y * torch.tensor(_cotangent(name, y.shape))).sum() for name, y in outputs.items() if y.requires_grad)
     weights = {name: weight for name, weight in source.named_parameters() if weight.requires_grad}

@@ -72,8 +72,6 @@ def _randomize(source):
         for name, buffer in source.named_buffers():
             if name.endswith(("running_mean", "running_var")):
                 buffer.add_(torch.rand_like(buffer), alpha=0.3)
-    source.train()  # which empties what a model has cached from its old weights
-    source.eval()
 
 
 def _scale_statistics(source, inputs):
