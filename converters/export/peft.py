@@ -74,7 +74,11 @@ def peft_adapter(model: nnx.Module, pretrained: Pretrained, dtype: Dtype | None)
     factors, own = _by_source_tensor(model, adapters), entries(model, "torch")
     supplied = unchanged_weights(model, pretrained, unrounded)
     changed = [name for name in merged if name not in supplied]
-    vocabulary = _fixed_vocabulary(changed, own, factors, pretrained)
+    tied = [name for name, other in pretrained.tied if {name, other} <= own.keys() and _is_same(own[name], own[other])]
+    # A resize in transformers makes tied embeddings one module, which PEFT adapts under only one of its names.
+    embeddings = [own[name] for name in tied if not _is_tied_head(model, name)]
+    to_merge = [name for name in factors if any(_is_same(own[name], entry) for entry in embeddings)]
+    vocabulary = [name for name in _fixed_vocabulary(changed, own, factors, pretrained) if name not in to_merge]
     biases = [name for name in changed if name.endswith("bias") and name not in vocabulary]
     whole = _modules_to_save([name for name in changed if name not in (*vocabulary, *biases)], shapes)
 
@@ -104,8 +108,9 @@ def peft_adapter(model: nnx.Module, pretrained: Pretrained, dtype: Dtype | None)
     config = _config(factors, merged, pretrained) | {"modules_to_save": whole or None}
     if biases:
         config["bias"] = "lora_only" if all(_in_base_layer(name, factors) != name for name in biases) else "all"
-    tied = [name for name, other in pretrained.tied if {name, other} <= own.keys() and _is_same(own[name], own[other])]
-    if any(name in factors or is_stored_whole(name) for name in tied):
+    # PEFT can tie only an output layer without a bias.
+    can_tie = not embeddings and not any(f"{_module_of(name)}.bias" in own for name in tied)
+    if can_tie and any(name in factors or is_stored_whole(name) for name in tied):
         config["ensure_weight_tying"] = True
     return config, {_PREFIX + name: tensor for name, tensor in tensors.items()}
 
@@ -116,6 +121,10 @@ def _module_of(tensor_name: str) -> str:
 
 def _is_same(first: Entry, second: Entry) -> bool:
     return first.pieces[0].variable is second.pieces[0].variable
+
+
+def _is_tied_head(model: nnx.Module, tensor_name: str) -> bool:
+    return isinstance(follow_or_none(model, tuple(tensor_name.split(".")[:-1])), TiedLinear)
 
 
 def _fixed_vocabulary(
@@ -162,7 +171,7 @@ def _by_source_tensor(model: nnx.Module, adapters: Collection[Adapter]) -> dict[
             found[name] = joined._replace(dropout=max(joined.dropout, adapter.dropout))
 
     for name, factors in found.items():
-        if isinstance(follow_or_none(model, tuple(name.split(".")[:-1])), TiedLinear):
+        if _is_tied_head(model, name):
             found[name] = factors.transposed()._replace(kind="layer")
     return found
 

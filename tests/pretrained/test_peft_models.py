@@ -7,10 +7,20 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from going_home import change
 from parity import assert_close, normal, to_numpy
 from tiny_models import BY_KIND, VOCABULARY, inputs_for, tiny_model
 
-from converters import export_weights, from_pretrained, load_model, save_model, save_pretrained, trainable
+from converters import (
+    add_lora,
+    export_weights,
+    from_pretrained,
+    load_model,
+    resize_token_embeddings,
+    save_model,
+    save_pretrained,
+    trainable,
+)
 
 torch, transformers, peft = map(pytest.importorskip, ("torch", "transformers", "peft"))
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -142,3 +152,37 @@ def test_the_number_of_labels_comes_from_the_adapters_head(tmp_path, rng):
     source.save_pretrained(tmp_path / "adapter")
     inputs = inputs_for(base, "SequenceClassification", rng)
     assert_close(from_pretrained(tmp_path / "adapter")(**inputs).loss, to_numpy(call(source, inputs).loss))
+
+
+@slow
+@pytest.mark.parametrize("targets", [["q_proj"], ["q_proj", "shared"]])
+def test_an_encoder_decoder_with_added_tokens_goes_home(tmp_path, rng, targets):
+    tiny_model("bart").save_pretrained(tmp_path / "base")
+    model = from_pretrained(tmp_path / "base")
+    resize_token_embeddings(model, VOCABULARY + 4)
+    add_lora(model, rank=2, targets=targets, rngs=nnx.Rngs(0))
+    change(model, rng, nnx.LoRAParam)
+    save_pretrained(model, tmp_path / "adapter", adapter=True)
+
+    base = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "base")
+    base.resize_token_embeddings(VOCABULARY + 4)
+    ids = rng.integers(VOCABULARY - 4, VOCABULARY + 4, (2, 7))
+    inputs = {"input_ids": ids, "labels": ids}
+    home = peft.PeftModel.from_pretrained(base, tmp_path / "adapter").eval()
+    assert_close(nnx.jit(lambda model: model(**inputs).logits)(model), to_numpy(call(home, inputs).logits))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("llama", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("bart", {"target_modules": ["shared", "q_proj"]}),  # after a resize, PEFT adapts only the idle one of three
+    ],
+)
+def test_peft_adapts_a_tied_embedding(rng, kind, options):
+    base = tiny_model(kind, tie_word_embeddings=True)
+    base.resize_token_embeddings(VOCABULARY + 4)
+    source, inputs = with_adapters(base, **options), inputs_for(base, BY_KIND[kind].task, rng)
+    logits = nnx.jit(lambda model: model(**inputs).logits)(load_model(source))
+    assert_close(logits, to_numpy(call(source, inputs).logits))

@@ -11,6 +11,7 @@ from packaging.version import Version
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
+from torch.utils import _pytree as pytree
 from transformers.pytorch_utils import Conv1D
 
 from converters.common.errors import ConversionError, printable
@@ -66,7 +67,9 @@ def split(module: Any) -> tuple[Any, SourceAdapters]:
     # In the copy every weight trains. Otherwise the conversion would warn that nothing is left to train.
     shared = {id(x): torch.nn.Parameter(x.data, x.is_floating_point()) for x in module.parameters()}
     frozen = {id(shared[id(x)]) for x in module.parameters() if not x.requires_grad}
-    plain = copy.deepcopy(module, shared | {id(buffer): buffer for buffer in module.buffers()})
+    # Beside the buffers, a tied adapter keeps views of its factors, which `deepcopy` refuses.
+    held = pytree.tree_leaves([vars(layer) for layer in module.modules()])
+    plain = copy.deepcopy(module, {id(x): x for x in held if isinstance(x, torch.Tensor)} | shared)
     del plain.peft_config
     if hasattr(plain, "_hf_peft_config_loaded"):
         plain._hf_peft_config_loaded = False
@@ -167,6 +170,7 @@ def _join_or_untie(
             continue
         adapters[name] = _adapter(layer, key)
         if len(tied) > 1:
-            owner, _, attribute = name.rpartition(".")
-            setattr(module.get_submodule(owner), attribute, copy.deepcopy(weights[name]))
+            path = name.rpartition(".")[0]  # the layer itself may stand at several paths
+            others = {id(x): x for x in module.parameters() if x is not weights[name]}
+            module.set_submodule(path, copy.deepcopy(module.get_submodule(path), others))
     return adapters

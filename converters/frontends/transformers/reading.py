@@ -119,7 +119,8 @@ def _load_adapters(module: Any, name: str, stored: Mapping[str, Any], options: M
         keys = [f"base_model.model.{path}.{ending}" for path in paths for ending in ("weight", "base_layer.weight")]
         sizes = [len(stored[key]) for key in keys if key in stored]
         if sizes and sizes[0] != len(embedding.weight):
-            module.resize_token_embeddings(sizes[0], mean_resizing=False)
+            with _silently(), torch.random.fork_rng(devices=[]):
+                module.resize_token_embeddings(sizes[0])  # without the adapters, a new token is the mean of the old
 
     config = peft.PeftConfig.from_pretrained(name, **for_hub(options))
     trains = not config.is_prompt_learning  # PEFT refuses to load those for training
