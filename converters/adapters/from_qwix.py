@@ -1,5 +1,7 @@
 """The way back from a model that Qwix has returned: its adapters as ours, and its weights as floats."""
 
+import contextlib
+import dataclasses
 import functools
 import re
 import warnings
@@ -28,6 +30,17 @@ _ADDED = re.compile(rf"qwix_\w+|disable_quant_stats_update|\w+_lora_(a|b|einsum_
 
 def has_qwix(model: nnx.Module) -> bool:
     return any(is_under_qwix(node) for _, node in walk(model))
+
+
+@contextlib.contextmanager
+def without_qwix_dropout(model: nnx.Module) -> Iterator[None]:
+    """Qwix's adapters know no eval mode, so their rules change for this block."""
+    providers = filter(None, (getattr(type(node), "_qwix_provider", None) for _, node in walk(model)))
+    with contextlib.ExitStack() as patches:
+        for provider in providers:
+            patches.callback(setattr, provider, "_rules", rules := provider._rules)
+            provider._rules = [dataclasses.replace(rule, dropout=0.0) if is_lora(rule) else rule for rule in rules]
+        yield
 
 
 def qwix_adapters(model: nnx.Module) -> Iterator[tuple[str, Adapter]]:

@@ -27,7 +27,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import ArrayLike, Int, PRNGKeyArray
 
-from converters.adapters.from_qwix import has_qwix
+from converters.adapters.from_qwix import has_qwix, without_qwix_dropout
 from converters.adapters.merging import adapters_in, with_merged_adapters
 from converters.common.errors import ConversionError, InputError, printable
 from converters.common.processes import gather
@@ -122,6 +122,8 @@ def generate(
     assert recorded is not None
     model = _merged_if_exact(model)
 
+    if options.get("use_cache"):  # it does so wherever it can
+        del options["use_cache"]
     config = json.loads(pretrained.generation_config or "{}")
     sampling = _sampling(config, options.pop("do_sample", None), temperature, top_k, top_p, min_p, rngs)
     named = {
@@ -146,7 +148,8 @@ def generate(
         placed = prompt._replace(ids=ids, mask=mask, other_inputs=other_inputs)
         return continue_prompt(model, recorded, placed, settings, sampling, processors)
 
-    result = call_on_auto_axes(run, model, (prompt.ids, prompt.mask, prompt.other_inputs, sampling))
+    with without_qwix_dropout(model):
+        result = call_on_auto_axes(run, model, (prompt.ids, prompt.mask, prompt.other_inputs, sampling))
     texts = result.texts
     if not isinstance(texts.ids, jax.core.Tracer):
         if result.saw_nan:

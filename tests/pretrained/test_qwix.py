@@ -260,3 +260,14 @@ def test_four_bits_take_under_30_percent_of_bfloat16():
         return jax.jit(lambda x: x).lower(weights).compile().memory_analysis().argument_size_in_bytes
 
     assert 0.25 < size(model) / size(plain) < 0.3
+
+
+@slow
+def test_generate_turns_off_the_dropout_of_qwix(rng):
+    model = with_lora(converted("gpt2")[1], {"input_ids": IDS}, rng, weight_qtype="int8", dropout=0.5)
+    options = {"max_new_tokens": 3, "return_log_probs": True}
+    ours = converters.generate(model, IDS, **options, use_cache=True)
+    model.set_attributes(qwix_rngs=nnx.Rngs(1))
+    assert not np.allclose(logits(model, {"input_ids": IDS}), logits(model, {"input_ids": IDS}))
+    converters.merge_lora(model)
+    assert_close(ours, converters.generate(model, IDS, **options), 1e-4)
