@@ -135,7 +135,7 @@ def _number_constants(unit: Unit) -> None:
 def _free_attributes(attributes: Attributes, model: Model) -> Attributes:
     """Without those whose names the Flax module uses for something else."""
     values = tuple(pair for pair in attributes.values if not hasattr(model, pair[0]))
-    return Attributes(values, tuple(name for name in attributes.others if not hasattr(model, name)))
+    return attributes._replace(values=values, others=tuple(x for x in attributes.others if not hasattr(model, x)))
 
 
 def _unused_tensors(unit: Unit) -> tuple[UnusedTensor, ...]:

@@ -18,9 +18,11 @@ def keep_first_names(model: GraphModule) -> None:
 
     ties = collections.defaultdict[Path, list[Tie]](list)
     for owner, *others in paths.values():
+        # A layer may stand at several paths. `jax.jit` gives each a copy of it, which needs a tie of its own.
+        earlier = {id(follow(model, other[:-1])) for other in others if other < owner}
         for other in others:
             layer = follow(model, other[:-1])
-            if other < owner and isinstance(layer, Borrower) and layer is not follow(model, owner[:-1]):
+            if id(layer) in earlier and isinstance(layer, Borrower) and layer is not follow(model, owner[:-1]):
                 around = next(owner[:end] for end in reversed(range(len(owner))) if owner[:end] == other[:end])
                 ties[around].append(Tie(owner[len(around) :], other[len(around) :]))
                 _mark_as_used(model, owner)

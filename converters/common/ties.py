@@ -85,6 +85,15 @@ def members_of(module: nnx.Pytree) -> dict[str, Any]:
     return vars(module) | borrowed_by(module)
 
 
+def twin_of(module: nnx.Module) -> Any:
+    """A copy with the same Variables, which include those that it borrows from outside."""
+    twin = nnx.merge(*nnx.split(module))
+    for (_, layer), (_, copy) in zip(nnx.iter_modules(module), nnx.iter_modules(twin), strict=True):
+        for variable in borrowed_by(layer).values():
+            _LENT.setdefault(copy, variable)
+    return twin
+
+
 def _at(module: Any, path: Any) -> Any:
     for name in path:
         module = vars(module).get(name) if isinstance(module, nnx.Module) else None

@@ -37,6 +37,17 @@ def is_returned(graph: Graph, name: str) -> bool:
     return any(name in reads(block.output) for block in blocks)
 
 
+def reaches(graph: Graph, name: str, op: str) -> bool:
+    """Whether such a node gets that value unchanged, in the graph or in one that it calls."""
+    for node in readers_of(graph, name):
+        if node.op == "call":
+            called = graph_of(node.args[0])
+            bound = bound_inputs(called, node.args[1:], node.kwargs)
+            if any(reaches(called, own, op) for own, x in bound.items() if x == Ref(name)):
+                return True
+    return any(node.op == op for node in readers_of(graph, name))
+
+
 def make_optional(method: Callee, name: str, fill: Fill, like: str | None = None) -> bool:
     """Lets a call pass None for the input `name`. The outermost module that needs a value calls `fill`.
 
@@ -58,7 +69,7 @@ class _Optional(NamedTuple):
     fill: Fill
     like: str | None
     filling: set[Callee]
-    """The methods that fill in the input, or that hand it to one that does."""
+    """The methods that fill in the input or ask whether it is None, and those that hand it to such a one."""
 
     def apply(self, callee: Callee, inputs: Inputs) -> bool:
         given, graph = inputs[self.name], graph_of(callee)
@@ -74,7 +85,7 @@ class _Optional(NamedTuple):
             graph = _replaced(graph, given, value, lambda node: not (node and self._keeps_none(node)))
             graph = graph.replace(nodes=(*b.nodes, *graph.nodes))
             self.filling.add(callee)
-        elif any(node.args[0] in self.filling for node in readers_of(graph, given.name) if node.op == "call"):
+        elif any(map(self._keeps_none, readers_of(graph, given.name))):
             self.filling.add(callee)
         sizes = {name: shape for name, shape in graph.sizes.items() if name != stem(given.name)}
         defaults = {**graph.defaults, stem(given.name): None}

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from converters.graph.builder import Builder
 from converters.graph.dataflow import prune
 from converters.graph.nodes import Argument, Graph, Items, Node, Ref, stem, substitute
+from converters.ops.registry import pure_form
 
 
 class Default(NamedTuple):
@@ -69,9 +70,18 @@ def _has_inputs(b: Builder, given: Collection[str], omitted: Collection[str] = (
 
 def with_other_output(graph: Graph, needed: Collection[str], otherwise: Graph) -> Graph:
     """A call that lacks one of the `needed` inputs returns `otherwise`, and skips what only the full output reads."""
-    shared = set(prune(graph.replace(output=(otherwise.nodes, otherwise.output))).nodes)
+    shared = set(prune(graph.replace(output=(otherwise.nodes, otherwise.output)), _losses(graph)).nodes)
     b = Builder()
     b.nodes += [node for node in graph.nodes if node in shared]
     rest: tuple[Node, ...] = tuple(node for node in graph.nodes if node not in shared)
     output: Argument = b.emit("if", _has_inputs(b, needed), Graph((), rest, graph.output), otherwise)
     return graph.replace(nodes=tuple(b.nodes), output=output)
+
+
+def _losses(graph: Graph) -> list[Node]:
+    """With the steps that change one in place, as `loss += penalty` does."""
+    found: dict[Argument, Node] = {}
+    for node in graph.nodes:
+        if node.op.endswith("_loss") or (pure_form(node.op) != node.op and node.args[0] in found):
+            found[Ref(str(node.target))] = node
+    return list(found.values())

@@ -98,6 +98,8 @@ class Attributes(NamedTuple):
     """The names of the rest."""
     code: str = ""
     """In a model from transformers, a digest of its graphs as they were converted."""
+    origins: str = "{}"
+    """For a model of transformers that lies inside another: as `Pretrained.origins`."""
 
 
 class DecodingStep(NamedTuple):

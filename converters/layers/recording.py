@@ -11,6 +11,7 @@ from typing import Any
 from flax import nnx
 
 from converters.common.errors import InputError, printable
+from converters.common.ties import twin_of
 from converters.common.trees import walk
 from converters.layers.watching import watch
 from fusedops.kernels.attention import noting_weights
@@ -40,7 +41,7 @@ def call_and_record(
     """
     wanted = {field: places for field, places in origins.items() if flags.get(flag_for(field) or "")}
     found: dict[Origin, list[Any]] = {origin: [] for places in wanted.values() for origin in places}
-    twin = nnx.merge(*nnx.split(model)) if wanted else model
+    twin = twin_of(model) if wanted else model
     for origin, tensors in found.items():
         record = functools.partial(_record, origin, read, tensors)
         if origin[0]:

@@ -44,7 +44,7 @@ def _are_sound_attributes(module: Any, attributes: Any) -> bool:
     if not (isinstance(attributes, Attributes) and _is_tuple_of(tuple, attributes.values)):
         return False
     are_pairs = all(len(pair) == 2 and isinstance(pair[0], str) and _is_plain(pair[1]) for pair in attributes.values)
-    return are_pairs and _is_tuple_of(str, attributes.others)
+    return are_pairs and _is_tuple_of(str, attributes.others) and isinstance(attributes.origins, str)
 
 
 def _are_sound_namings(module: Any, namings: Any) -> bool:

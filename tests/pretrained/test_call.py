@@ -249,3 +249,60 @@ def test_dynamic_rope_scaling(rng):
     model = converters.load_model(source)
     for length in (9, 40):
         assert_same(source, model, text_batch(rng, (BATCH, length)))
+
+
+@kinds("llama", "bloom bert bart t5")
+def test_an_inner_model_takes_the_flags(kind, rng, tmp_path):
+    source, model = pair(kind)
+    converters.save_model(model, tmp_path)
+    name = "encoder" if kind == "t5" else source.base_model_prefix
+    inputs = inputs_for(source, BY_KIND[kind].task, rng)
+    del inputs["labels"]
+    if kind == "bart":
+        inputs["decoder_input_ids"] = inputs["input_ids"][:, :4]
+    model = converters.load_model(tmp_path)
+    outputs = nnx.jit(lambda model: model[name](**inputs, output_hidden_states=True))(model)
+    expected = getattr(source, name)(**as_tensors(inputs), use_cache=False, output_hidden_states=True)
+    assert_close(dict(outputs), jax.tree.map(to_numpy, dict(expected)), 1e-4)
+    plain = jax.eval_shape(lambda: model[name](**inputs, output_hidden_states=False))
+    assert not any(field.endswith("hidden_states") for field in plain)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("qwen2_moe", {"output_router_logits": True, "num_experts": 5, "moe_intermediate_size": 16}),
+        ("falcon", {}),
+        ("falcon", {"alibi": True}),
+    ],
+)
+def test_packed_rows_where_other_code_reads_the_mask(kind, settings, rng):
+    source = tiny_model(kind, "CausalLM", **settings)
+    model, batch = converters.load_model(source), packed_batch(rng, (4, 17))
+    assert_same_with(source, model, batch | {"labels": batch["input_ids"]})
+    assert_same_with(source, model, text_batch(rng), logits_to_keep=1)
+
+
+def test_router_logits_are_chosen_in_the_conversion(rng):
+    _, model = pair("llama")
+    jax.eval_shape(lambda: model(**text_batch(rng), output_router_logits=False))
+    with pytest.raises(ConversionError, match="Pass `output_router_logits=True` to `from_pretrained`"):
+        model(**text_batch(rng), output_router_logits=True)
+
+
+@slow
+def test_a_loss_that_is_a_submodule_follows_the_vocabulary(rng):
+    source = tiny_model("distilbert", "MaskedLM")
+    model = converters.load_model(source)
+    converters.resize_token_embeddings(model, VOCABULARY - 7)
+    source.resize_token_embeddings(VOCABULARY - 7)
+    ids = rng.integers(3, VOCABULARY - 7, (BATCH, LENGTH))
+    assert_same(source, model, {"input_ids": ids, "labels": ids})
+
+
+@slow
+def test_a_tied_head_that_comes_after_its_embedding_runs_under_jax_jit(rng):
+    source, batch = tiny_model("biogpt", "CausalLM"), text_batch(rng)
+    logits = jax.jit(lambda model: model(**batch).logits)(converters.load_model(source))
+    assert_close(logits, to_numpy(source(**as_tensors(batch)).logits), 1e-4)

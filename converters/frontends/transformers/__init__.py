@@ -43,7 +43,7 @@ from converters.frontends.transformers.defaults import decoder_inputs_for
 from converters.frontends.transformers.describing import describe
 from converters.frontends.transformers.examples import example_inputs
 from converters.frontends.transformers.images import with_any_number_of_images, with_positions_for_any_text
-from converters.frontends.transformers.inner_outputs import find_origins
+from converters.frontends.transformers.inner_outputs import find_origins, open_inner_models
 from converters.frontends.transformers.losses import problem_type_of, with_padded_ctc_targets
 from converters.frontends.transformers.optional_masks import allow_any_dtype, make_masks_optional
 from converters.frontends.transformers.patches import with_any_mask, with_stateless_rope, without_cache
@@ -94,6 +94,7 @@ def capture(
         make_masks_optional(root, module, inputs)
         allow_any_dtype(root)
         origins = json.dumps(find_origins(module, inputs) if may_generate else {})
+        open_inner_models(root, module, inputs)
     root.caveats = [caveat for caveat in root.caveats if not _OWN_BOOKKEEPING.search(caveat.text)]
     assert root.source is not None
     pretrained = describe(module)._replace(decoding_step=step, origins=origins)

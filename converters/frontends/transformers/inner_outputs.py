@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import json
 import re
 import weakref
 from collections.abc import Callable, Mapping
@@ -10,9 +11,11 @@ from typing import Any
 from unittest import mock
 
 import torch
+import transformers
 from torch.overrides import TorchFunctionMode
 
-from converters.frontends.transformers.running import Inputs, try_to_run
+from converters.frontends.transformers.running import Inputs, parameters_of, try_to_run
+from converters.graph.units import Unit
 from converters.layers.recording import FLAGS, INPUT, Origin, Origins, flag_for
 
 
@@ -33,8 +36,8 @@ class _Tracker(TorchFunctionMode):
         result = forward(*args, **kwargs)
         if self._has_attended and type(result) is tuple and any(x is None for x in result):
             # The weights that the fused operator has not computed. Only their place matters.
-            place = max(index for index, x in enumerate(result) if x is None)
-            result = (*result[:place], torch.zeros(1, 1, 1, 1), *result[place + 1 :])
+            last = max(index for index, x in enumerate(result) if x is None)
+            result = (*result[:last], torch.zeros(1, 1, 1, 1), *result[last + 1 :])
         self._has_attended = False
 
         results = result.values() if isinstance(result, Mapping) else result if isinstance(result, tuple) else [result]
@@ -52,6 +55,29 @@ def find_origins(module: Any, inputs: Inputs) -> Origins:
     origins = _find(module, inputs | flags)
     # One flag may fail where the other works.
     return origins or {name: found for flag in flags for name, found in _find(module, inputs | {flag: True}).items()}
+
+
+def open_inner_models(root: Unit, module: Any, inputs: Inputs) -> None:
+    """Lets users call a model inside this one, such as the base under a head, with the flags too."""
+    if any(isinstance(x, torch.Tensor) and x.ndim > 2 for x in inputs.values()):
+        return  # more runs on images or audio would slow the conversion
+    calls: dict[str, Inputs] = {}
+
+    def note(path: str, inner: Any, args: tuple, kwargs: Inputs) -> None:
+        calls.setdefault(path, dict(zip(parameters_of(inner), args, strict=False)) | kwargs)
+
+    units = {".".join(path): unit for path, unit in root.walk() if path and "forward" in unit.methods}
+    with contextlib.ExitStack() as hooks:
+        for path, inner in module.named_modules():
+            if path in units and isinstance(inner, transformers.PreTrainedModel):
+                hooks.enter_context(inner.register_forward_pre_hook(functools.partial(note, path), with_kwargs=True))
+        try_to_run(module, inputs)
+
+    for path, given in calls.items():
+        unit, graph = units[path], units[path].methods["forward"]
+        unit.attributes = unit.attributes._replace(origins=json.dumps(find_origins(module.get_submodule(path), given)))
+        if graph.fixed.get("return_dict"):  # the parent has read it from the config, as the model itself would
+            unit.methods["forward"] = graph.replace(defaults={**graph.defaults, "return_dict": True})
 
 
 def _find(module: Any, inputs: Inputs) -> Origins:

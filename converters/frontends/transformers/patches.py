@@ -25,7 +25,9 @@ from converters.common.errors import ConversionError
 from converters.frontends.torch.live import operators
 from converters.frontends.torch.live.exporting import cause_of, left_as_it_was
 
-_SIZES_OF_A_MASK = {"config", "inputs_embeds", "input_embeds", "encoder_hidden_states", "cache_position"}
+_SIZES_OF_A_MASK = {
+    "config", "inputs_embeds", "input_embeds", "encoder_hidden_states", "cache_position", "allow_is_causal_skip",
+}  # fmt: skip
 """The arguments of a mask builder that hide nothing."""
 
 _PLAIN_BUILDERS = (
@@ -83,15 +85,22 @@ def noting_packing(module: Any) -> Iterator[set[bool | None]]:
         padding = torch.ones(_embeddings(given).shape[:2], dtype=torch.bool, device=positions.device)
         padding[:, -1] = False
         unpacked = build(**given | {"attention_mask": padding, "position_ids": None})
-        if mask is None or torch.equal(mask[..., :-1], unpacked[..., :-1]):
+        if mask is None:
             outcomes.add(False)
-        else:
-            packed = operators.chosen_mask(unpacked, None, positions)
-            outcomes.add(True if torch.equal(mask[..., :-1], packed[..., :-1]) else None)
+            return mask
+        choices = {False: unpacked, True: operators.chosen_mask(unpacked, None, positions)}
+        fitting = [packs for packs, choice in choices.items() if torch.equal(mask[..., :-1], choice[..., :-1])]
+        if len(fitting) < 2:  # both fit a window that is too narrow to reach another document
+            outcomes.add(next(iter(fitting), None))
         return mask
 
     with _wrapping_mask_builders(module, note):
         yield outcomes
+
+
+def hiding_masks_from_builders(module: Any) -> contextlib.AbstractContextManager:
+    """Only the model's other code sees the mask that a call passes."""
+    return _wrapping_mask_builders(module, lambda build, given: build(**given | {"attention_mask": None}))
 
 
 @contextlib.contextmanager

@@ -1,12 +1,13 @@
 """Finds how a model numbers its tokens, what it makes of other positions, and how many it has."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from converters.frontends.transformers.patches import noting_packing
+from converters.frontends.transformers.patches import hiding_masks_from_builders, noting_packing
 from converters.frontends.transformers.running import Inputs, are_equal, parameters_of, try_to_run
 from converters.frontends.transformers.stand_ins import pad_token
 from converters.graph import handing_down
@@ -103,11 +104,14 @@ def packs_documents(module: Any, inputs: Inputs) -> bool | None:
     packed = inputs | {"position_ids": pairs.expand_as(positions).to(positions.dtype)}
     with noting_packing(module) as outcomes:
         outputs = try_to_run(module, {name: x for name, x in packed.items() if name != "attention_mask"})
-    if outcomes - {False}:
-        return outcomes.pop() if len(outcomes) == 1 else None
+    if None in outcomes or len(outcomes) > 1:
+        return None
+    packs = True in outcomes
     if outputs is None or not isinstance(mask := inputs.get("attention_mask"), torch.Tensor):
-        return False
-    return False if are_equal(outputs, try_to_run(module, packed | {"attention_mask": torch.ones_like(mask)})) else None
+        return packs
+    with hiding_masks_from_builders(module) if packs else contextlib.nullcontext():
+        with_ones = try_to_run(module, packed | {"attention_mask": torch.ones_like(mask)})
+    return packs if are_equal(outputs, with_ones) else None
 
 
 class _Lookups(TorchFunctionMode):

@@ -16,10 +16,11 @@ from converters.frontends.transformers.running import Inputs, are_equal, paramet
 from converters.frontends.transformers.stand_ins import FILL_VALUES, StandIn, ids_for, stand_in_for
 from converters.graph.builder import Builder
 from converters.graph.dataflow import Dataflow
-from converters.graph.handing_down import graph_of, make_optional, set_graph, with_input
+from converters.graph.handing_down import graph_of, make_optional, reaches, set_graph, with_input
 from converters.graph.nodes import Callee, Graph, Node, Ref
-from converters.graph.optional import Default, with_defaults, with_other_output
+from converters.graph.optional import Default, filled_with, given_or_default, with_defaults, with_other_output
 from converters.graph.units import Unit
+from converters.ops.given_masks import CHOSEN
 from converters.passes.classes import for_any_classes
 
 
@@ -41,6 +42,8 @@ def call_as_the_source(
     stand_ins = {name: stand_in_for(module, name, inputs) for name in FILL_VALUES if name in inputs}
     defaults = defaults_of(module, graph_of(method), inputs, labels, required, stand_ins, packs)
     of_any_form = _hand_down_masks(method, inputs, stand_ins, defaults) if packs is not None else []
+    if packs and "attention_mask" not in of_any_form and _fill_mask_beside_builders(method, inputs, stand_ins):
+        del defaults["attention_mask"]
 
     graph = for_any_classes(graph_of(method), root.shapes)
     graph, without_loss = _with_fields_of(outputs, graph)
@@ -75,6 +78,19 @@ def _hand_down_masks(
         if has_like and make_optional(method, name, fill=lambda *_: None, like=ids_for(name)):
             handed.append(name)
     return handed
+
+
+def _fill_mask_beside_builders(method: Callee, inputs: Inputs, stand_ins: Mapping[str, StandIn | None]) -> bool:
+    """A row is packed only if the builders get no mask. Other code, such as a router's loss, then gets ones."""
+    name, ids = "attention_mask", inputs.get("input_ids")
+    if stand_ins.get(name) is not StandIn.FILLED or getattr(ids, "shape", None) != inputs[name].shape:
+        return False
+    ones = filled_with(1, str(inputs[name].dtype).removeprefix("torch."), [("input_ids", 0), ("input_ids", 1)])
+
+    def fill(b: Builder, own: Mapping[str, Ref]) -> Ref | None:
+        return given_or_default(b, own[name].name, [ones], own) if "input_ids" in own else None
+
+    return make_optional(method, name, fill, like="input_ids") and reaches(graph_of(method), name, CHOSEN)
 
 
 def _checked_by(checks: Collection[Node], graph: Graph) -> Graph:

@@ -12,13 +12,20 @@ import jax.numpy as jnp
 from converters.common.errors import ConversionError, InputError, printable
 from converters.common.trees import Path, follow
 from converters.graph.nodes import Argument, Callee, Graph, Items, Literal, Node, Rate, Ref, Target, Training
-from converters.graph.provenance import Pretrained
 from converters.graph.variables import Member, Weight
 from converters.layers.qwix_weights import is_changed, is_under_qwix
 from converters.layers.recording import call_and_record
 from converters.layouts.slots import SAME
 from converters.model.effective import weight_at
-from converters.model.interface import GraphModule, back_end_of, graphs_of, skips_padding, source_of, stored_graphs
+from converters.model.interface import (
+    GraphModule,
+    attributes_of,
+    back_end_of,
+    graphs_of,
+    skips_padding,
+    source_of,
+    stored_graphs,
+)
 from converters.model.runtime import derivatives, skipping, wide_integers
 from converters.model.runtime.blame import raise_at
 from converters.model.runtime.calls import CALLER, as_step, run_call
@@ -37,6 +44,7 @@ from converters.model.runtime.signature import (
     FORWARD,
     as_the_source_binds,
     bind,
+    chosen_inner_outputs,
     chosen_outputs,
     variant_for,
     without_idle_options,
@@ -63,10 +71,16 @@ def run_method(module: GraphModule, method: str, args: tuple, kwargs: dict[str, 
     source, graph = source_of(module), stored_graphs(module).get(method)
     if kwargs.get("return_dict") is False and source and source.pretrained and graph and graph.fixed.get("return_dict"):
         return run_method(module, method, args, kwargs | {"return_dict": True}).to_tuple()  # as in a VAE's `decode`
-    call, inputs = _bound(module, method, args, kwargs)
+    origins, flags = "{}", {}
     if source and source.pretrained and method == "forward":
+        origins = source.pretrained.origins
         flags = chosen_outputs(source.pretrained, graphs_of(module)[method].inputs, kwargs)
-        call = functools.partial(_with_chosen_outputs, call, source.pretrained, flags) if flags else call
+    elif graph and method == "forward" and (attributes := attributes_of(module)):
+        origins, flags = attributes.origins, chosen_inner_outputs(attributes.origins, graph, kwargs)
+        kwargs = {name: value for name, value in kwargs.items() if name not in flags}
+    call, inputs = _bound(module, method, args, kwargs)
+    if flags:
+        call = functools.partial(_with_chosen_outputs, call, origins, flags)
     if derivatives.has_transforms(module):  # it needs nearly all its rows, and is traced once already
         call = functools.partial(derivatives.call_with_derivatives, call)
     elif source:  # a whole model
@@ -77,10 +91,8 @@ def run_method(module: GraphModule, method: str, args: tuple, kwargs: dict[str, 
         return call_on_auto_axes(functools.partial(call_and_check_padding, call), module, inputs)
 
 
-def _with_chosen_outputs(
-    call: Call, pretrained: Pretrained, flags: dict[str, bool], module: GraphModule, inputs: Any
-) -> Any:
-    origins = {field: list(map(tuple, places)) for field, places in json.loads(pretrained.origins).items()}
+def _with_chosen_outputs(call: Call, stored: str, flags: dict[str, bool], module: GraphModule, inputs: Any) -> Any:
+    origins = {field: list(map(tuple, places)) for field, places in json.loads(stored).items()}
     outputs = call_and_record(lambda twin: call(twin, inputs), module, origins, flags, read=to_arrays)
     return outputs if flags.get("return_dict", True) else outputs.to_tuple()
 

@@ -8,12 +8,12 @@ from typing import Any
 from converters.common.errors import InputError, printable
 from converters.graph.nodes import Graph
 from converters.graph.provenance import Pretrained
-from converters.layers.recording import flag_for
+from converters.layers.recording import FLAGS, flag_for
 
 FORWARD = re.compile(r"forward(\d*|__\d+)")
 """A recording names the second call of a module `forward1`, and a script its overloads `forward__0`."""
 
-_CONFIG_FLAGS = {"output_attentions": False, "output_hidden_states": False, "return_dict": True}
+_CONFIG_FLAGS = dict.fromkeys([*FLAGS, "output_router_logits"], False) | {"return_dict": True}
 """What transformers lets a call override in the config, with the defaults."""
 
 
@@ -57,6 +57,13 @@ def chosen_outputs(pretrained: Pretrained, captured: Sequence[str], kwargs: dict
             advice = f"Pass `{name}={value}{eager}` to `from_pretrained`."
             raise InputError(f"For this model, `{name}` is fixed when it is converted. {advice}")
     return flags
+
+
+def chosen_inner_outputs(origins: str, graph: Graph, kwargs: dict[str, Any]) -> dict[str, bool]:
+    """The same for a model inside another, apart from the flags that its parent passes."""
+    flags = {name: kwargs[name] for name in FLAGS if isinstance(kwargs.get(name), bool)}
+    possible = set(map(flag_for, json.loads(origins))) if flags else set()
+    return {name: value for name, value in flags.items() if name in possible and value != graph.fixed.get(name)}
 
 
 def without_idle_options(captured: Sequence[str], kwargs: dict[str, Any]) -> dict[str, Any]:
