@@ -266,6 +266,21 @@ def test_a_derivative_sees_the_same_dropout_as_its_output(rng):
     assert not np.allclose(first, second)
 
 
+def test_a_dropout_that_is_off_returns_the_tensor_that_it_got(rng):
+    def by_dropped(net, x):
+        hidden = net[0](x)
+        dropped = net[1](hidden)
+        return hidden, dropped, slope(dropped.sin() * hidden.cos(), dropped)
+
+    source = field(rng, by_dropped, nn.Linear(3, 16), nn.Dropout(0.5))
+    model, x = convert(source, [normal(rng, 4, 3)], "live"), normal(rng, 6, 3)
+    assert_learns_alike(source, model, x, tolerance=1e-4)
+    model.train()
+    hidden, dropped, derivative = model(x)
+    assert (dropped == 0).any()
+    assert_close(derivative, np.cos(dropped) * np.cos(hidden))
+
+
 def test_equal_blocks_that_each_take_a_derivative_can_be_called_alone(rng):
     def step(net, x):
         return x + slope(net(x.requires_grad_()).square(), x)

@@ -19,7 +19,7 @@ from torch.utils import _pytree as pytree
 from converters.frontends.patching import patched
 from converters.frontends.torch.live import operators
 from converters.frontends.torch.live.functions import conjugated
-from converters.frontends.torch.live.identities import by_first_names, following_names, start_anew
+from converters.frontends.torch.live.identities import by_first_names, counted_as, following_names, start_anew
 from converters.frontends.torch.live.inputs import Example, tensors_of
 
 Argnums = int | tuple[int, ...] | None
@@ -46,11 +46,17 @@ def record_autograd(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         return _autograd_grad(*args, **kwargs)
     if func is torch.Tensor.backward or func is torch.autograd.backward:
         raise NotImplementedError("`backward` cannot be converted; use `torch.autograd.grad` instead")
+    if func in (torch.nn.functional.dropout, torch.dropout) and args and _drops_nothing(*args, **kwargs):
+        return counted_as(args[0], func(*args, **kwargs))  # PyTorch returns its input, and the exporter a copy
     is_flag = func is torch.Tensor.requires_grad_ or func == torch.Tensor.requires_grad.__set__
     if is_flag and all((*args[1:], *kwargs.values())) and not args[0].requires_grad:
         start_anew(args[0])
         operators.requires_grad(args[0])
     return NotImplemented
+
+
+def _drops_nothing(x: Any, p: float, train: bool = True, training: bool = True, inplace: bool = False) -> bool:
+    return not (p and train and training)
 
 
 def _pull_back(outputs: Sequence[Any], inputs: Sequence[Any], cotangents: Sequence[Any]) -> list[torch.Tensor]:

@@ -40,10 +40,14 @@ def following_names() -> Iterator[None]:
 
 def alias_of(tensor: torch.Tensor) -> torch.Tensor:
     """A second name in the export, for what is one tensor to the model's code."""
-    alias = torch.ops.aten.alias.default(tensor)
+    return counted_as(tensor, torch.ops.aten.alias.default(tensor))
+
+
+def counted_as(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """Returns `other`, by which a derivative is from now on one by `tensor`."""
     if mode := proxy_tensor.get_proxy_mode():
-        _FIRST_NAMES[alias] = _FIRST_NAMES.get(tensor) or proxy_tensor.get_proxy_slot(tensor, mode.tracer, None)
-    return alias
+        _FIRST_NAMES[other] = _FIRST_NAMES.get(tensor) or proxy_tensor.get_proxy_slot(tensor, mode.tracer, None)
+    return other
 
 
 def start_anew(tensor: torch.Tensor) -> None:

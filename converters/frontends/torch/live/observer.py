@@ -301,6 +301,7 @@ class Observer(TorchFunctionMode):
 
     def _replace(self, func: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
         self.reads_requires_grad |= func == torch.Tensor.requires_grad.__get__
+        self.uses_modes |= func is torch.autograd.grad  # a dropout's mode decides whether its output is its input
         if (result := record_autograd(func, args, kwargs)) is not NotImplemented:
             return result
         if func == torch.Tensor.data.__get__:  # the exporter would take the result for a new constant
