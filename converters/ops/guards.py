@@ -8,7 +8,7 @@ from converters.common.errors import InputError, printable
 _ADVICE = (
     "To let a size vary, pass `dynamic_shapes` to `load_model` or to `torch.export.export`, as in "
     "`dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}]`, with an example that has 2 or more there. If PyTorch cannot "
-    "keep it dynamic, use `torch.jit.trace`."
+    "keep it dynamic, convert again with an example of this size, or use `torch.jit.trace`."
 )
 
 

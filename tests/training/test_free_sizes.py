@@ -67,6 +67,37 @@ def test_a_branch_that_only_small_images_take_is_warned_of(rng):
         load_model(Pool(), normal(rng, 2, 3, 7, 6))
 
 
+def test_len_leaves_the_batch_free(rng):
+    class Mean(torch.nn.Module):
+        def forward(self, x):
+            numbered = x.reshape(len(x), -1) * torch.arange(len(x))[:, None]
+            return numbered.sum(0) / (len(x) * len(x.shape))
+
+    model, x = load_model(Mean(), normal(rng, 2, 3, 4)), normal(rng, 5, 6, 7)
+    assert_close(nnx.jit(call)(model, x), to_numpy(Mean()(torch.tensor(x))))
+    assert "len" not in globals()
+
+
+def test_a_limit_is_warned_of_unless_the_source_has_it_too(rng):
+    class Chunks(torch.nn.Module):
+        def forward(self, x, scale):
+            return sum(x[:, 32 * chunk : 32 * (chunk + 1)].sum(1) for chunk in range((x.shape[1] + 31) // 32)) * scale
+
+    class Positions(torch.nn.Module):
+        def forward(self, x):
+            return x + torch.arange(32.0)[: x.shape[1]]
+
+    load_model(Positions(), normal(rng, 2, 7))
+    with pytest.warns(ConversionWarning, match=r"had to limit `x.shape\[1\]` to 32"):
+        model = load_model(Chunks(), normal(rng, 2, 7), normal(rng, 2))
+    x, scale = normal(rng, 3, 70), normal(rng, 3)
+    with pytest.raises(ConversionError, match="an example of this size"):
+        model(x, scale)
+    with pytest.warns(ConversionWarning, match="had to limit"):
+        model = load_model(Chunks(), x, scale)
+    assert_close(model(x, scale), to_numpy(Chunks()(torch.tensor(x), torch.tensor(scale))))
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_a_simplified_formula_has_the_same_values(seed):
     import sympy
@@ -128,7 +159,7 @@ def test_a_cache_behind_a_decorator_keeps_nothing_of_the_capture(rng):
             return torch.arange(length)
 
         def forward(self, x):
-            return x + self.ramp(len(x))
+            return x + self.ramp(int(x.shape[0]))
 
     source = Ramp()
     with pytest.warns(ConversionWarning, match="had to fix"):

@@ -50,7 +50,7 @@ from converters.frontends.torch.live.methods import calling, examples_of, with_a
 from converters.frontends.torch.live.observer import Progress
 from converters.frontends.torch.live.quantized import fixed_ranges, has_packed_weights, traced
 from converters.frontends.torch.live.scalars import accepting_scalars
-from converters.frontends.torch.live.sizes import export_for_eval, fixed_sizes
+from converters.frontends.torch.live.sizes import export_for_eval, fixed_sizes, limited_sizes
 from converters.frontends.torch.live.sparse import without_sparse_tensors
 from converters.frontends.torch.live.ties import follow_ties
 from converters.frontends.torch.live.training import Training, capture_training, modes_change_weights, without_training
@@ -179,7 +179,7 @@ def _capture_method(
     )
     caveats = [*evaluated.caveats, *training.caveats, *(Caveat((path,), FIXED_DRAW) for path in evaluated.drew)]
     if example.dynamic_shapes is None:
-        caveats += fixed_sizes(module, evaluated, training.export)
+        caveats += fixed_sizes(module, evaluated, training.export) + limited_sizes(module, evaluated)
     return _Capture(model, training, caveats, archive.stored_bytes)
 
 

@@ -161,6 +161,7 @@ def _export(module: Any, example: Example, observer: Observer | None, around: Ar
         patches.without_looking_at_values(),
         patches.without_idle_work(),
         patches.with_few_conditions(),
+        patches.with_free_lengths(module),
         patches.planning_for_the_example(),
         patches.any_length() as check,
         forgetting(module),

@@ -6,6 +6,7 @@ unless the export fails by itself without it, or the patch only saves time.
 
 import contextlib
 import importlib
+import inspect
 import math
 import operator
 import sys
@@ -18,12 +19,13 @@ from unittest import mock
 import torch
 import torch._dynamo.config
 import torch._export.serde.serialize
+from torch._subclasses import FakeTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from converters.frontends.patching import PatchFailed, patched
 from converters.frontends.torch.live.formulas import simplified
-from converters.frontends.torch.live.frames import is_models_code
+from converters.frontends.torch.live.frames import is_models_code, is_models_file
 from converters.ops.recurrent import CELLS
 
 _ATEN = torch.library.Library("aten", "IMPL")
@@ -52,6 +54,23 @@ def without_looking_at_values() -> Iterator[None]:
         # This default has a public setter, but no getter with which to put it back.
         patched(torch, "distributions.Distribution._validate_args", False),
     ):
+        yield
+
+
+def _length(value: Any) -> Any:
+    return value.shape[0] if isinstance(value, FakeTensor) and value.ndim else len(value)
+
+
+@contextlib.contextmanager
+def with_free_lengths(module: Any) -> Iterator[None]:
+    """Python's `len` returns only an `int`, which would fix the batch. The model's files get one that does not."""
+    classes = {type(inner) for inner in module.modules() if not isinstance(inner, torch.jit.ScriptModule)}
+    methods = [inspect.unwrap(cls.forward) for cls in classes]
+    with contextlib.ExitStack() as afterwards:
+        for names in (getattr(method, "__globals__", None) for method in methods):
+            if names and is_models_file(names) and "len" not in names:
+                names["len"] = _length
+                afterwards.callback(names.pop, "len")
         yield
 
 

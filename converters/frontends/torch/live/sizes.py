@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from converters.common.caveats import Caveat, listed
 from converters.common.errors import ConversionError, printable
+from converters.frontends.patching import patched
 from converters.frontends.torch.live.assumptions import checked_export
 from converters.frontends.torch.live.caches import find_caches
 from converters.frontends.torch.live.derivatives import NeedsGradients, has_derivatives, requiring_gradients
@@ -33,6 +34,9 @@ from converters.frontends.torch.live.repeats import Interpreter
 from converters.frontends.torch.live.small_sizes import free_axes, traced_inputs
 from converters.frontends.torch.live.trials import trial
 from converters.frontends.torch.live.values import has_values_to_fix
+
+_LARGEST_TRIED = 2048
+"""Trying the source beyond a higher limit could take long, and few calls would reach it."""
 
 
 class _Attempt(NamedTuple):
@@ -196,9 +200,7 @@ def fixed_sizes(module: Any, evaluated: Export, trained: Export | None) -> list[
     groups |= {tuple(other for other in fixed if other[1:] == axis[1:]): None for axis in fixed}
     groups |= {tuple(other for other in fixed if other.size == axis.size): None for axis in fixed}
     # A size that stayed free may have to follow a fixed one too, as the length of the labels does.
-    inputs = enumerate(tensors_of(evaluated.example.by_name))
-    every = [_Axis(index, axis, size) for index, x in inputs for axis, size in enumerate(x.shape)]
-    groups |= {tuple(other for other in every if other[1:] == axis[1:]): None for axis in fixed}
+    groups |= {_axes_like(axis, evaluated.example): None for axis in fixed}
 
     only_in_training = set(fixed) - set(in_eval)
     free = (g for g in groups if _takes_larger(module, evaluated.example, g, train=not only_in_training.isdisjoint(g)))
@@ -206,8 +208,7 @@ def fixed_sizes(module: Any, evaluated: Export, trained: Export | None) -> list[
         lost = sorted({axis for group in free for axis in group if axis in fixed})
     if not lost:
         return []
-    leaves = pytree.tree_flatten_with_path(evaluated.example.by_name)[0]
-    names = [path[0].key + pytree.keystr(path[1:]) for path, leaf in leaves if isinstance(leaf, torch.Tensor)]
+    names = _tensor_names(evaluated.example)
     sizes = [f"`{names[a.tensor]}.shape[{a.axis}]` at {a.size}{'' if a in in_eval else ' in training'}" for a in lost]
     text = (
         f"the conversion had to fix {listed(sizes)}, so other sizes will raise an error. Pad your inputs to these "
@@ -216,28 +217,63 @@ def fixed_sizes(module: Any, evaluated: Export, trained: Export | None) -> list[
     return [Caveat(("",), text)]
 
 
+def limited_sizes(module: Any, evaluated: Export) -> list[Caveat]:
+    """The free sizes that have a limit only in the converted model, as when the code loops over chunks of a text."""
+    inputs, images = list(traced_inputs(evaluated.program)), _bounded_images(evaluated)
+    limits = []
+    for symbol, free in free_axes(evaluated.program, evaluated.example).items():
+        axis = _Axis(inputs.index(free.name), free.axis, free.size)
+        most = evaluated.program.range_constraints[symbol].upper
+        if most > _LARGEST_TRIED or axis in images:
+            continue
+        alike, factor = _axes_like(axis, evaluated.example), int(most) // axis.size + 1
+        with torch.set_grad_enabled(has_derivatives(evaluated.program)):
+            if _takes_larger(module, evaluated.example, alike, train=False, factor=factor):
+                limits.append(f"`{_tensor_names(evaluated.example)[axis.tensor]}.shape[{axis.axis}]` to {most}")
+    text = (
+        f"its code loops or branches on a size, so the conversion had to limit {listed(limits)}. For more, convert it "
+        "with example inputs of the size that you need."
+    )
+    return [Caveat(("",), text)] if limits else []
+
+
+def _axes_like(axis: _Axis, example: Example) -> tuple[_Axis, ...]:
+    """Those that have its size, at its place in their own tensors."""
+    inputs = enumerate(tensors_of(example.by_name))
+    return tuple(axis._replace(tensor=at) for at, x in inputs if x.shape[axis.axis : axis.axis + 1] == (axis.size,))
+
+
+def _tensor_names(example: Example) -> list[str]:
+    leaves = pytree.tree_flatten_with_path(example.by_name)[0]
+    return [path[0].key + pytree.keystr(path[1:]) for path, leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
 def _is_real(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor)
 
 
 @contextlib.contextmanager
-def _slow_path() -> Iterator[None]:
-    """The fake form of a transformer's fast path checks no shape."""
+def _faking() -> Iterator[FakeTensorMode]:
+    """The fake form of a transformer's fast path checks no shape, and that of `_grouped_mm` takes only bfloat16."""
     before = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        yield
+        with (
+            patched(torch, "_grouped_mm", lambda x, matrices, *_, **__: x @ matrices[0]),
+            FakeTensorMode(allow_non_fake_inputs=True) as mode,
+        ):
+            yield mode
     finally:
         torch.backends.mha.set_fastpath_enabled(before)
 
 
-def _takes_larger(module: Any, example: Example, axes: tuple[_Axis, ...], train: bool) -> bool:
-    """Whether the source runs with these axes twice as long. Fake tensors make that quick, and change no weight."""
+def _takes_larger(module: Any, example: Example, axes: tuple[_Axis, ...], train: bool, factor: int = 2) -> bool:
+    """Whether the source runs with these axes `factor` times as long. Fake tensors are quick, and change no weight."""
     shapes = [list(x.shape) for x in tensors_of(example.by_name)]
     for tensor, axis, _ in axes:
-        shapes[tensor][axis] *= 2
+        shapes[tensor][axis] *= factor
     remaining = iter(shapes)
-    with without_drawing(module), forgetting(module), _slow_path(), FakeTensorMode(allow_non_fake_inputs=True) as mode:
+    with without_drawing(module), forgetting(module), _faking() as mode:
         for inner in module.modules():  # a write to a real tensor would really happen
             for table in (inner._parameters, inner._buffers, vars(inner)):
                 table.update({name: mode.from_tensor(x) for name, x in table.items() if _is_real(x)})
@@ -251,7 +287,7 @@ def _takes_larger(module: Any, example: Example, axes: tuple[_Axis, ...], train:
         except Exception:
             return False
 
-    # Its code reads values, so it must really run, on the example twice over.
+    # Its code reads values, so it must really run, on the example several times over.
     remaining = iter(shapes)
     larger = example.map(
         lambda x: x.repeat([new // max(old, 1) for new, old in zip(next(remaining), x.shape, strict=True)])
