@@ -10,7 +10,6 @@ from flax import nnx
 from parity import assert_close, normal, randomize
 
 from converters import (
-    ConversionError,
     add_lora,
     export_weights,
     int8_scales,
@@ -116,9 +115,15 @@ def test_adapted_blocks_stay_equal_and_their_list_can_be_changed(converted, mode
 
 
 @pytest.mark.parametrize("target", ["words", "echo", "head"])
-def test_a_tied_weight_is_refused_under_each_of_its_names(model, target):
-    with pytest.raises(ConversionError, match="cannot get an adapter: its weight is tied"):
-        add_lora(model, rank=2, targets=target, rngs=nnx.Rngs(0))
+def test_a_tied_weight_gets_one_adapter_under_each_of_its_names(converted, model, target, rng):
+    add_lora(model, rank=2, targets=target, rngs=nnx.Rngs(0))
+    state = nnx.state(model, nnx.LoRAParam)
+    first, second = (normal(rng, *factor.shape) / 4 for factor in jax.tree.leaves(state))
+    nnx.update(model, jax.tree.unflatten(jax.tree.structure(state), [first, second]))
+
+    source = copy.deepcopy(converted[0])
+    source.words.weight.data += torch.tensor(first @ second)
+    assert_close(model(IDS), source(torch.tensor(IDS)).detach())
 
 
 def test_int8_leaves_a_tied_table_in_float_and_gives_its_scales(converted, model):
