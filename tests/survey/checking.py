@@ -19,19 +19,23 @@ from converters.common.errors import InputError
 OUTPUT_TOLERANCE, GRADIENT_TOLERANCE = 1e-4, 1e-3
 """For the norm of the difference in each tensor, relative to the norm of that tensor."""
 
-_DRAWS = 5
+_FURTHER_DRAWS = 4
 """Rounding can tip a ReLU or a choice of experts the other way. A fault shows for all inputs, and that does not."""
 
 _MOST_ROUNDING = 10
-"""Where the source's own rounding error is large, a tensor may differ by so many times that."""
+"""Where the source's own rounding error is large, it may explain a difference of so many times that."""
 
 
 class Wrong(Exception):
     pass
 
 
+class Unclear(Exception):
+    """It misses the tolerance, so it does not pass. But rounding may be the cause."""
+
+
 def check(case):
-    """Raises `Wrong`, or whatever the conversion raises. Returns False if the model refuses longer inputs."""
+    """Raises `Wrong`, `Unclear` or whatever the conversion raises. Returns False if the model refuses longer inputs."""
     source = case.source
     _check_is_comparable(source, case.make_inputs(OTHER_BATCH))
     with warnings.catch_warnings(record=True) as caught:
@@ -91,17 +95,19 @@ def _runs(source, inputs):
 
 def _compare(source, model, make_inputs):
     run_model = _compiled(model)
-    for _ in range(_DRAWS):
-        inputs = make_inputs()
-        actual, expected = run_model(inputs), _run_source(source, inputs)
-        if not (problem := _problem(actual, expected)):
-            return
+    inputs = make_inputs()
+    actual, expected = run_model(inputs), _run_source(source, inputs)
+    if not (problem := _problem(actual, expected)):
+        return
+    others = (make_inputs() for _ in range(_FURTHER_DRAWS))
+    if any(not _problem(run_model(other), _run_source(source, other)) for other in others):
+        raise Unclear(f"{problem}, but other inputs match")
     # Some random models magnify rounding. The source shows how much, if it can run in float64.
     with contextlib.suppress(RuntimeError):
         wide = {name: x.double() if torch.is_tensor(x) and x.is_floating_point() else x for name, x in inputs.items()}
-        problem = _problem(actual, expected, exact=_run_source(copy.deepcopy(source).double(), wide))
-    if problem:
-        raise Wrong(problem)
+        if not _problem(actual, expected, exact=_run_source(copy.deepcopy(source).double(), wide)):
+            raise Unclear(f"{problem}, but PyTorch's own rounding is about as large")
+    raise Wrong(problem)
 
 
 def _problem(actual, expected, exact=({}, {})):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 RESULTS = Path(__file__).with_name("results.jsonl")
 PAGE = Path(__file__).parents[2] / "docs" / "coverage.md"
-FAILURES = ("refused", "error", "wrong")
+FAILURES = ("refused", "error", "unclear", "wrong")
 
 _START = "<!-- The rest is written by `python tests/survey`. -->\n"
 _CAUSES = {
@@ -16,7 +16,8 @@ _CAUSES = {
     r"shape\[0\]` fixed": "The code loops over the batch, or needs its size as a Python number, so that is fixed",
     r"tensor's value|depends on": "The code branches on a tensor's value, or takes a size from one",
     r"not supported": "An operator is missing",
-    r"too much time": "The check takes over 30 seconds, or over 6 GB",
+    r"too much time": "The check takes over a minute, or over 6 GB",
+    r", but (other|PyTorch)": "The results miss the tolerance, but rounding may explain that",
     r"differs by|is missing|is finite": "The results differ",
     r"": "Another cause, which `tests/survey/results.jsonl` gives",
 }
@@ -43,8 +44,8 @@ def page():
     for (library, _), result in sorted(read().items()):
         libraries[library].append(result)
     lines = [
-        "| Library | Built | Pass | Refused | Other errors | Wrong | Not built |",
-        "|---|---|---|---|---|---|---|",
+        "| Library | Built | Pass | Refused | Other errors | Unclear | Wrong | Not built |",
+        "|---|---|---|---|---|---|---|---|",
         *(_counts(library, results) for library, results in libraries.items()),
     ]
     for library, results in libraries.items():

@@ -7,18 +7,18 @@ import time
 import traceback
 
 import torch
-from checking import Wrong, check
+from checking import Unclear, Wrong, check
 from libraries import NotBuilt
 
 from converters import ConversionError
 
-_SECONDS_TO_BUILD, _SECONDS_TO_CHECK, _MOST_BYTES = 8, 30, 6 * 2**30
+_SECONDS_TO_BUILD, _SECONDS_TO_CHECK, _MOST_BYTES = 8, 60, 6 * 2**30
 """The seconds are those of the processor, so a busy machine gets the same results."""
 
 _MODELS_PER_WORKER = 30
 """A worker gets quicker as the caches of PyTorch and JAX fill, but they also take memory."""
 
-_OUTCOMES = {NotBuilt: "not built", Wrong: "wrong", ConversionError: "refused", Exception: "error"}
+_OUTCOMES = {NotBuilt: "not built", Wrong: "wrong", Unclear: "unclear", ConversionError: "refused", Exception: "error"}
 
 
 def survey(library, names, verbose=False):
