@@ -23,7 +23,6 @@ nav:
       - Padding and the loss: padding.md
       - Large models: large-models.md
       - Generating text: generation.md
-      - Recipes: recipes.md
       - Verifying: verify.md
       - Saving: saving.md
       - int8: int8.md
