@@ -7,7 +7,7 @@ from flax import nnx
 from parity import assert_close, to_numpy
 from tiny_models import BY_KIND, inputs_for, tiny_model
 
-from converters import from_pretrained, load_model, save_pretrained, verify
+from converters import ConversionWarning, from_pretrained, load_model, save_pretrained, verify
 from converters.model.interface import source_of
 
 transformers = pytest.importorskip("transformers")
@@ -23,7 +23,8 @@ MOST_LINES = {"llama": 200, "bert": 200, "t5": 400, "whisper": 400, "mixtral": 4
 def test_architecture(kind, torch, rng, tmp_path):
     source = tiny_model(kind)
     source.save_pretrained(tmp_path / "source")
-    with strictly():
+    # DINOv2 has code of its own for the size that its positions were learned at, and this example has that size.
+    with pytest.warns(ConversionWarning, match="had to fix `pixel_values") if kind == "dinov2" else strictly():
         model = from_pretrained(tmp_path / "source")
     inputs = inputs_for(source, BY_KIND[kind].task, rng)
 

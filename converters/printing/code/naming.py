@@ -206,7 +206,8 @@ class _Wishes:
             known, axis = _OF_SIZES.get(self.body.type(made.args[0]).rank or 3, ("batch",)), made.args[1]
             yield from known[axis : axis + 1] if isinstance(axis, int) and axis >= 0 else ()
             source = chosen.get(getattr(made.args[0], "name", ""), "")
-            yield from [f"{source.partition('_')[0]}_{known[axis]}"] if source and axis in (0, 1) else ()
+            if source and axis in (0, 1):
+                yield from (f"{source.partition('_')[0]}_{size}" for size in known[axis : axis + 1])
         if type.kind == "fields":
             yield "outputs"
         elif type.kind == "number":
