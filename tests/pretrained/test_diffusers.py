@@ -62,6 +62,10 @@ def test_a_part_of_a_pipeline_needs_no_example(model, source, inputs, pipeline_f
         converters.from_pretrained(pipeline_folder)
 
 
+def test_a_unet_takes_the_batch_for_which_diffusers_changes_the_layout(model, source, rng):
+    assert_same(model, source, normal(rng, 65, 4, 4, 6), rng.integers(1000, size=65), normal(rng, 65, 3, 6))
+
+
 def test_a_trained_model_with_a_new_head_goes_home_without_torch(model, inputs, rng, tmp_path):
     converters.save_pretrained(model, tmp_path / "out", max_shard_size=50_000)
     assert_same(model, diffusers.UNet2DConditionModel.from_pretrained(tmp_path / "out"), *inputs)

@@ -78,6 +78,19 @@ def test_len_leaves_the_batch_free(rng):
     assert "len" not in globals()
 
 
+@pytest.mark.parametrize(("example", "other"), [(2, 11), (11, 1)])
+def test_a_branch_that_only_chooses_a_layout_limits_no_size(example, other, rng):
+    class Layout(torch.nn.Module):
+        def forward(self, x):
+            x = x.transpose(1, 2)
+            if x.shape[0] >= 8:
+                x = x.contiguous()
+            return x.flatten(1).cumsum(1)
+
+    model, x = load_model(Layout(), normal(rng, example, 3, 4)), normal(rng, other, 5, 6)
+    assert_close(nnx.jit(call)(model, x), to_numpy(Layout()(torch.tensor(x))))
+
+
 def test_a_limit_is_warned_of_unless_the_source_has_it_too(rng):
     class Chunks(torch.nn.Module):
         def forward(self, x, scale):

@@ -1,7 +1,8 @@
-"""Tells a branch on a tensor's value that only rejects bad inputs, such as `if ids.max() >= size: raise ...`.
+"""Reads the model's source to tell the branches that change no result.
 
-The exporter cannot follow any branch on a value. This kind can be passed over, as PyTorch's own assertions are, unless
-the model catches the exception and goes on.
+One kind only rejects bad inputs, such as `if ids.max() >= size: raise ...`. The exporter cannot follow any branch on a
+value, but this kind can be passed over, as PyTorch's own assertions are, unless the model catches the exception and
+goes on. Another kind only chooses how a tensor lies in memory.
 """
 
 import ast
@@ -25,6 +26,23 @@ class Check(NamedTuple):
 def check_at(frame: FrameType) -> Check | None:
     """The check that `frame` is making. None if it tests the tensor for another reason."""
     return _checks_in(_syntax_of(frame)).get(frame.f_lineno)
+
+
+def only_chooses_a_layout(frame: FrameType) -> bool:
+    """Whether `frame` is at the condition of an `if ...: x = x.contiguous()`."""
+    return frame.f_lineno in _layout_choices_in(_syntax_of(frame))
+
+
+@functools.lru_cache(maxsize=16)
+def _layout_choices_in(tree: ast.Module) -> set[int]:
+    lines = set()
+    for statement in ast.walk(tree):
+        match statement:
+            case ast.If(test=condition, body=[ast.Assign([ast.Name(name)], value)], orelse=[]):
+                keeps_outcome = any(isinstance(node, ast.NamedExpr) for node in ast.walk(condition))
+                if ast.unparse(value) == f"{name}.contiguous()" and not keeps_outcome:
+                    lines.add(condition.lineno)
+    return lines
 
 
 def _syntax_of(frame: FrameType) -> ast.Module:

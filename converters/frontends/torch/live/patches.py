@@ -24,6 +24,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from converters.frontends.patching import PatchFailed, patched
+from converters.frontends.torch.live.checks import only_chooses_a_layout
 from converters.frontends.torch.live.formulas import simplified
 from converters.frontends.torch.live.frames import is_models_code, is_models_file
 from converters.ops.recurrent import CELLS
@@ -266,6 +267,11 @@ def _as_new_leaves(returned: Any) -> Any:
     return copies if isinstance(returned, tuple) else copies[0]
 
 
+def _outcome_for_the_example(outcome: Any) -> Any:
+    """Unlike `bool(outcome)`, this puts no condition on the sizes."""
+    return bool(outcome.node.hint) if isinstance(outcome, torch.SymBool) and outcome.node.has_hint() else outcome
+
+
 @contextlib.contextmanager
 def noting_comparisons(note: Callable[..., None], inputs: list[torch.Tensor]) -> Iterator[None]:
     """Calls `note(code, "__eq__", size, 1)` and the like, when some `code` of the model compares a free size.
@@ -279,6 +285,8 @@ def noting_comparisons(note: Callable[..., None], inputs: list[torch.Tensor]) ->
             nonlocal was_reached
             was_reached = True
             if is_models_code(frame := sys._getframe(1)):
+                if only_chooses_a_layout(frame):
+                    return _outcome_for_the_example(compare(number, *other))
                 note(frame.f_code, name if other else "__ne__", number, other[0] if other else 0)
             return compare(number, *other)
 
