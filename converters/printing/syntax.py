@@ -78,7 +78,8 @@ def mapped(node: Any, change: Callable[[ast.AST], Any]) -> Any:
     if isinstance(node, ast.Constant):
         return node
     fields: dict[str, Any] = {name: mapped(value, change) for name, value in ast.iter_fields(node)}
-    return type(node)(**fields | {"lineno": 0})
+    position = {"lineno": 0} if isinstance(node, ast.stmt) else {}  # `ast.unparse` reads that of a statement
+    return type(node)(**fields, **position)
 
 
 def nodes_in(node: Any) -> Iterator[ast.AST]:
