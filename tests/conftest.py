@@ -1,5 +1,7 @@
+import collections
 import gc
 import os
+import random
 import sys
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run in parallel processes, on tiny tensors
@@ -22,6 +24,20 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 def pytest_addoption(parser):
     parser.addoption("--optimized", action="store_true", help="use XLA's optimisations and the default precision")
+    parser.addoption("--cases", type=int, help="run at most this many random cases of each test")
+    parser.addoption("--seed", default="", help="any text, which decides those cases")
+
+
+@pytest.hookimpl(trylast=True)  # after `-m` and `-k` have chosen
+def pytest_collection_modifyitems(config, items):
+    if (most := config.getoption("--cases")) is None:
+        return
+    tests = collections.defaultdict(list)
+    for item in random.Random(config.getoption("--seed")).sample(items, len(items)):
+        tests[item.nodeid.partition("[")[0]].append(item)
+    left_out = {item for cases in tests.values() for item in cases[most:]}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_configure(config):
