@@ -86,10 +86,12 @@ def _linear_cross_entropy(
     layer: _OutputLayer, reduction: str, x: Array, labels: Array, counts: Array, smoothing: Array | None,
     *weights: Array,
 ) -> Array:  # fmt: skip
-    if cross_entropy.can_chunk(x):
+    # A single chunk would save no memory, and cost further passes over the kernel's gradient.
+    if cross_entropy.can_chunk(x) and labels.size > cross_entropy.FEWEST_ROWS:
         in_chunks = cross_entropy.chunked_losses if reduction == "none" else cross_entropy.chunked_sum
         losses = in_chunks(layer, labels.ravel(), counts.ravel(), smoothing, x.reshape(-1, x.shape[-1]), *weights)
     else:
+        x = jnp.where(counts[..., None], x, 0)  # a NaN in a row without a label must not reach the gradients
         losses = cross_entropy.row_losses(layer(x, None, *weights), labels, counts, smoothing)
     if reduction == "none":
         return losses.reshape(labels.shape)

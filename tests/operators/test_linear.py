@@ -92,8 +92,9 @@ def in_torch(torch, x, kernel, bias, labels, soft_cap=None, **options):
     ],
     ids=str,
 )
-def test_linear_cross_entropy(torch, rng, options, share):
-    floats, labels = draw(rng, share=share)
+@pytest.mark.parametrize("shape", [(5, 31), (3, 7)], ids=["chunks", "few rows"])
+def test_linear_cross_entropy(torch, rng, options, share, shape):
+    floats, labels = draw(rng, shape, share=share)
     options = dict(options)
     transposed = options.pop("transposed", False)
     tensors = [torch.tensor(x, requires_grad=True) for x in floats]
