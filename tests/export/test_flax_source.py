@@ -86,6 +86,7 @@ def test_an_edited_file_is_not_overwritten(network, tmp_path):
     assert (tmp_path / "model.py").read_text() == edited
 
 
+@pytest.mark.slow
 def test_the_command_writes_what_runs_without_the_executor(network, tmp_path):
     _, model, _ = network
     converters.save_model(model, tmp_path / "saved")

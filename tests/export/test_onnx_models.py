@@ -320,7 +320,8 @@ def test_what_no_output_needs_is_not_refused(rng):
     assert Exported(Function(lambda x: (factorize(x), -x)[1]), normal(rng, 2, 3)).operators == {"Neg": 1}
 
 
-@pytest.mark.parametrize("round_results", [True, pytest.param(False, marks=slow)])
+@slow
+@pytest.mark.parametrize("round_results", [True, False])
 def test_a_quantised_model_runs_in_integers(torch, zoo, rng, round_results):
     nn = torch.nn
     layers = nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2), zoo.Block(16)

@@ -220,6 +220,7 @@ def test_dropout_goes_on_with_the_same_masks(stored):
     assert_close(nnx.jit(earlier.loss_of)(model, stored.x), stored.expected["training_loss"], stored.tolerance)
 
 
+@pytest.mark.slow
 @for_archives("complex")
 def test_the_moments_of_a_complex_weight_lead_down_the_loss(stored):
     model, optimizer = start(stored)

@@ -92,6 +92,7 @@ def test_a_result_is_followed_through_keywords_and_dicts(converted):
     assert int8_scales(model, {"blocks.2.mix": 0.5, "x": 0.25})["stem"].values == 0.25
 
 
+@pytest.mark.slow
 def test_an_edited_model_is_quantised_as_if_its_source_had_been_edited(edited):
     source, model, x = edited
     ours, theirs = (quantize(each, [x], round_results=True) for each in (model, load_model(source, x)))
@@ -101,6 +102,7 @@ def test_an_edited_model_is_quantised_as_if_its_source_had_been_edited(edited):
     assert len(rounding_errors(ours, [x])) == 6
 
 
+@pytest.mark.slow
 def test_an_edited_model_is_written_as_onnx(edited, tmp_path):
     onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     source, model, x = edited

@@ -59,6 +59,7 @@ def traced_paths(monkeypatch):
     return paths
 
 
+@pytest.mark.slow
 def test_only_blocks_that_differ_are_traced(rng, pair, traced_paths):
     (source, model), x = pair, normal(rng, 3, 70, 4)
     with jax.checking_leaks():
@@ -76,6 +77,7 @@ def test_so_are_those_of_a_model_that_can_generate(traced_paths):
     assert [path for path in traced_paths if path.endswith(".mlp")] == ["model.layers.0.mlp"]
 
 
+@pytest.mark.slow
 def test_each_block_has_its_own_gradients_statistics_and_draws(rng, pair):
     def step(model, x):
         return nnx.value_and_grad(lambda model: (model(x) * x).sum())(model), nnx.state(

@@ -74,6 +74,7 @@ def test_fused_attention_gets_one_adapter_for_each_source_tensor(torch, encoder,
     assert_close(run(model, x), before)
 
 
+@pytest.mark.slow
 def test_hand_placed_adapters_are_saved_and_merged(torch, encoder, rng, tmp_path):
     source, model, x = encoder[0], nnx.clone(encoder[1]), encoder[2]
     attention, rngs = model[0].self_attn, nnx.Rngs(0)

@@ -52,6 +52,7 @@ def test_prints_as_a_tree(source, x):
     assert lines[-2] == "└─ fc: Linear(12, 5)"
 
 
+@pytest.mark.slow
 def test_filters_train_a_part(source, x):
     model = convert(source, [x], "traced")
     head, before = nnx.All(nnx.Param, nnx.PathContains("fc")), nnx.clone(model)

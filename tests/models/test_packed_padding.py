@@ -148,7 +148,8 @@ class Scripted(nn.Module):
         return y.mean(1) if self.takes_mean else y.tanh()
 
 
-@pytest.mark.parametrize("form", ["scripted", pytest.param("live", marks=slow)])
+@slow
+@pytest.mark.parametrize("form", ["scripted", "live"])
 def test_every_form_and_few_steps(rng, form):
     x = normal(rng, 3, 9, 5)
     sources = [randomize(Scripted(takes_mean), rng).eval() for takes_mean in (False, True)]

@@ -167,6 +167,7 @@ def test_skip_padding_is_refused_where_rows_mix(head, rng):
         load_model(source, *inputs, skip_padding=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", ["flat logits", "last position"])
 def test_skip_padding_keeps_results_that_have_no_positions(head, rng):
     source, inputs = draw(head, rng)
@@ -174,6 +175,7 @@ def test_skip_padding_keeps_results_that_have_no_positions(head, rng):
     assert_close(actual, to_numpy(source(*map(torch.tensor, inputs))), 1e-4)
 
 
+@pytest.mark.slow
 def test_skip_padding_in_torchs_own_encoder(rng, hints):
     layer = nn.TransformerEncoderLayer(WIDTH, 2, 20, batch_first=True)
     source = randomize(nn.TransformerEncoder(layer, 2, enable_nested_tensor=False), rng).eval()
@@ -185,6 +187,7 @@ def test_skip_padding_in_torchs_own_encoder(rng, hints):
     assert {needed.sum() for needed in hints} == {MASK.sum()}
 
 
+@pytest.mark.slow
 def test_a_loss_in_another_dtype_than_its_layer(rng):
     source, inputs = draw("loss and logits", rng)
     source.head = lambda model, x, mask, labels: F.cross_entropy(model.output(x).float().mT, labels)
@@ -197,6 +200,7 @@ def test_skip_padding_needs_a_mask(rng):
         load_model(nn.Linear(9, 10), torch.ones(3, 4, 9), skip_padding=True)
 
 
+@pytest.mark.slow
 def test_an_edit_that_mixes_rows_is_seen(rng):
     source, inputs = draw("first token", rng)
     model = load_model(source, *inputs)

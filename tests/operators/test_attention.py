@@ -124,6 +124,7 @@ def test_a_float_mask_gets_pytorchs_gradient(torch, rng, lengths):
         )
 
 
+@pytest.mark.slow
 @BOTH_PATHS
 def test_a_query_that_sees_no_key_gets_zero_weights_and_finite_gradients(rng, lengths):
     layer = randomize_flax(MultiHeadAttention(WIDTH, HEADS, rngs=nnx.Rngs(0)), rng)
@@ -155,6 +156,7 @@ def test_dropout_scales_the_weights_that_it_keeps(rng):
     assert not np.array_equal(dropped[0, 0] == 0, dropped[0, 1] == 0)
 
 
+@pytest.mark.slow
 def test_blockwise_dropout_differs_between_blocks_and_is_the_same_in_the_backward_pass(rng):
     with jax.enable_x64():
         layer = MultiHeadAttention(WIDTH, HEADS, dropout_rate=0.4, param_dtype=jnp.float64, rngs=nnx.Rngs(0))

@@ -77,6 +77,7 @@ def test_long_packed_sequences_have_forward_mode_vmap_and_linear_memory(rng):
     assert sum(array.size for array in jax.tree.leaves(saved)) < 8 * 16384 * 64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", ["explicit", "shard_map"])
 def test_long_packed_sequences_on_two_devices(rng, style):
     x, ids = normal(rng, 2, 1030, 1, 4), np.arange(1030) // np.array([[200], [300]])

@@ -159,8 +159,9 @@ def test_the_program_returns_what_the_model_does_unless_told_otherwise(paddle, r
     assert_close(probabilities, nnx.softmax(run(model, x)[0]))
 
 
-@pytest.mark.parametrize("round_results", [True, pytest.param(False, marks=slow)])
-@pytest.mark.parametrize("dialect", ["ProgramDesc", pytest.param("PIR", marks=slow)])
+@slow
+@pytest.mark.parametrize("round_results", [True, False])
+@pytest.mark.parametrize("dialect", ["ProgramDesc", "PIR"])
 def test_a_quantised_model_is_written_with_its_rounding(paddle, rng, files, tmp_path, dialect, round_results):
     model, x = load(files, dialect), normal(rng, 2, 3, 6, 7)
     model.fc = nnx.Linear(4, 9, rngs=RNGS)

@@ -28,6 +28,7 @@ class SecondStage(nn.Layer):
         return ops.roi_align(y, regions, counts, (2, 3), 0.5), ops.roi_pool(y, regions, counts, (3, 2), 0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offsets_are_zero", [False, True])
 def test_gradients_are_those_of_paddle(rng, tmp_path, offsets_are_zero):
     """Training starts from offsets of zero, where every tap lies on a kink of the interpolation."""

@@ -216,6 +216,7 @@ def test_adapters_are_not_rounded_into_narrow_weights(kind, option):
     assert_follows_forward(adapted, model)
 
 
+@slow
 def test_rounding_in_a_narrow_source_does_not_cost_the_cache(torch):
     source = tiny_model("llama").to(torch.bfloat16)
     # Stands for many layers, whose rounding differs with the number of tokens in a call.
@@ -224,6 +225,7 @@ def test_rounding_in_a_narrow_source_does_not_cost_the_cache(torch):
     assert source_of(model).pretrained.decoding_step.failure == ""
 
 
+@slow
 def test_the_config_decides_whether_to_sample():
     source, model = converted("gpt2")
     config = {"do_sample": True, "temperature": 1.5, "top_k": 7, "top_p": 0.9}

@@ -88,6 +88,7 @@ class Doubled(nnx.Module):
         return 2 * self.inner(x, **kwargs) - x
 
 
+@slow
 def test_a_wrapped_block_and_a_function_use_the_cache(model, source):
     model.model.layers[1] = Doubled(model.model.layers[1])
     source.model.layers[1].register_forward_hook(lambda _, args, y: 2 * y - args[0])

@@ -68,9 +68,8 @@ def converted_with_images(kind):
         return source, load_model(source, example_kwargs=as_tensors(example))
 
 
-@pytest.mark.parametrize(
-    "kind", ["Llava", *(pytest.param(k, marks=slow) for k in ("Qwen2VL", "Qwen3VL", "Gemma3", "PaliGemma"))]
-)
+@slow
+@pytest.mark.parametrize("kind", ["Llava", "Qwen2VL", "Qwen3VL", "Gemma3", "PaliGemma"])
 def test_images_beside_the_text(kind, rng):
     source, model = converted_with_images(kind)
     inputs = prompts(kind, rng, 13, [4, 7])

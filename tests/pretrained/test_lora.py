@@ -132,10 +132,11 @@ def test_the_default_targets_of_a_mixture_are_those_of_all_linear(converted, tmp
     peft.PeftModel.from_pretrained(source, tmp_path)
 
 
+@slow
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize(
     ("kind", "target"),
-    [("gpt2", "wte"), pytest.param("gemma", "embed_tokens", marks=slow), pytest.param("bart", "lm_head", marks=slow)],
+    [("gpt2", "wte"), ("gemma", "embed_tokens"), ("bart", "lm_head")],
 )
 def test_a_tied_embedding_has_one_adapter(converted, tmp_path, rng, kind, target):
     source, model = converted(kind)

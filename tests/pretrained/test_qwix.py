@@ -82,9 +82,10 @@ def count_integers(model):
     return sum(path[-1] == "qvalue" for path, _ in nnx.to_flat_state(nnx.state(model)))
 
 
+@slow
 @pytest.mark.parametrize(
     ("kind", "qtype", "tile_size"),
-    [("gpt2", "int8", None), pytest.param("mixtral", "int4", 8, marks=slow), pytest.param("t5", "nf4", 4, marks=slow)],
+    [("gpt2", "int8", None), ("mixtral", "int4", 8), ("t5", "nf4", 4)],
 )
 def test_weights_are_quantised_generate_and_come_home(tmp_path, rng, kind, qtype, tile_size):
     source, plain = converted(kind)
@@ -219,6 +220,7 @@ def test_written_source_works_with_qwix(tmp_path, rng):
     assert_close(runpy.run_path(str(tmp_path / "model.py"))["load"]()(IDS).logits, models[0](IDS).logits)
 
 
+@slow
 def test_convolutions_are_quantised_as_those_of_flax(rng):
     source = randomize(torch.nn.Sequential(torch.nn.Conv1d(4, 6, 3), torch.nn.ReLU(), torch.nn.Conv1d(6, 5, 2)), rng)
     x = normal(rng, 2, 4, 9)

@@ -121,7 +121,8 @@ def test_a_grid_of_patches_is_fixed_and_the_text_is_not(torch, rng, kind):
         jax.block_until_ready(call(model, inputs))
 
 
-@pytest.mark.parametrize("kind", ["Bart", pytest.param("T5", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["Bart", "T5"])
 def test_a_classifier_that_selects_its_end_tokens_runs_under_jit(torch, rng, kind):
     skip_with_an_old_exporter()
     sizes = {"vocab_size": 53, "d_model": 8, "num_labels": 3, "eos_token_id": END, "decoder_start_token_id": 0}

@@ -176,7 +176,8 @@ def test_any_sequence_of_actions_writes_the_model(converted, tmp_path, seed):
         getattr(user, action)()
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=slow) for seed in range(1, 4))])
+@slow
+@pytest.mark.parametrize("seed", range(4))
 def test_any_sequence_of_edits_writes_the_model(converted, tmp_path, seed):
     rng = np.random.default_rng(seed)
     user = User(*converted(num_hidden_layers=3, tie_word_embeddings=bool(seed % 2)), tmp_path, rng)
@@ -432,6 +433,7 @@ def lora(base, **options):
     return source.eval()
 
 
+@slow
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize(
     ("kind", "options"),
@@ -440,7 +442,7 @@ def lora(base, **options):
             "llama",
             {"use_rslora": True, "rank_pattern": {"v_proj": 2}, "modules_to_save": ["norm"], "lora_dropout": 0.5},
         ),
-        pytest.param("gpt2", {"target_modules": ["c_attn", "wte"], "bias": "all", "lora_dropout": 0.5}, marks=slow),
+        ("gpt2", {"target_modules": ["c_attn", "wte"], "bias": "all", "lora_dropout": 0.5}),
     ],
 )
 def test_the_adapters_of_a_peft_folder_become_ours(converted, rng, tmp_path, kind, options):

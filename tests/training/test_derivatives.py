@@ -231,6 +231,7 @@ def potential():
         return source, convert(source, [normal(rng, 4, 3)], "live")
 
 
+@pytest.mark.slow
 def test_a_potential_trains_on_its_forces_only_in_the_mode_in_which_its_source_does(rng, potential):
     source, model = copy.deepcopy(potential[0]), nnx.clone(potential[1])
     x = normal(rng, 7, 3) * np.float32([1, 1, 0])  # in a plane, so that each distance has a component of zero

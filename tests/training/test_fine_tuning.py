@@ -52,6 +52,7 @@ class Tagger(torch.nn.Module):
         return torch.nn.functional.cross_entropy(self.head(states).flatten(0, 1), tags.flatten())
 
 
+@pytest.mark.slow
 def test_a_packed_tagger(torch, rng):
     def batch():
         lengths = rng.integers(1, 12, 6)

@@ -87,6 +87,7 @@ def test_gradients_stop_where_paddles_do(rng, tmp_path, code, route):
     assert "input 0" in report.gradients
 
 
+@pytest.mark.slow
 def test_an_export_that_marks_everything_still_trains(rng, tmp_path):
     source, x = build(in_training, rng)
     for weight in source.parameters():

@@ -119,6 +119,7 @@ class Spectral(nn.Module):
         return self.head(z.abs()), z
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("form", "ours", "theirs"), [("live", "adam", "Adam"), ("traced", "sgd", "SGD")])
 def test_complex_weights_take_the_sources_step(rng, tmp_path, form, ours, theirs):
     torch.manual_seed(0)
